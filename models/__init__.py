@@ -1,0 +1,1 @@
+"""What is learned. Pure logic: no I/O, and the time is always an argument."""

@@ -1,0 +1,76 @@
+"""A session's events, once validated.
+
+These are stored and sent between stages as arrays, so tags and field order are part of the stored format.
+"""
+
+from typing import Final, TypeAlias
+
+from msgspec import Struct
+
+NO_TIME: Final = -1
+NEVER: Final = 2**62
+NO_TEXT: Final = 0
+
+
+class Text(Struct, array_like=True, frozen=True, gc=False):
+    """What a user reads about a result. A catalogue item also names its domain."""
+
+    title: str = ""
+    snippet: str = ""
+    domain: str = ""
+
+
+class Impression(Struct, tag=0, array_like=True, gc=False):
+    """A result list as the user saw it. `results`, `texts` and `domains` run in parallel."""
+
+    time_ms: int
+    id: str
+    query: str
+    results: list[str]
+    texts: list[int]
+    domains: list[str]
+    offset: int = 0
+    sorted_or_filtered: bool = False
+    arm: str = ""
+    engine_ranks: list[int | None] | None = None
+
+
+class Click(Struct, tag=1, array_like=True, gc=False):
+    time_ms: int
+    impression: str
+    result: str
+    dwell_ms: int | None = None
+
+
+class Dwell(Struct, tag=2, array_like=True, gc=False):
+    time_ms: int
+    impression: str
+    result: str
+    dwell_ms: int
+
+
+class Conversion(Struct, tag=3, array_like=True, gc=False):
+    time_ms: int
+    result: str
+
+
+class End(Struct, tag=4, array_like=True, gc=False):
+    time_ms: int
+
+
+Event: TypeAlias = Impression | Click | Dwell | Conversion | End
+
+
+def identity(event: Event) -> tuple[object, ...]:
+    """Equal for two deliveries of one event, and sorts a session's events the same however they arrived."""
+    match event:
+        case Impression():
+            return event.time_ms, 0, event.id, event.query, event.results
+        case Click():
+            return event.time_ms, 1, event.impression, event.result
+        case Dwell():
+            return event.time_ms, 2, event.impression, event.result, event.dwell_ms
+        case Conversion():
+            return event.time_ms, 3, event.result
+        case End():
+            return event.time_ms, 4

@@ -1,0 +1,1 @@
+"""The goals behind one query."""

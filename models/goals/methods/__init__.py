@@ -1,0 +1,1 @@
+"""Ways to find goals in a query's pages, one a module."""

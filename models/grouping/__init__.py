@@ -1,0 +1,1 @@
+"""A result list, regrouped by goal."""

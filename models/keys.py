@@ -1,0 +1,26 @@
+"""Names for things: one spelling per query, opaque keys, and versions that only rise."""
+
+import unicodedata
+from functools import lru_cache
+from hashlib import blake2b
+
+import msgspec
+
+_pack = msgspec.msgpack.Encoder().encode
+
+
+@lru_cache(maxsize=4096)
+def normal_query(text: str) -> str:
+    """One spelling for queries that differ only in case, spacing or Unicode form."""
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    return " ".join(folded.split())
+
+
+def digest(*parts: object) -> str:
+    """A key or id for these parts. Users' text never shows in it, and ("a:b", "c") is not ("a", "b:c")."""
+    return blake2b(_pack(parts), digest_size=12).hexdigest()
+
+
+def next_version(version: int, time_ms: int) -> int:
+    """Versions follow event time, so that they still rise after expired state has started again."""
+    return max(version + 1, time_ms)

@@ -1,0 +1,17 @@
+"""Describes a setting once, so that its option, variable and TOML line can be made from it."""
+
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Final, TypeVar
+
+T = TypeVar("T")
+
+SECOND: Final = 1000
+MINUTE: Final = 60 * SECOND
+HOUR: Final = 60 * MINUTE
+DAY: Final = 24 * HOUR
+
+
+def setting(default: T, about: str, *, choices: Sequence[str] = ()) -> T:
+    """A dataclass field that users can set. A name ending in `_ms` is a duration."""
+    return field(default=default, metadata={"about": about, "choices": choices})

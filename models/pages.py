@@ -1,0 +1,48 @@
+"""A page: a result list that takes no more clicks, with the clicks that it took."""
+
+from msgspec import Struct
+
+from models.events import Impression
+from models.keys import digest
+from models.records import FeedbackResult, FeedbackSession
+
+
+class PageClick(Struct, array_like=True, gc=False):
+    position: int
+    """Index into the impression's results."""
+    time_ms: int
+    satisfied: bool
+
+
+class Page(Struct, array_like=True, gc=False):
+    app: str
+    session: str
+    user: str
+    impression: Impression
+    clicks: list[PageClick]
+
+    def clicked_positions(self) -> list[int]:
+        """Each clicked position once, in the order of first clicks."""
+        return list(dict.fromkeys([click.position for click in self.clicks]))
+
+
+def feedback_session(page: Page, clock_ms: int) -> FeedbackSession:
+    """The results of a clicked page, down to the lowest one clicked."""
+    shown, positions = page.impression, page.clicked_positions()
+    results = list(map(FeedbackResult, shown.results[: max(positions) + 1]))
+    for order, position in enumerate(positions, 1):
+        results[position].clicked = True
+        results[position].click_order = order
+    for click in page.clicks:
+        results[click.position].satisfied |= click.satisfied
+    return FeedbackSession(
+        digest("feedback", page.app, page.session, shown.id, shown.time_ms, shown.query, shown.results),
+        page.app,
+        clock_ms,
+        shown.id,
+        page.session,
+        shown.query,
+        shown.offset,
+        shown.sorted_or_filtered,
+        results,
+    )

@@ -1,0 +1,1 @@
+"""A result list, reordered for one session."""

@@ -1,0 +1,100 @@
+"""The records that goalstream publishes. Field names are the JSON that users read."""
+
+from typing import ClassVar, Final, Literal, TypeAlias
+
+from msgspec import Struct
+
+OUTPUTS: Final = ("feedback-sessions", "goal-updates", "rerank-signals", "drift-alerts", "rejects")
+
+RejectKind: TypeAlias = Literal["invalid", "too_large", "late", "future"]
+
+
+class Record(Struct, gc=False):
+    output: ClassVar[str]
+
+    id: str
+    app: str
+    time: int
+
+    def key(self) -> tuple[str, str] | None:
+        """Records with the same key keep their order."""
+        return None
+
+
+class FeedbackResult(Struct, gc=False):
+    id: str
+    clicked: bool = False
+    satisfied: bool = False
+    click_order: int | None = None
+
+
+class FeedbackSession(Record, gc=False):
+    output = "feedback-sessions"
+
+    impression: str
+    session: str
+    query: str
+    offset: int
+    sorted_or_filtered: bool
+    results: list[FeedbackResult]
+
+    def key(self) -> tuple[str, str]:
+        return self.app, self.query
+
+
+class Goal(Struct, gc=False):
+    id: str
+    label: str
+    keywords: list[str]
+    share: float
+    results: list[str]
+
+
+class GoalUpdate(Record, gc=False):
+    output = "goal-updates"
+
+    query: str
+    version: int
+    sessions: int
+    goals: list[Goal]
+
+    def key(self) -> tuple[str, str]:
+        return self.app, self.query
+
+
+class Count(Struct, gc=False):
+    sat: int = 0
+    unsat: int = 0
+
+
+class RerankSignal(Record, gc=False):
+    output = "rerank-signals"
+
+    session: str
+    version: int
+    urls: dict[str, Count]
+    domains: dict[str, Count]
+
+    def key(self) -> tuple[str, str]:
+        return self.app, self.session
+
+
+class Source(Struct, omit_defaults=True, gc=False):
+    """Where a record came from: a file and line; a topic, partition and offset; or a request and index."""
+
+    file: str | None = None
+    line: int | None = None
+    topic: str | None = None
+    partition: int | None = None
+    offset: int | None = None
+    request: str | None = None
+    index: int | None = None
+
+
+class Reject(Record, gc=False):
+    output = "rejects"
+
+    kind: RejectKind
+    reason: str
+    source: Source
+    record: str

@@ -1,0 +1,203 @@
+"""Everything kept for one session id: what is open, and enough of what has closed to know a repeat."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from models.events import NEVER, NO_TIME, Click, Event, identity
+from models.keys import digest, next_version
+from models.pages import Page
+from models.records import RerankSignal
+from models.session.rules import SessionRules
+from models.session.timeline import Timeline
+from models.session.visit import Counters, Listing, Visit
+
+DomainLookup = Callable[[str, str], str]
+"""From an app and a result id to the catalogue's domain for it, or ""."""
+
+
+class SessionState(Struct, array_like=True, gc=False):
+    app: str
+    id: str
+    user: str = ""
+    version: int = 0
+    published: Counters | None = None
+    closed_impressions: tuple[tuple[str, int], ...] = ()
+    """Id and time of each list that has been sent on as a page."""
+    closed_events: tuple[tuple[str, int], ...] = ()
+    """Digest and time of each closed event that could come again without being late."""
+    forget_ms: int = 0
+
+
+class StoredSession(Struct, array_like=True, gc=False):
+    state: SessionState
+    events: list[Event]
+
+
+class Effects:
+    """Collects what sessions give out."""
+
+    def __init__(self, counts: Counter[str], domain_of: DomainLookup) -> None:
+        self.counts = counts
+        self.domain_of = domain_of
+        self.clock_ms = NO_TIME
+        self.pages: list[Page] = []
+        self.signals: list[RerankSignal] = []
+
+    def orphan(self, cause: str) -> None:
+        self.counts["orphan_clicks"] += 1
+        self.counts[f"orphan_clicks.{cause}"] += 1
+
+
+class Session:
+    """Counters follow each event as it arrives. Pages come out when the clock passes their closing time."""
+
+    __slots__ = ("rules", "state", "timeline")
+
+    def __init__(self, rules: SessionRules, state: SessionState, events: list[Event] | None = None) -> None:
+        self.rules = rules
+        self.state = state
+        self.timeline = Timeline(rules, events or ())
+
+    def snapshot(self) -> StoredSession:
+        return StoredSession(self.state, self.timeline.events())
+
+    def absorb_repeat(self, event: Event, effects: Effects) -> bool:
+        """Whether this event was delivered before. A click sent again may add the dwell that it lacked."""
+        held = self.timeline.find(event)
+        if isinstance(held, Click) and isinstance(event, Click) and _dwell(event) > _dwell(held):
+            held.dwell_ms = event.dwell_ms
+            self._publish_current(effects)
+        if held is not None:
+            return True
+        closed = self.state.closed_events
+        return bool(closed) and (digest(identity(event)), event.time_ms) in closed
+
+    def add(self, event: Event, effects: Effects) -> None:
+        if self.state.closed_impressions and isinstance(event, Click) and self._page_has_gone(event):
+            effects.orphan("impression_closed")
+            self._remember([event], effects.clock_ms)
+            return
+        self.timeline.add(event)
+        self._publish_current(effects)
+
+    def due_ms(self) -> int:
+        """When something next closes or, with nothing open, when the session can be forgotten."""
+        timeline, due_ms = self.timeline, NEVER
+        if timeline.visits:
+            visit = timeline.visits[0]
+            due_ms = visit.closes_ms
+            for listing in visit.listings:
+                if listing.closes_ms < due_ms and not self._is_closed(listing):
+                    due_ms = listing.closes_ms
+        if timeline.waiting:
+            due_ms = min(due_ms, timeline.waiting[0].time_ms + self.rules.session_timeout_ms)
+        return self.state.forget_ms if due_ms == NEVER else due_ms
+
+    def is_open(self) -> bool:
+        return bool(self.timeline.visits or self.timeline.waiting)
+
+    def close_due(self, time_ms: int, effects: Effects) -> None:
+        """Closes what a clock at this time has passed."""
+        visits = self.timeline.visits
+        while visits and visits[0].closes_ms <= time_ms:
+            self._close_first_visit(effects)
+        if visits:
+            for listing in visits[0].listings:
+                if listing.closes_ms <= time_ms:
+                    self._close_listing(visits[0], listing, effects)
+        if self.timeline.waiting:
+            self._give_up_waiting(time_ms - self.rules.session_timeout_ms, effects)
+
+    def close_through(self, time_ms: int, effects: Effects) -> None:
+        """The log ends at this time: closes every visit that has no later event."""
+        visits = self.timeline.visits
+        while visits and all(event.time_ms <= time_ms for event in visits[0].events):
+            self._close_first_visit(effects)
+        self._give_up_waiting(time_ms, effects)
+
+    def counters_for_request(self, time_ms: int) -> Counters | None:
+        """The counters if a search at this time were the session's next event; None if it would start afresh."""
+        visit = self.timeline.current()
+        if visit is None:
+            return None
+        time_ms = max(time_ms, self.timeline.latest_ms)
+        ended = visit.closes_ms <= self.timeline.latest_ms + 1
+        return None if ended or time_ms >= visit.closes_ms else visit.counters(time_ms)
+
+    def _close_first_visit(self, effects: Effects) -> None:
+        visit = self.timeline.visits.pop(0)
+        for listing in visit.listings:
+            self._close_listing(visit, listing, effects)
+        for cause in visit.orphans:
+            effects.orphan(cause)
+        if visit.repeats:
+            effects.counts["impressions"] -= visit.repeats
+            effects.counts["duplicates"] += visit.repeats
+        if visit.listings:
+            effects.counts["sessions"] += 1
+            self._publish(visit, NEVER, effects)
+            self._publish_current(effects)
+        self._remember(visit.events, effects.clock_ms)
+        self.state.forget_ms = max(self.state.forget_ms, visit.closes_ms + self.rules.late_after_ms)
+
+    def _close_listing(self, visit: Visit, listing: Listing, effects: Effects) -> None:
+        if not self._is_closed(listing):
+            state, shown = self.state, listing.impression
+            state.closed_impressions += ((shown.id, shown.time_ms),)
+            effects.pages.append(Page(state.app, state.id, state.user, shown, visit.page_clicks(listing)))
+
+    def _is_closed(self, listing: Listing) -> bool:
+        return (listing.impression.id, listing.impression.time_ms) in self.state.closed_impressions
+
+    def _page_has_gone(self, click: Click) -> bool:
+        visit = self.timeline.visit_at(click.time_ms)
+        listing = visit and visit.listing(click.impression)
+        return bool(listing and self._is_closed(listing))
+
+    def _give_up_waiting(self, through_ms: int, effects: Effects) -> None:
+        waiting = self.timeline.waiting
+        while waiting and waiting[0].time_ms <= through_ms:
+            click = waiting.pop(0)
+            was_shown = any(shown == click.impression for shown, _ in self.state.closed_impressions)
+            effects.orphan("impression_closed" if was_shown else "impression_unknown")
+            self._remember([click], effects.clock_ms)
+
+    def _remember(self, events: list[Event], clock_ms: int) -> None:
+        state, late_after_ms = self.state, self.rules.late_after_ms
+        oldest_ms = clock_ms - late_after_ms
+        fresh = [(digest(identity(event)), event.time_ms) for event in events if event.time_ms >= oldest_ms]
+        if fresh:
+            state.closed_events = (*(seen for seen in state.closed_events if seen[1] >= oldest_ms), *fresh)
+            state.forget_ms = max(state.forget_ms, max(time_ms for _, time_ms in fresh) + late_after_ms + 1)
+        # An id in endless use must not grow without bound. No more lists than this can be open at once.
+        state.closed_impressions = state.closed_impressions[-self.rules.max_session_events :]
+
+    def _publish_current(self, effects: Effects) -> None:
+        if visit := self.timeline.current():
+            self._publish(visit, None, effects)
+
+    def _publish(self, visit: Visit, next_event_ms: int | None, effects: Effects) -> None:
+        state = self.state
+        for joined in visit.clicks:
+            shown = joined.impression
+            if not shown.domains[joined.position]:
+                shown.domains[joined.position] = effects.domain_of(state.app, joined.click.result)
+        counters = visit.counters(next_event_ms)
+        if counters != state.published:
+            state.published = counters
+            state.version = next_version(state.version, self.timeline.latest_ms)
+            effects.signals.append(signal(state, effects.clock_ms))
+
+
+def signal(state: SessionState, clock_ms: int) -> RerankSignal:
+    counters = state.published or Counters(NO_TIME, {}, {})
+    record_id = digest("signal", state.app, state.id, state.version)
+    return RerankSignal(
+        record_id, state.app, max(clock_ms, 0), state.id, state.version, counters.urls, counters.domains
+    )
+
+
+def _dwell(click: Click) -> int:
+    return -1 if click.dwell_ms is None else click.dwell_ms

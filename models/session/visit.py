@@ -1,0 +1,171 @@
+"""A visit: one use of a session id, from its first event to its end or timeout."""
+
+from msgspec import Struct
+
+from models.events import NEVER, Click, Conversion, Dwell, Event, Impression
+from models.pages import PageClick
+from models.records import Count
+from models.session.rules import SessionRules
+
+
+class JoinedClick(Struct, gc=False):
+    click: Click
+    impression: Impression
+    position: int
+    next_ms: int = NEVER
+    """When the user next searched or clicked."""
+    reports: tuple[Dwell, ...] = ()
+
+
+class Listing(Struct, gc=False):
+    """An impression and the clicks that it has taken so far."""
+
+    impression: Impression
+    clicks: list[JoinedClick]
+    closes_ms: int = NEVER
+
+
+class Counters(Struct, array_like=True, gc=False):
+    started_ms: int
+    """Tells one visit from the next."""
+    urls: dict[str, Count]
+    domains: dict[str, Count]
+
+
+class Visit:
+    """Takes events in time order. Every `closes_ms` is the first moment that no longer belongs."""
+
+    __slots__ = (
+        "clicks",
+        "closes_ms",
+        "conversions",
+        "events",
+        "listings",
+        "orphans",
+        "repeats",
+        "rules",
+        "unmatched_dwells",
+    )
+
+    def __init__(self, rules: SessionRules) -> None:
+        self.rules = rules
+        self.closes_ms = 0
+        self.events: list[Event] = []
+        self.listings: list[Listing] = []
+        self.clicks: list[JoinedClick] = []
+        self.conversions: tuple[Conversion, ...] = ()
+        self.unmatched_dwells: tuple[Dwell, ...] = ()
+        self.orphans: tuple[str, ...] = ()
+        self.repeats = 0
+
+    def listing(self, impression_id: str) -> Listing | None:
+        """The latest list shown under this id."""
+        for listing in reversed(self.listings):
+            if listing.impression.id == impression_id:
+                return listing
+        return None
+
+    def show(self, impression: Impression) -> None:
+        time_ms = impression.time_ms
+        if self.listings:
+            if self._is_resend(impression):
+                self.repeats += 1
+                return
+            self.listings[-1].closes_ms = time_ms + self.rules.impression_timeout_ms
+        self._move_on(time_ms)
+        self.listings.append(Listing(impression, []))
+
+    def click(self, click: Click, listing: Listing) -> None:
+        # A browser's clock can stamp a click before the list that it was made on.
+        time_ms = max(click.time_ms, listing.impression.time_ms)
+        if time_ms >= listing.closes_ms:
+            self.orphans += ("impression_closed",)
+            return
+        if click.result not in listing.impression.results:
+            self.orphans += ("result_not_shown",)
+            return
+        self._move_on(click.time_ms)
+        self.stay_open(time_ms)
+        if listing.closes_ms != NEVER:
+            listing.closes_ms = time_ms + self.rules.impression_timeout_ms
+        joined = JoinedClick(click, listing.impression, listing.impression.results.index(click.result))
+        listing.clicks.append(joined)
+        self.clicks.append(joined)
+        if self.unmatched_dwells:
+            waiting, self.unmatched_dwells = self.unmatched_dwells, ()
+            for dwell in waiting:
+                self.report_dwell(dwell)
+
+    def report_dwell(self, dwell: Dwell) -> None:
+        """A report belongs to the latest click on its result, or waits for the first."""
+        for joined in reversed(self.clicks):
+            if joined.click.result == dwell.result and joined.click.impression == dwell.impression:
+                joined.reports += (dwell,)
+                return
+        self.unmatched_dwells += (dwell,)
+
+    def stay_open(self, time_ms: int) -> None:
+        self.closes_ms = max(self.closes_ms, time_ms + self.rules.session_timeout_ms)
+
+    def satisfied(self, joined: JoinedClick, before_ms: int = NEVER) -> bool | None:
+        """The verdict from events before a moment; None if nothing had ended the dwell by then."""
+        click = joined.click
+        for conversion in self.conversions:
+            if conversion.result == click.result and conversion.time_ms < before_ms:
+                return True
+        dwell_ms = click.dwell_ms
+        for report in joined.reports:
+            if report.time_ms < before_ms:
+                dwell_ms = max(report.dwell_ms, dwell_ms or 0)
+        if dwell_ms is None:
+            if joined.next_ms >= before_ms:
+                return None
+            dwell_ms = joined.next_ms - click.time_ms
+        return dwell_ms >= self.rules.satisfied_dwell_ms
+
+    def page_clicks(self, listing: Listing) -> list[PageClick]:
+        """Clicks as they stood when the list closed. Later events may have arrived early, and must not count."""
+        closed_ms = min(listing.closes_ms, self.closes_ms)
+        return [
+            PageClick(joined.position, joined.click.time_ms, self.satisfied(joined, closed_ms) is not False)
+            for joined in listing.clicks
+        ]
+
+    def counters(self, next_event_ms: int | None = None) -> Counters:
+        """Counts the judged clicks. `next_event_ms` ends a dwell that is still running."""
+        urls: dict[str, Count] = {}
+        domains: dict[str, Count] = {}
+        for joined in self.clicks:
+            satisfied = self.satisfied(joined)
+            if satisfied is None:
+                if next_event_ms is None:
+                    continue
+                satisfied = next_event_ms - joined.click.time_ms >= self.rules.satisfied_dwell_ms
+            _count(urls, joined.click.result, satisfied)
+            if domain := joined.impression.domains[joined.position]:
+                _count(domains, domain, satisfied)
+        return Counters(self.listings[0].impression.time_ms, urls, domains)
+
+    def _move_on(self, time_ms: int) -> None:
+        if self.clicks and self.clicks[-1].next_ms == NEVER:
+            self.clicks[-1].next_ms = time_ms
+        self.stay_open(time_ms)
+
+    def _is_resend(self, impression: Impression) -> bool:
+        """Some trackers stamp a list again when they retry it."""
+        earlier = self.listing(impression.id)
+        return (
+            earlier is not None
+            and impression.time_ms < earlier.closes_ms
+            and (earlier.impression.query, earlier.impression.results) == (impression.query, impression.results)
+        )
+
+
+def _count(counts: dict[str, Count], name: str, satisfied: bool) -> None:
+    count = counts.get(name)
+    if count is None:
+        count = counts[name] = Count()
+    if satisfied:
+        count.sat += 1
+    else:
+        count.unsat += 1

@@ -1,0 +1,1 @@
+"""Simulated users, for the demo, tests and benchmarks."""

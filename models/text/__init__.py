@@ -1,0 +1,1 @@
+"""From titles and snippets to terms and vectors."""

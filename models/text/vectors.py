@@ -1,0 +1,64 @@
+"""Sparse TF-IDF vectors of results."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from models.text.terms import terms
+
+Vector = dict[str, float]
+
+TITLE_WEIGHT: Final = 2.0
+SNIPPET_WEIGHT: Final = 1.0
+
+
+def term_weights(title: str, snippet: str, ignored: Collection[str] = ()) -> Vector:
+    """Term frequencies of a plain title and snippet, damped so that a repeated word does not drown the rest."""
+    weights: Vector = {}
+    for text, weight in ((title, TITLE_WEIGHT), (snippet, SNIPPET_WEIGHT)):
+        for term, count in Counter(terms(text)).items():
+            if term not in ignored:
+                weights[term] = weights.get(term, 0.0) + weight * math.sqrt(count)
+    return weights
+
+
+def tf_idf(documents: list[Vector]) -> list[Vector]:
+    """Unit vectors, with IDF taken over these documents: what all of a query's results say tells none apart."""
+    frequency = Counter(term for document in documents for term in document)
+    idf = {term: math.log((len(documents) + 1) / count) for term, count in frequency.items()}
+    return [unit({term: weight * idf[term] for term, weight in document.items()}) for document in documents]
+
+
+def unit(vector: Vector) -> Vector:
+    length = math.hypot(*vector.values())
+    return {term: weight / length for term, weight in vector.items()} if length else {}
+
+
+def dot(short: Mapping[str, float], long: Mapping[str, float]) -> float:
+    return sum([weight * long[term] for term, weight in short.items() if term in long])
+
+
+def total(vectors: Iterable[Vector]) -> Vector:
+    summed: Vector = {}
+    for vector in vectors:
+        for term, weight in vector.items():
+            summed[term] = summed.get(term, 0.0) + weight
+    return summed
+
+
+def strongest(vector: Vector, count: int) -> Vector:
+    return dict(sorted(vector.items(), key=lambda item: (-item[1], item[0]))[:count])
+
+
+def dot_products(vectors: list[Vector]) -> NDArray[np.float64]:
+    """Of every pair. For unit vectors these are the cosines."""
+    columns: dict[str, int] = {}
+    places = [[columns.setdefault(term, len(columns)) for term in vector] for vector in vectors]
+    dense = np.zeros((len(vectors), len(columns)))
+    for row, vector in enumerate(vectors):
+        dense[row, places[row]] = list(vector.values())
+    return dense @ dense.T

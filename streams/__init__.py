@@ -1,0 +1,1 @@
+"""How data moves: formats, stages, stores, and the two ways to run them."""

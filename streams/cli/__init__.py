@@ -1,0 +1,1 @@
+"""The goalstream command, one file a subcommand."""

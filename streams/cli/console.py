@@ -1,0 +1,49 @@
+"""Terminal output: results on standard output, progress on standard error."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Final
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from streams.formats.files import Log
+from streams.settings import ClockSettings
+from streams.wall import wall_ms
+
+_LOG_LINE_EVERY_S: Final = 10
+
+# Users' text is printed as it is, never read as Rich's markup.
+out: Final = Console(markup=False, highlight=False, emoji=False)
+err: Final = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+
+
+@contextmanager
+def progress(doing: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and elsewhere a line now and then. Yields a function that takes the number done."""
+    if err.is_terminal:
+        columns = TextColumn(doing), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        with Progress(*columns, console=err, transient=True, refresh_per_second=4) as bar:
+            task = bar.add_task(doing, total=total)
+            yield lambda done: bar.update(task, completed=done)
+        return
+    last_s = time.monotonic()
+
+    def report(done: int) -> None:
+        nonlocal last_s
+        if time.monotonic() - last_s >= _LOG_LINE_EVERY_S:
+            last_s = time.monotonic()
+            err.print(f"{doing}: {done:,}" + (f" of {total:,}" if total else ""))
+
+    yield report
+
+
+def open_log(files: Sequence[str], clock: ClockSettings) -> Log:
+    with progress("Reading") as report:
+        return Log(files, wall_ms() + clock.future_after_ms, report)
+
+
+def printable(text: str) -> str:
+    """Users' text with nothing in it that a terminal would obey."""
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,0 +1,50 @@
+"""The entry point."""
+
+import gc
+import importlib
+import logging
+import os
+import sys
+from typing import Final
+
+import click
+
+from streams.errors import GoalstreamError
+
+_COMMANDS: Final = ("demo", "replay", "serve", "worker", "topics", "send", "tail")
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(importlib.import_module(f"streams.cli.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="goalstream")
+def goalstream() -> None:
+    """Learn the goals behind search queries from clicks, and re-rank within a session.
+
+    Start with `goalstream demo`. Every setting is an option, a GOALSTREAM_* variable and a line of --config.
+    """
+
+
+def main() -> None:
+    # Our matrices are tiny: BLAS threads would only spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Open sessions are many, long-lived and free of cycles, so frequent collections find nothing.
+    gc.set_threshold(200_000, 20, 100)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
+    logging.getLogger("streams").setLevel(logging.INFO)
+    # These log every retry. What finally fails is raised, and printed once below.
+    for library in ("kafka", "aiokafka"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    try:
+        goalstream(prog_name="goalstream")
+    except GoalstreamError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(1)

@@ -1,0 +1,119 @@
+"""Makes an option, a GOALSTREAM_* variable and a TOML line of every setting."""
+
+import dataclasses
+import difflib
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import click
+
+from models.options import DAY, HOUR, MINUTE, SECOND
+from streams.settings import KafkaSettings, PipelineSettings, RedisSettings, ServerSettings, WorkerSettings
+
+T = TypeVar("T")
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+GROUPS: Final = (PipelineSettings, KafkaSettings, RedisSettings, WorkerSettings, ServerSettings)
+FOLDER: Final = click.Path(file_okay=False, path_type=Path)
+_UNITS: Final = {"d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 1}
+_DURATION: Final = re.compile(r"(\d{1,12}(?:\.\d+)?) ?(d|h|m|s|ms)?")
+
+
+class Duration(click.ParamType):
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        found = _DURATION.fullmatch(str(value).strip())
+        milliseconds = round(float(found[1]) * _UNITS[found[2] or "s"]) if found else 0
+        if not 0 < milliseconds <= 36500 * DAY:
+            self.fail(f"{value!r} is not a duration such as 250ms, 30s, 5m, 2h or 14d", param, ctx)
+        return milliseconds
+
+
+def option(name: str, **details: Any) -> Callable[[Command], Command]:
+    """An option that a variable or the TOML file can also set."""
+    return click.option(f"--{name}", envvar=f"GOALSTREAM_{name.upper().replace('-', '_')}", **details)
+
+
+def settings_options(*groups: type) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for field in reversed([field for group in groups for field in leaves(group)]):
+            command = option(option_name(field), help=field.metadata["about"], show_default=True, **_typed(field))(
+                command
+            )
+        about = "A TOML file of settings, named as the options are."
+        path = click.Path(exists=True, dir_okay=False, path_type=Path)
+        return option("config", type=path, is_eager=True, expose_value=False, callback=_read_toml, help=about)(command)
+
+    return decorate
+
+
+def build(group: type[T], values: dict[str, Any]) -> T:
+    """A settings object from the values of its options."""
+    arguments = {
+        field.name: build(field.type, values) if _is_group(field) else values[option_name(field).replace("-", "_")]
+        for field in _fields(group)
+    }
+    return group(**arguments)
+
+
+def require(values: dict[str, Any], *names: str) -> None:
+    for name in names:
+        if not values[name]:
+            raise click.UsageError(f"Missing option '--{name}' (or GOALSTREAM_{name.upper()}).")
+
+
+def leaves(group: type) -> list[dataclasses.Field[Any]]:
+    return [leaf for field in _fields(group) for leaf in (leaves(field.type) if _is_group(field) else [field])]
+
+
+def option_name(field: dataclasses.Field[Any]) -> str:
+    return field.name.removesuffix("_ms").replace("_", "-")
+
+
+def shown_default(field: Any) -> Any:
+    if not field.name.endswith("_ms"):
+        return field.default
+    return next(f"{field.default // size}{unit}" for unit, size in _UNITS.items() if not field.default % size)
+
+
+def _typed(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    kind: Any = str
+    if field.name.endswith("_ms"):
+        kind = Duration()
+    elif field.metadata["choices"]:
+        kind = click.Choice(field.metadata["choices"])
+    elif field.type is int:
+        kind = click.IntRange(min=1)
+    return {"type": kind, "default": shown_default(field)}
+
+
+def _fields(group: Any) -> tuple[Any, ...]:
+    return dataclasses.fields(group)
+
+
+def _is_group(field: dataclasses.Field[Any]) -> bool:
+    return dataclasses.is_dataclass(field.type)
+
+
+def _read_toml(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+    if path is None:
+        return
+    try:
+        lines = {key.replace("-", "_"): value for key, value in tomllib.loads(path.read_text("utf-8-sig")).items()}
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise click.BadParameter(f"{path} is not TOML in UTF-8: {error}") from None
+    # One file serves every command, so it may hold settings that this one does not take.
+    known = {"data", "out", "partitions", "replication"}
+    known |= {option_name(field).replace("-", "_") for group in GROUPS for field in leaves(group)}
+    known |= {parameter.name for parameter in context.command.params if parameter.name and parameter.envvar}
+    for key, value in lines.items():
+        if key not in known:
+            hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(key, known, 1))
+            raise click.BadParameter(f"{path} has no use for {key}{hint}")
+        if isinstance(value, list):
+            lines[key] = ",".join(map(str, value))
+    context.default_map = {key: str(value) for key, value in lines.items()}

@@ -1,0 +1,55 @@
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from streams.cli.console import err, open_log, out, printable, progress
+from streams.cli.options import FOLDER, build, option, settings_options
+from streams.embedded import Pipeline, open_store
+from streams.offline.replay import Report
+from streams.offline.replay import replay as run
+from streams.settings import PipelineSettings
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@option("data", type=FOLDER, help="Keep the state in this folder, and continue from what is there.")
+@option("out", type=FOLDER, help="Write each output to NAME.jsonl in this folder.")
+@click.option("--json", "as_json", is_flag=True, help="Print the counts as one JSON object.")
+@option("keep-open", is_flag=True, help="Leave sessions open at the end, for a later log to continue.")
+@option("shadow", is_flag=True, help="Also write the order that /v1/rerank would have given each impression.")
+@settings_options(PipelineSettings)
+def replay(
+    files: tuple[str, ...], data: Path | None, as_json: bool, keep_open: bool, shadow: bool, **values: Any
+) -> None:
+    """Run logs through the pipeline in one process.
+
+    FILE is JSON lines or a JSON array, plain or gzipped; - is standard input.
+    """
+    settings, folder = build(PipelineSettings, values), values["out"]
+    if shadow and not folder:
+        raise click.UsageError("--shadow needs --out, the folder to write its rankings to.")
+    with open_log(files, settings.clock) as log, open_store(data) as store, progress("Replaying", len(log)) as report:
+        result = run(log, Pipeline(store, settings), folder, keep_open=keep_open, shadow=shadow, progress=report)
+    if as_json:
+        click.echo(json.dumps(result.summary()))
+    else:
+        _print(result)
+    for reject in result.first_rejects:
+        err.print(printable(f"Rejected {reject.source.file} line {reject.source.line}: {reject.reason}"))
+    if more := result.counts["rejected"] - len(result.first_rejects):
+        err.print(
+            f"...and {more:,} more" + (f", all in {folder / 'rejects.jsonl'}" if folder else "; --out keeps them all")
+        )
+
+
+def _print(result: Report) -> None:
+    for name, count in result.summary().items():
+        if isinstance(count, int) and (count or name not in ("dwells", "conversions", "ends", "items")):
+            parts = [
+                f"{n:,} {key.partition('.')[2]}"
+                for key, n in sorted(result.counts.items())
+                if key.startswith(f"{name}.")
+            ]
+            out.print(f"{count:>11,}  {name}".replace("_", " ") + (f" ({', '.join(parts)})" if parts else ""))

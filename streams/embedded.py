@@ -1,0 +1,107 @@
+"""The whole pipeline in one process, on SQLite."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Final
+
+from filelock import FileLock, Timeout
+
+from models.records import Record, Source
+from streams.errors import GoalstreamError
+from streams.serving.service import Service
+from streams.settings import PipelineSettings
+from streams.stages.task import Wiring
+from streams.stages.topology import EMBEDDED
+from streams.stages.watermarks import Close
+from streams.stores.base import Address
+from streams.stores.sqlite import SqliteStore
+
+_QUERIES_BETWEEN_COMMITS: Final = 5000
+
+
+@contextmanager
+def open_store(folder: Path | None) -> Iterator[SqliteStore]:
+    """The store in a folder, for one writer at a time. With no folder, a temporary store."""
+    with ExitStack() as cleanup:
+        if folder:
+            try:
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                cleanup.enter_context(FileLock(folder / "lock", timeout=0))
+            except Timeout:
+                raise GoalstreamError(f"{folder} is in use by another goalstream process") from None
+            except OSError as error:
+                raise GoalstreamError(f"cannot use {folder}: {error.strerror}") from None
+        store = SqliteStore(folder)
+        cleanup.callback(store.close)
+        yield store
+
+
+class Pipeline:
+    """Drives the stages that Faust drives in production, handing envelopes straight from one to the next.
+
+    Work is done inside `transaction`, which commits every stage or none.
+    """
+
+    def __init__(self, store: SqliteStore, settings: PipelineSettings) -> None:
+        self.store = store
+        self.service = Service(self._fetch, EMBEDDED, settings.session)
+        self._wiring = Wiring(store, EMBEDDED, settings)
+        self._ahead_of_store = False
+        self._load()
+
+    @property
+    def counts(self) -> Counter[str]:
+        return self.route.stage.counts + self.sessions.stage.counts + self.queries.stage.counts
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        if self._ahead_of_store:
+            self._load()
+        self._ahead_of_store = True
+        with self.store.transaction():
+            yield
+            self.sessions.commit()
+            self._commit_queries()
+        self._ahead_of_store = False
+
+    def feed(self, records: Sequence[tuple[Source, bytes]], wall_ms: int) -> list[Record]:
+        numbered = [(offset, source, raw) for offset, (source, raw) in enumerate(records, self.route.offset)]
+        self.route.stage.process(numbered, wall_ms)
+        self.route.offset += len(records)
+        return self._pass_on()
+
+    def tick(self, wall_ms: int) -> list[Record]:
+        """No input is waiting at this wall time."""
+        self.route.stage.caught_up(wall_ms)
+        return self._pass_on()
+
+    def close(self, through_ms: int) -> list[Record]:
+        """The log ends here: closes what is open."""
+        self.route.stage.close(Close(self.route.offset + 1, through_ms))
+        return self._pass_on()
+
+    def _pass_on(self) -> list[Record]:
+        rejects, envelopes = self.route.stage.take_output(broadcast=True)
+        self.route.commit()  # The later stages read its text from the store.
+        self.sessions.stage.process(envelope for _, envelope in envelopes)
+        of_sessions, envelopes = self.sessions.stage.take_output(broadcast=True)
+        self.queries.stage.process(envelope for _, envelope in envelopes)
+        if self.queries.stage.uncommitted > _QUERIES_BETWEEN_COMMITS:
+            self._commit_queries()
+        return [*rejects, *of_sessions, *self.queries.stage.take_output().records]
+
+    def _commit_queries(self) -> None:
+        self.queries.commit()
+        self.store.expire(self.queries.stage.clock_ms)
+
+    def _load(self) -> None:
+        route, sessions, queries = EMBEDDED.tasks()
+        with self.store.transaction():
+            self.route = self._wiring.route(route, kind=None)
+            self.sessions = self._wiring.sessions(sessions)
+            self.queries = self._wiring.queries(queries)
+
+    async def _fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
+        return self.store.fetch(addresses)

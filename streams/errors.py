@@ -1,0 +1,23 @@
+"""Errors that a user can act on. The command line prints each as one line."""
+
+from models.records import RejectKind
+
+
+class GoalstreamError(Exception):
+    pass
+
+
+class UnreachableError(GoalstreamError):
+    """Kafka or Redis does not answer."""
+
+
+class FencedError(GoalstreamError):
+    """A commit was refused: another worker owns the task, or the store is not as this one left it."""
+
+
+class BadRecordError(GoalstreamError):
+    """One record or request cannot be used. The message names the field."""
+
+    def __init__(self, reason: str, kind: RejectKind = "invalid") -> None:
+        super().__init__(reason)
+        self.kind = kind

@@ -1,0 +1,175 @@
+"""Reads log files as one log, in time order."""
+
+import codecs
+import gzip
+import json
+import shutil
+import sys
+import tempfile
+import zlib
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any, Final, Self
+
+import msgspec
+import numpy as np
+
+from models.events import NO_TIME
+from models.records import Source
+from streams.errors import BadRecordError, GoalstreamError
+from streams.formats import framing, native
+from streams.formats.times import time_ms
+from streams.formats.validate import validate
+
+_FILES_HELD_OPEN: Final = 100
+_BUFFER_BYTES: Final = 1 << 16
+
+
+class _Timed(msgspec.Struct, gc=False):
+    time: native.Time | None = None
+    type: Any = None
+
+
+_TIMED: Final = msgspec.json.Decoder(_Timed)
+
+
+class Log:
+    """Indexes every record's time and place, then reads the records in time order.
+
+    Only the index is in memory. Plain files are read where they are, and others from a temporary copy.
+    Items, and records without a readable time, come first.
+    """
+
+    def __init__(self, paths: Sequence[str], latest_ms: int, progress: Callable[[int], None] = lambda _: None) -> None:
+        """`latest_ms` is the last time that is not yet the future. `progress` is told how many records are indexed."""
+        self._latest_ms = latest_ms
+        self._progress = progress
+        self._cleanup = ExitStack()
+        self._files: list[tuple[str, IO[bytes]]] = []
+        self._times = array("q")
+        self._places = array("q")
+        self._copies = self._temporary()
+        try:
+            for path in paths:
+                self._index(path)
+        except BaseException:
+            self._cleanup.close()
+            raise
+        times = np.asarray(self._times)
+        times = times[(times != NO_TIME) & (times <= latest_ms)]
+        self.last_ms = int(times.max(initial=NO_TIME))
+        # Sorting puts strays from wrong clocks side by side, where they would vouch for each other.
+        # As the log was written, they stand alone.
+        self.clock_limit_ms = int(np.minimum(times[1:], times[:-1]).max(initial=NO_TIME))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def __len__(self) -> int:
+        return len(self._times)
+
+    def batches(self, size: int) -> Iterator[list[tuple[Source, bytes]]]:
+        order = np.argsort(np.asarray(self._times), kind="stable")
+        places = np.asarray(self._places).reshape(-1, 4)
+        for first in range(0, len(order), size):
+            batch = []
+            for file, line, start, length in places[order[first : first + size]].tolist():
+                name, stream = self._files[file]
+                stream.seek(start)
+                batch.append((Source(name, line), stream.read(length)))
+            yield batch
+
+    def _index(self, path: str) -> None:
+        name = "stdin" if path == "-" else path.encode(errors="replace").decode()
+        first = len(self)
+        try:
+            self._index_stream(name, path)
+        except (OSError, EOFError, zlib.error, UnicodeError) as error:
+            raise GoalstreamError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+        self._require_an_event(name, first)
+
+    def _index_stream(self, name: str, path: str) -> None:
+        with ExitStack() as scratch:
+            stream = sys.stdin.buffer if path == "-" else scratch.enter_context(Path(path).open("rb", _BUFFER_BYTES))
+            plain = self._plain(stream, scratch, must_copy=path == "-" or not Path(path).is_file())
+            if framing.spans_lines(_start_of(plain)):
+                self._index_copy(name, framing.records(plain.read()))
+            elif plain is stream and len(self._files) < _FILES_HELD_OPEN:
+                self._index_in_place(name, stream)
+                self._cleanup.push(scratch.pop_all())
+            else:
+                self._index_copy(name, framing.lines(plain))
+
+    def _plain(self, stream: IO[bytes], scratch: ExitStack, must_copy: bool) -> IO[bytes]:
+        """The stream as seekable, uncompressed UTF-8."""
+
+        def copied(source: Any, encoding: str | None = None) -> IO[bytes]:
+            copy = scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(codecs.EncodedFile(source, "utf-8", encoding) if encoding else source, copy)
+            copy.seek(0)
+            return copy
+
+        if must_copy:
+            stream = copied(stream)
+        if _start_of(stream).startswith(b"\x1f\x8b"):
+            stream = copied(gzip.GzipFile(fileobj=stream))
+        encoding = json.detect_encoding(_start_of(stream))
+        if encoding == "utf-8-sig":
+            stream.seek(len(codecs.BOM_UTF8))
+        return stream if encoding.startswith("utf-8") else copied(stream, encoding)
+
+    def _index_in_place(self, name: str, stream: IO[bytes]) -> None:
+        self._files.append((name, stream))
+        end = stream.tell()
+        for number, line in enumerate(stream, 1):
+            end += len(line)
+            record = line.removeprefix(codecs.BOM_UTF8)
+            if record and not record.isspace():
+                self._add(number, end - len(record), record)
+
+    def _index_copy(self, name: str, records: Iterator[tuple[int, bytes]]) -> None:
+        self._files.append((name, self._copies))
+        start = self._copies.seek(0, 2)
+        for number, record in records:
+            self._add(number, start, record)
+            start += self._copies.write(record)
+
+    def _add(self, line: int, start: int, record: bytes) -> None:
+        try:
+            timed = native.decode(_TIMED, record)
+            self._times.append(NO_TIME if timed.time is None or timed.type == "item" else time_ms(timed.time))
+        except BadRecordError:
+            self._times.append(NO_TIME)
+        self._places.extend((len(self._files) - 1, line, start, len(record)))
+        if not len(self._times) % 4096:
+            self._progress(len(self._times))
+
+    def _require_an_event(self, name: str, first: int) -> None:
+        stream, complaint = self._files[-1][1], ""
+        for index in range(first, len(self)):
+            _, line, start, length = self._places[4 * index : 4 * index + 4]
+            stream.seek(start)
+            try:
+                validate(native.decode_event(stream.read(length)), self._latest_ms)
+            except BadRecordError as error:
+                if error.kind == "future":
+                    return
+                complaint = complaint or f"line {line}: {error}"
+            else:
+                return
+        raise GoalstreamError(f"{name} has no readable event ({complaint or 'it is empty'})")
+
+    def _temporary(self) -> IO[bytes]:
+        return self._cleanup.enter_context(tempfile.TemporaryFile(buffering=_BUFFER_BYTES))
+
+
+def _start_of(stream: IO[bytes]) -> bytes:
+    position = stream.tell()
+    start = stream.read(256)
+    stream.seek(position)
+    return start

@@ -1,0 +1,173 @@
+"""goalstream's own events, as users write them."""
+
+from typing import Annotated, Any, Final, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from streams.errors import BadRecordError
+
+MAX_RECORD_BYTES: Final = 1_000_000
+MAX_RESULTS: Final = 1000
+MAX_ID_CHARS: Final = 2048
+DEFAULT_APP: Final = "default"
+
+T = TypeVar("T")
+
+Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARS)] | int
+OptionalName: TypeAlias = Annotated[str, Meta(max_length=MAX_ID_CHARS)] | int | None
+Query: TypeAlias = Annotated[str, Meta(max_length=MAX_ID_CHARS)] | int
+Time: TypeAlias = int | float | str
+Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=1e9)]
+Rank: TypeAlias = Annotated[int, Meta(ge=0, le=10**9)]
+Words: TypeAlias = str | int | float | None
+
+
+class ResultIn(Struct, gc=False):
+    id: OptionalName = None
+    url: str | None = None
+    title: Words = None
+    snippet: Words = None
+    domain: OptionalName = None
+    engine_rank: Rank | None = None
+
+
+Results: TypeAlias = Annotated[list[ResultIn], Meta(max_length=MAX_RESULTS)]
+
+
+class _EventIn(Struct, tag_field="type", kw_only=True, gc=False):
+    app: OptionalName = None
+    user: OptionalName = None
+
+
+class ImpressionIn(_EventIn, tag="impression", gc=False):
+    id: Name
+    session: Name
+    time: Time
+    query: Query
+    results: Results
+    offset: Rank | None = None
+    sort: Any = None
+    filters: Any = None
+    arm: OptionalName = None
+
+
+class ClickIn(_EventIn, tag="click", gc=False):
+    impression: Name
+    session: Name
+    time: Time
+    result: Name
+    dwell_s: Seconds | None = None
+
+
+class DwellIn(_EventIn, tag="dwell", gc=False):
+    impression: Name
+    session: Name
+    time: Time
+    result: Name
+    dwell_s: Seconds
+
+
+class ConversionIn(_EventIn, tag="conversion", gc=False):
+    session: Name
+    time: Time
+    result: Name
+
+
+class EndIn(_EventIn, tag="end", gc=False):
+    session: Name
+    time: Time
+
+
+class ItemIn(_EventIn, tag="item", gc=False):
+    id: OptionalName = None
+    url: str | None = None
+    title: Words = None
+    snippet: Words = None
+    domain: OptionalName = None
+
+
+SessionEventIn: TypeAlias = ImpressionIn | ClickIn | DwellIn | ConversionIn | EndIn
+EventIn: TypeAlias = SessionEventIn | ItemIn
+
+INPUTS: Final = ("impressions", "clicks", "items")
+
+_ANY_EVENT: Final = msgspec.json.Decoder(EventIn, strict=False)
+_OWN_KIND: Final[dict[str, msgspec.json.Decoder[Any]]] = {
+    "impressions": msgspec.json.Decoder(ImpressionIn, strict=False),
+    "clicks": msgspec.json.Decoder(ClickIn, strict=False),
+    "items": msgspec.json.Decoder(ItemIn, strict=False),
+}
+
+
+class _Typed(Struct, gc=False):
+    type: Any = None
+
+
+_TYPED: Final = msgspec.json.Decoder(_Typed)
+
+
+def decode_event(raw: bytes, topic: str | None = None) -> EventIn:
+    """On one of the input topics, `type` may be left out for that topic's own kind."""
+    if len(raw) > MAX_RECORD_BYTES:
+        raise BadRecordError(f"the record has {len(raw):,} bytes; the limit is {MAX_RECORD_BYTES:,}", "too_large")
+    event: EventIn
+    try:
+        event = decode(_ANY_EVENT, raw)
+    except BadRecordError:
+        if topic is None or decode(_TYPED, raw).type is not None:
+            raise
+        event = decode(_OWN_KIND[topic], raw)
+    return event
+
+
+def decode(decoder: msgspec.json.Decoder[T], raw: bytes) -> T:
+    try:
+        return decoder.decode(raw)
+    except msgspec.ValidationError as error:
+        raise BadRecordError(str(error)[:300]) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BadRecordError(f"not JSON in UTF-8: {error}") from None
+    except RecursionError:
+        raise BadRecordError("the JSON is nested too deeply", "too_large") from None
+
+
+def input_for(event: EventIn) -> str:
+    """Which input topic an event travels on."""
+    if isinstance(event, ImpressionIn):
+        return "impressions"
+    return "items" if isinstance(event, ItemIn) else "clicks"
+
+
+def text_of(value: Words) -> str:
+    """An optional field as text: ids and titles are sometimes written as numbers."""
+    return "" if value is None else str(value)
+
+
+def app_of(value: OptionalName) -> str:
+    return text_of(value) or DEFAULT_APP
+
+
+def result_id(result: ResultIn | ItemIn, index: int | None = None) -> str:
+    """A result's id, which defaults to its URL."""
+    name = result.id
+    if name is not None and name != "":
+        return str(name)
+    if result.url and len(result.url) <= MAX_ID_CHARS:
+        return result.url
+    where = "an item" if index is None else f"`results[{index}]`"
+    if result.url:
+        raise BadRecordError(f"{where} has no `id`, and a `url` of over {MAX_ID_CHARS} characters", "too_large")
+    raise BadRecordError(f"{where} needs `id` or `url`")
+
+
+def is_sorted(sort: object) -> bool:
+    """Sorting by relevance is the engine's own order."""
+    return bool(sort) and not (isinstance(sort, str) and sort.casefold() in ("relevance", "_score"))
+
+
+def is_filtered(filters: object) -> bool:
+    """A form's empty controls, such as {"brand": []}, filter nothing."""
+    if isinstance(filters, dict):
+        return any(value not in (None, "", [], {}) for value in filters.values())
+    return bool(filters)

@@ -1,0 +1,114 @@
+"""Turns an event as it was written into one that the models take, or says why it cannot be used."""
+
+from functools import lru_cache
+from typing import Final
+
+from msgspec import Struct
+from xxhash import xxh3_64_intdigest
+
+from models.domains import registrable_domain
+from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Impression, Text
+from models.keys import digest, normal_query
+from models.records import Reject, Source
+from streams.errors import BadRecordError
+from streams.formats import native
+from streams.formats.native import app_of, result_id, text_of
+from streams.formats.times import iso, time_ms
+
+MAX_TITLE_CHARS: Final = 300
+MAX_SNIPPET_CHARS: Final = 1000
+_KEPT_OF_OVERSIZED_RECORD: Final = 10_000
+
+_domain_of_url = lru_cache(maxsize=65536)(registrable_domain)
+
+
+class SessionEvent(Struct, gc=False):
+    app: str
+    session: str
+    user: str
+    event: Event
+    listed: list[native.ResultIn] | None = None
+    """An impression's results as they were written, parallel to its ids."""
+
+
+class Item(Struct, gc=False):
+    app: str
+    id: str
+    text: Text
+
+
+def validate(written: native.EventIn, latest_ms: int) -> SessionEvent | Item:
+    """`latest_ms` is the last time that is not yet the future."""
+    app = app_of(written.app)
+    if isinstance(written, native.ItemIn):
+        return Item(app, result_id(written), readable(written, domain(written)))
+    at_ms = time_ms(written.time)
+    if at_ms > latest_ms:
+        raise BadRecordError(f"future: `time` is {iso(at_ms)}, ahead of the wall clock", "future")
+    event: Event
+    listed = None
+    match written:
+        case native.ClickIn():
+            dwell_ms = None if written.dwell_s is None else int(written.dwell_s * 1000)
+            event = Click(at_ms, str(written.impression), str(written.result), dwell_ms)
+        case native.ImpressionIn():
+            event, listed = _impression(app, at_ms, written)
+        case native.DwellIn():
+            event = Dwell(at_ms, str(written.impression), str(written.result), int(written.dwell_s * 1000))
+        case native.ConversionIn():
+            event = Conversion(at_ms, str(written.result))
+        case native.EndIn():
+            event = End(at_ms)
+    return SessionEvent(app, str(written.session), text_of(written.user), event, listed)
+
+
+def check_not_late(at_ms: int, clock_ms: int, late_after_ms: int) -> None:
+    if at_ms < clock_ms - late_after_ms:
+        raise BadRecordError(f"late: `time` is {iso(at_ms)} and the clock is at {iso(clock_ms)}", "late")
+
+
+def distinct(results: list[native.ResultIn]) -> dict[str, native.ResultIn]:
+    """Results by id, in order. One that is listed twice keeps its first place."""
+    first: dict[str, native.ResultIn] = {}
+    for index, result in enumerate(results):
+        first.setdefault(result_id(result, index), result)
+    return first
+
+
+def domain(result: native.ResultIn | native.ItemIn) -> str:
+    if result.domain:
+        return str(result.domain)
+    return _domain_of_url(result.url[: native.MAX_ID_CHARS]) if result.url else ""
+
+
+def readable(result: native.ResultIn | native.ItemIn, domain_name: str = "") -> Text:
+    return Text(text_of(result.title)[:MAX_TITLE_CHARS], text_of(result.snippet)[:MAX_SNIPPET_CHARS], domain_name)
+
+
+def reject(error: BadRecordError, raw: bytes, source: Source, clock_ms: int, app: str = native.DEFAULT_APP) -> Reject:
+    if len(raw) > native.MAX_RECORD_BYTES:
+        raw = raw[:_KEPT_OF_OVERSIZED_RECORD]
+    record = raw.decode(errors="backslashreplace").rstrip("\r\n")
+    return Reject(digest("reject", source, raw), app, max(clock_ms, 0), error.kind, str(error), source, record)
+
+
+def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Impression, list[native.ResultIn]]:
+    results = distinct(written.results)
+    listed = list(results.values())
+    engine_ranks = [result.engine_rank for result in listed]
+    impression = Impression(
+        at_ms,
+        str(written.id),
+        normal_query(str(written.query)),
+        list(results),
+        [
+            xxh3_64_intdigest(f"{app}\0{r.title}\0{r.snippet}".encode()) if r.title or r.snippet else NO_TEXT
+            for r in listed
+        ],
+        [domain(result) for result in listed],
+        written.offset or 0,
+        native.is_sorted(written.sort) or native.is_filtered(written.filters),
+        text_of(written.arm),
+        engine_ranks if any(engine_ranks) else None,
+    )
+    return impression, listed

@@ -1,0 +1,1 @@
+"""All Faust and Kafka code."""

@@ -1,0 +1,43 @@
+"""Publishes events that were posted to the API."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Final
+
+from models.events import NO_TIME
+from models.records import Reject, Source
+from streams.errors import GoalstreamError
+from streams.kafka.producer import Producer
+from streams.kafka.wire import Message, input_message, record_message
+from streams.serving.service import Service
+from streams.settings import KafkaSettings, PipelineSettings
+from streams.wall import wall_ms
+
+_DELIVERY_TIMEOUT_S: Final = 10
+_CLOCK_FRESH_MS: Final = 1000
+
+
+class KafkaIntake:
+    """Checks what it can at once, so that the caller hears of it. The workers check again."""
+
+    producer: Producer
+
+    def __init__(self, kafka: KafkaSettings, settings: PipelineSettings, service: Service) -> None:
+        self._kafka = kafka
+        self._settings = settings
+        self._service = service
+        self._clock_ms = NO_TIME
+        self._clock_read_ms = 0
+
+    async def accept(self, records: Sequence[tuple[Source, bytes]]) -> list[Reject]:
+        now_ms = wall_ms()
+        if now_ms - self._clock_read_ms > _CLOCK_FRESH_MS:
+            self._clock_read_ms = now_ms
+            # Events are safe in Kafka whether or not Redis is up.
+            with suppress(GoalstreamError):
+                self._clock_ms = (await self._service.status()).clock_ms
+        limits = now_ms + self._settings.clock.future_after_ms, self._clock_ms, self._settings.session.late_after_ms
+        checked = [input_message(source, raw, self._kafka, *limits) for source, raw in records]
+        messages = [one if isinstance(one, Message) else record_message(one, self._kafka) for one in checked]
+        await self.producer.deliver(messages, _DELIVERY_TIMEOUT_S)
+        return [one for one in checked if isinstance(one, Reject)]

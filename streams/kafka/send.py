@@ -1,0 +1,58 @@
+"""Publishes a log to the input topics."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, Final
+
+from kafka import KafkaProducer
+
+from streams.formats.files import Log
+from streams.formats.native import INPUTS
+from streams.kafka.topics import MAX_MESSAGE_BYTES, connection, explained, require_topics
+from streams.kafka.wire import CONTROL_HEADER, Message, encode_close, input_message, record_message
+from streams.settings import ClockSettings, KafkaSettings
+from streams.stages.watermarks import Close
+from streams.wall import wall_ms
+
+_BATCH: Final = 1000
+
+
+def send(
+    log: Log, kafka: KafkaSettings, clock: ClockSettings, close: bool, progress: Callable[[int], None] = lambda _: None
+) -> Counter[str]:
+    """Returns how many records went to each topic. Those that cannot be used go straight to `rejects`."""
+    inputs = [kafka.topic(name) for name in INPUTS]
+    partitions = require_topics(kafka, [*inputs, kafka.topic("rejects")])
+    sent = Counter[str]()
+    options = {
+        "linger_ms": 20,
+        "batch_size": 512 * 1024,
+        "max_request_size": MAX_MESSAGE_BYTES,
+        "metrics_enabled": False,
+    }
+    with explained(kafka), closing(KafkaProducer(**connection(kafka), **options)) as producer:
+
+        def confirm(deliveries: list[Any]) -> None:
+            producer.flush()
+            for delivery in deliveries:
+                delivery.get()
+
+        for batch in log.batches(_BATCH):
+            latest_ms, deliveries = wall_ms() + clock.future_after_ms, []
+            for source, raw in batch:
+                checked = input_message(source, raw, kafka, latest_ms)
+                message = checked if isinstance(checked, Message) else record_message(checked, kafka)
+                deliveries.append(producer.send(message.topic, message.value, message.key))
+                sent[message.topic] += 1
+            confirm(deliveries)
+            progress(sent.total())
+        if close:
+            value, headers = (
+                encode_close(Close(wall_ms(), log.last_ms, log.clock_limit_ms)),
+                [(CONTROL_HEADER, b"close")],
+            )
+            confirm(
+                [producer.send(t, value, headers=headers, partition=n) for t in inputs for n in range(partitions[t])]
+            )
+    return sent

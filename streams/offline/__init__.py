@@ -1,0 +1,1 @@
+"""Runs that start and finish: replay and the demo."""

@@ -1,0 +1,1 @@
+"""Answers computed from stored state, shared by HTTP, the demo and shadow mode."""

@@ -1,0 +1,81 @@
+"""Settings, in groups. `streams/cli/options.py` makes an option, a variable and a TOML line of each field."""
+
+from dataclasses import dataclass, field
+
+from models.goals.settings import GoalSettings
+from models.options import DAY, HOUR, MINUTE, SECOND, setting
+from models.session.rules import SessionRules
+
+
+@dataclass(frozen=True, slots=True)
+class ClockSettings:
+    idle_after_ms: int = setting(60 * SECOND, "A caught-up partition silent for this long stops holding the clock.")
+    future_after_ms: int = setting(5 * MINUTE, "An event further ahead of the wall clock is rejected as future.")
+
+
+@dataclass(frozen=True, slots=True)
+class Retention:
+    query_retention_ms: int = setting(90 * DAY, "A query's goals are kept this long after its last click.")
+    item_retention_ms: int = setting(365 * DAY, "A catalogue item is kept this long after it was last sent.")
+    text_retention_ms: int = setting(3 * HOUR, "An impression's titles and snippets wait this long to be learned.")
+
+    @property
+    def longest_ms(self) -> int:
+        return max(self.query_retention_ms, self.item_retention_ms, 30 * DAY)
+
+
+@dataclass(frozen=True, slots=True)
+class PipelineSettings:
+    """What `replay`, `serve` and `worker` share."""
+
+    session: SessionRules = field(default_factory=SessionRules)
+    clock: ClockSettings = field(default_factory=ClockSettings)
+    retention: Retention = field(default_factory=Retention)
+    goals: GoalSettings = field(default_factory=GoalSettings)
+
+
+@dataclass(frozen=True, slots=True)
+class KafkaSettings:
+    kafka: str = setting("", "Kafka's bootstrap servers: HOST:PORT[,HOST:PORT...].")
+    group: str = setting("goalstream", "The workers' consumer group. It also names their two internal topics.")
+    topic_prefix: str = setting("", "Put before the name of every input and output topic.")
+    impressions_topic: str = setting("impressions", "Input topic of impressions.")
+    clicks_topic: str = setting("clicks", "Input topic of clicks, dwells, conversions and ends.")
+    items_topic: str = setting("items", "Input topic of catalogue items.")
+    feedback_sessions_topic: str = setting("feedback-sessions", "Output topic of feedback sessions.")
+    goal_updates_topic: str = setting("goal-updates", "Output topic of goal updates.")
+    rerank_signals_topic: str = setting("rerank-signals", "Output topic of re-rank signals.")
+    drift_alerts_topic: str = setting("drift-alerts", "Output topic of drift alerts.")
+    rejects_topic: str = setting("rejects", "Output topic of rejected records.")
+    kafka_timeout_ms: int = setting(10 * SECOND, "How long to wait for Kafka at start-up.")
+
+    @property
+    def servers(self) -> list[str]:
+        return [server.strip() for server in self.kafka.split(",") if server.strip()]
+
+    def topic(self, name: str) -> str:
+        """The topic that carries an input or output, such as `clicks` or `goal-updates`."""
+        return self.topic_prefix + str(getattr(self, f"{name.replace('-', '_')}_topic"))
+
+    def stage_topic(self, stage: str) -> str:
+        """The internal topic that feeds a stage."""
+        return f"{self.group}-to-{stage}"
+
+
+@dataclass(frozen=True, slots=True)
+class RedisSettings:
+    redis: str = setting("", "Redis's URL, such as redis://127.0.0.1:6379/0.")
+    redis_prefix: str = setting("", "Put before every Redis key. Default: the consumer group.")
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSettings:
+    start: str = setting("earliest", "Where a new group starts reading: earliest, latest or a time.")
+    takeover_after_ms: int = setting(10 * SECOND, "A silent worker's partitions move to the others after this long.")
+
+
+@dataclass(frozen=True, slots=True)
+class ServerSettings:
+    host: str = setting("127.0.0.1", "The address to listen on. The API has no authentication.")
+    port: int = setting(8000, "The port to listen on.")
+    read_timeout_ms: int = setting(250, "Without Redis's answer by then, lists come back in the engine's order.")

@@ -1,0 +1,86 @@
+"""What stages send each other."""
+
+from collections import defaultdict
+from typing import Generic, Protocol, TypeVar
+
+from msgspec import Struct
+
+from models.events import Event
+from models.pages import Page
+from models.records import Source
+from streams.stages.watermarks import Mark, Watermark
+
+
+class Numbered(Protocol):
+    seq: int
+
+
+R = TypeVar("R", bound=Numbered)
+
+
+class Routed(Struct, array_like=True, gc=False):
+    """An event on its way to its session. It carries the record as it was sent, in case that must be rejected."""
+
+    seq: int
+    clock_ms: int
+    app: str
+    session: str
+    user: str
+    event: Event
+    source: Source
+    raw: bytes
+
+
+class ClosedPage(Struct, array_like=True, gc=False):
+    """A page on its way to its query."""
+
+    seq: int
+    clock_ms: int
+    page: Page
+
+
+class Envelope(Struct, Generic[R], array_like=True, gc=False):
+    """Records from one task to one partition of the next stage, and the sender's mark after them.
+
+    A record's `seq` rises within its source, and is the same however often and in whatever slices it is made.
+    """
+
+    source: str
+    mark: Mark | None
+    records: list[R]
+
+
+class Inbox(Struct, array_like=True, gc=False):
+    """The receiving end of a hop. Delivery is at least once, so it drops what it has seen."""
+
+    watermark: Watermark
+    next_seq: dict[str, int] = {}
+
+    def fresh(self, envelope: Envelope[R]) -> list[R]:
+        records, next_seq = envelope.records, self.next_seq.get(envelope.source, 0)
+        if records and records[0].seq < next_seq:
+            records = [record for record in records if record.seq >= next_seq]
+        if records:
+            self.next_seq[envelope.source] = records[-1].seq + 1
+        return records
+
+
+class Hop(Generic[R]):
+    """The sending end. A mark rides along with records, and goes to every partition when it is broadcast."""
+
+    def __init__(self, source: str, partitions: int) -> None:
+        self._source = source
+        self._records: defaultdict[int, list[R]] = defaultdict(list)
+        self._sent: list[Mark | None] = [None] * partitions
+
+    def add(self, partition: int, record: R) -> None:
+        self._records[partition].append(record)
+
+    def take(self, mark: Mark, broadcast: bool) -> list[tuple[int, Envelope[R]]]:
+        envelopes = []
+        for partition, sent in enumerate(self._sent):
+            records = self._records.pop(partition, [])
+            if records or (mark != sent and (broadcast or sent is None or mark.close != sent.close)):
+                self._sent[partition] = mark
+                envelopes.append((partition, Envelope(self._source, mark, records)))
+        return envelopes

@@ -1,0 +1,108 @@
+"""Results' text and the catalogue: stored once by the route stage, read by those after it."""
+
+from collections.abc import Sequence
+from typing import Final
+
+import msgspec
+
+from models.events import NO_TEXT, Impression, Text
+from models.keys import digest
+from streams.formats.native import ResultIn
+from streams.formats.validate import Item, readable
+from streams.settings import Retention
+from streams.stages.base import pack
+from streams.stores.base import Address, Reader, Write
+
+_TEXT: Final = msgspec.msgpack.Decoder(Text)
+_REMEMBERED_TEXTS: Final = 100_000
+
+
+def item_address(app: str, item: str) -> Address:
+    return Address("shared", key=f"i:{digest(app, item)}")
+
+
+def read_text(stored: bytes | None) -> Text | None:
+    return _TEXT.decode(stored) if stored else None
+
+
+def _text_key(text_hash: int) -> str:
+    return f"t:{text_hash:x}"
+
+
+def _catalogue_key(app: str) -> str:
+    return f"c:{digest(app)}"
+
+
+class TextWriter:
+    """Writes each distinct text under its hash, and again only when its stored copy is getting old."""
+
+    def __init__(self, retention: Retention) -> None:
+        self._retention = retention
+        self._refresh_ms = retention.text_retention_ms // 3
+        self._written_ms: dict[int, int] = {}
+        self._since_wall_ms = 0
+        self._writes: dict[str, Write] = {}
+
+    def note_wall(self, wall_ms: int) -> None:
+        # Redis expires by the wall clock, however slowly event time moves.
+        if wall_ms - self._since_wall_ms > self._refresh_ms or len(self._written_ms) > _REMEMBERED_TEXTS:
+            self._written_ms, self._since_wall_ms = {}, wall_ms
+
+    def add_texts(self, impression: Impression, listed: list[ResultIn], clock_ms: int) -> None:
+        time_ms = max(impression.time_ms, clock_ms)
+        stale_ms, written_ms = time_ms - self._refresh_ms, self._written_ms
+        for text_hash, result in zip(impression.texts, listed, strict=True):
+            if text_hash != NO_TEXT and written_ms.get(text_hash, stale_ms) <= stale_ms:
+                written_ms[text_hash] = time_ms
+                self._write(_text_key(text_hash), pack(readable(result)), time_ms, self._retention.text_retention_ms)
+
+    def add_item(self, item: Item, wall_ms: int) -> None:
+        # An item has no time of its own.
+        keep_ms = self._retention.item_retention_ms
+        self._write(item_address(item.app, item.id).key, pack(item.text), wall_ms, keep_ms)
+        self._write(_catalogue_key(item.app), b"1", wall_ms, keep_ms)
+
+    def take_writes(self) -> list[Write]:
+        writes, self._writes = self._writes, {}
+        return list(writes.values())
+
+    def _write(self, key: str, value: bytes, time_ms: int, keep_ms: int) -> None:
+        self._writes[key] = Write(key, value, time_ms, keep_ms)
+
+
+class TextReader:
+    """Looks text up when it is used. By then the clock has seen to it that the catalogue is in."""
+
+    def __init__(self, store: Reader) -> None:
+        self._store = store
+        self._has_catalogue: dict[str, bool] = {}
+        self._domains: dict[tuple[str, str], str] = {}
+
+    def refresh(self) -> None:
+        """Forgets what it has read: items may have come since."""
+        self._has_catalogue.clear()
+        self._domains.clear()
+
+    def domain_of(self, app: str, item: str) -> str:
+        if not self._catalogued(app):
+            return ""
+        if (app, item) not in self._domains:
+            text = read_text(self._store.fetch([item_address(app, item)])[0])
+            self._domains[app, item] = text.domain if text else ""
+        return self._domains[app, item]
+
+    def texts(self, app: str, impression: Impression, positions: Sequence[int]) -> dict[int, Text]:
+        """The text at these positions: the list's own, or else the catalogue's."""
+        addresses = {}
+        for position in positions:
+            if (text_hash := impression.texts[position]) != NO_TEXT:
+                addresses[position] = Address("shared", key=_text_key(text_hash))
+            elif self._catalogued(app):
+                addresses[position] = item_address(app, impression.results[position])
+        stored = self._store.fetch(list(addresses.values())) if addresses else []
+        return {position: text for position, raw in zip(addresses, stored, strict=True) if (text := read_text(raw))}
+
+    def _catalogued(self, app: str) -> bool:
+        if app not in self._has_catalogue:
+            self._has_catalogue[app] = bool(self._store.fetch([Address("shared", key=_catalogue_key(app))])[0])
+        return self._has_catalogue[app]

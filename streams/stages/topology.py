@@ -1,0 +1,82 @@
+"""Which tasks there are, and which of them owns a session or a query."""
+
+from dataclasses import dataclass
+from typing import Final, Literal, NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from models.keys import digest
+from streams.stores.base import Address
+
+EMBEDDED_INPUT: Final = "events"
+
+
+class TaskId(NamedTuple):
+    """One partition of one stage: the unit that is owned, committed and moved between workers."""
+
+    stage: Literal["route", "sessions", "queries"]
+    partition: int
+    topic: str = ""
+    """For a route task, the input topic."""
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.stage, self.topic, str(self.partition))))
+
+
+@dataclass(frozen=True)
+class Topology:
+    inputs: dict[str, int]
+    """The number of partitions of each input topic."""
+    sessions: int = 1
+    queries: int = 1
+
+    def stateful_partitions(self) -> dict[str, int]:
+        """The counts that decide where state is kept, and so can never change."""
+        return {"sessions": self.sessions, "queries": self.queries}
+
+    def route_tasks(self) -> list[TaskId]:
+        return [TaskId("route", n, topic) for topic, count in self.inputs.items() for n in range(count)]
+
+    def session_tasks(self) -> list[TaskId]:
+        return [TaskId("sessions", n) for n in range(self.sessions)]
+
+    def query_tasks(self) -> list[TaskId]:
+        return [TaskId("queries", n) for n in range(self.queries)]
+
+    def tasks(self) -> list[TaskId]:
+        return [*self.route_tasks(), *self.session_tasks(), *self.query_tasks()]
+
+    def session_partition(self, app: str, session: str) -> int:
+        return _partition(app, session, self.sessions)
+
+    def query_partition(self, app: str, query: str) -> int:
+        return _partition(app, query, self.queries)
+
+    def session_address(self, app: str, session: str) -> Address:
+        task = TaskId("sessions", self.session_partition(app, session))
+        return Address("resident", str(task), session_key(app, session))
+
+    def goals_address(self, app: str, query: str) -> Address:
+        task = TaskId("queries", self.query_partition(app, query))
+        return Address("owned", str(task), goals_key(app, query))
+
+
+EMBEDDED: Final = Topology({EMBEDDED_INPUT: 1})
+
+
+def session_key(app: str, session: str) -> str:
+    return digest(app, session)
+
+
+def query_key(app: str, query: str) -> str:
+    """What has been learned, which only the queries stage reads."""
+    return f"q:{digest(app, query)}"
+
+
+def goals_key(app: str, query: str) -> str:
+    """What has been published, which serving reads."""
+    return f"g:{digest(app, query)}"
+
+
+def _partition(app: str, name: str, partitions: int) -> int:
+    return xxh3_64_intdigest(f"{app}\0{name}".encode()) % partitions if partitions > 1 else 0

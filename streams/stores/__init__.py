@@ -1,0 +1,1 @@
+"""Where state is kept: one contract, on SQLite and on Redis."""

@@ -1,0 +1,33 @@
+-- Commits one task's state, offset and outbox together.
+-- KEYS: the task's head, its residents, then each owned key.
+-- ARGV: the header named below; a field and value for each resident ('' deletes); a value and life for each owned key.
+local token, serial, previous_offset, offset, state, status, outbox, life, resident_count = unpack(ARGV, 1, 9)
+local head = redis.call('HMGET', KEYS[1], 'token', 'serial', 'offset')
+if head[1] ~= token then return 0 end
+
+-- The client retries after a timeout, so this very commit may be in already.
+local stored_serial = tonumber(head[2] or 0)
+if stored_serial == tonumber(serial) + 1 and head[3] == offset then return 1 end
+-- The token alone would miss a Redis that was restored from a snapshot under a live worker.
+if stored_serial ~= tonumber(serial) or (head[3] or '') ~= previous_offset then return 0 end
+
+-- At its memory limit Redis refuses a script's first write and allows the rest, but only if that write can
+-- take memory. So the head goes first: the commit is whole or absent.
+redis.call('HSET', KEYS[1], 'serial', stored_serial + 1, 'offset', offset, 'state', state, 'status', status,
+  'outbox', outbox)
+local at = 10
+for _ = 1, tonumber(resident_count) do
+  if ARGV[at + 1] == '' then
+    redis.call('HDEL', KEYS[2], ARGV[at])
+  else
+    redis.call('HSET', KEYS[2], ARGV[at], ARGV[at + 1])
+  end
+  at = at + 2
+end
+for i = 3, #KEYS do
+  redis.call('SET', KEYS[i], ARGV[at], 'PX', ARGV[at + 1])
+  at = at + 2
+end
+redis.call('PEXPIRE', KEYS[1], life)
+redis.call('PEXPIRE', KEYS[2], life)
+return 1

@@ -1,0 +1,138 @@
+"""The embedded store: one SQLite file."""
+
+import secrets
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final
+
+from streams.errors import FencedError, GoalstreamError
+from streams.stores.base import FORMAT_VERSION, Address, Changes, Claim, Write, check_format
+
+FILE_NAME: Final = "goalstream.sqlite"
+_KEYS_A_QUERY: Final = 500
+
+_SCHEMA: Final = f"""
+BEGIN;
+CREATE TABLE tasks (
+    task TEXT PRIMARY KEY, token TEXT NOT NULL, serial INTEGER NOT NULL DEFAULT 0, "offset" INTEGER,
+    state BLOB NOT NULL DEFAULT x'', status BLOB, outbox BLOB NOT NULL DEFAULT x''
+);
+CREATE TABLE residents (task TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (task, key));
+CREATE TABLE entries (task TEXT, key TEXT, expires INTEGER NOT NULL, value BLOB NOT NULL, PRIMARY KEY (task, key));
+CREATE INDEX entries_by_expiry ON entries (expires);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class SqliteStore:
+    def __init__(self, folder: Path | None) -> None:
+        """With no folder, the store is temporary."""
+        self._where = str(folder / FILE_NAME) if folder else ""
+        with self._explained():
+            self._db = sqlite3.connect(self._where, isolation_level=None)
+            try:
+                self._prepare()
+            except BaseException:
+                self._db.close()
+                raise
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Makes several tasks' commits one. Inside another transaction, it joins that one."""
+        if self._db.in_transaction:
+            yield
+            return
+        with self._explained(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    def claim(self, task: str) -> Claim:
+        token = secrets.token_hex(8)
+        with self.transaction():
+            self._db.execute(
+                "INSERT INTO tasks (task, token) VALUES (?, ?) ON CONFLICT (task) DO UPDATE SET token = excluded.token",
+                (task, token),
+            )
+            row = self._db.execute('SELECT serial, "offset", state, outbox FROM tasks WHERE task = ?', (task,))
+            return Claim(task, token, *row.fetchone())
+
+    def holds(self, claim: Claim) -> bool:
+        row = self._db.execute("SELECT token, serial FROM tasks WHERE task = ?", (claim.task,)).fetchone()
+        return bool(row == (claim.token, claim.serial))
+
+    def residents(self, task: str) -> Iterator[bytes]:
+        return (value for (value,) in self._db.execute("SELECT value FROM residents WHERE task = ?", (task,)))
+
+    def commit(self, claim: Claim, offset: int, changes: Changes, outbox: bytes) -> None:
+        task, db = claim.task, self._db
+        with self.transaction():
+            moved = db.execute(
+                'UPDATE tasks SET serial = serial + 1, "offset" = ?, state = ?, status = ?, outbox = ? '
+                'WHERE task = ? AND token = ? AND serial = ? AND "offset" IS ?',
+                (offset, changes.state, changes.status, outbox, task, claim.token, claim.serial, claim.offset),
+            )
+            if not moved.rowcount:
+                raise FencedError(f"{task} has another owner, or its stored state has changed")
+            if residents := changes.residents.items():
+                kept = [(task, key, value) for key, value in residents if value is not None]
+                db.executemany("INSERT OR REPLACE INTO residents VALUES (?, ?, ?)", kept)
+                gone = [(task, key) for key, value in residents if value is None]
+                db.executemany("DELETE FROM residents WHERE task = ? AND key = ?", gone)
+            self._write(task, changes.owned)
+            self._write("", changes.shared)
+        claim.serial, claim.offset = claim.serial + 1, offset
+
+    def clear_outbox(self, claim: Claim) -> None:
+        with self.transaction():
+            self._db.execute("UPDATE tasks SET outbox = x'' WHERE task = ? AND token = ?", (claim.task, claim.token))
+
+    def expire(self, clock_ms: int) -> None:
+        """Drops what the clock has passed."""
+        self._db.execute("DELETE FROM entries WHERE expires <= ?", (clock_ms,))
+
+    def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
+        wanted: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for space, task, key in addresses:
+            wanted[space, task].append(key)
+        with self._explained():
+            found = {place: self._read(*place, keys) for place, keys in wanted.items()}
+        return [found[space, task].get(key) for space, task, key in addresses]
+
+    def _read(self, space: str, task: str, keys: list[str]) -> dict[str, bytes]:
+        if space == "status":
+            return dict(self._db.execute("SELECT '', status FROM tasks WHERE task = ?", (task,)))
+        table = "residents" if space == "resident" else "entries"
+        values: dict[str, bytes] = {}
+        for first in range(0, len(keys), _KEYS_A_QUERY):
+            some = keys[first : first + _KEYS_A_QUERY]
+            query = f"SELECT key, value FROM {table} WHERE task = ? AND key IN ({','.join('?' * len(some))})"
+            values.update(self._db.execute(query, (task, *some)))
+        return values
+
+    def _write(self, task: str, writes: list[Write]) -> None:
+        if writes:
+            rows = [(task, key, time_ms + keep_ms, value) for key, value, time_ms, keep_ms in writes]
+            self._db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
+
+    def _prepare(self) -> None:
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version:
+            check_format(version, self._where)
+        # FULL, because an event is acknowledged only once it would survive a power cut.
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -65536;")
+        if not version:
+            self._db.executescript(_SCHEMA)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            raise GoalstreamError(f"cannot use {self._where or 'the temporary store'}: {error}") from error
