@@ -28,7 +28,8 @@ class Impression(Struct, tag=0, array_like=True, gc=False):
     query: str
     results: list[str]
     texts: list[int]
-    domains: list[str]
+    domains: list[str | None]
+    """None where the id is the URL: its domain is worked out only if it is needed."""
     offset: int = 0
     sorted_or_filtered: bool = False
     arm: str = ""
@@ -65,7 +66,7 @@ def identity(event: Event) -> tuple[object, ...]:
     """Equal for two deliveries of one event, and sorts a session's events the same however they arrived."""
     match event:
         case Impression():
-            return event.time_ms, 0, event.id, event.query, event.results
+            return event.time_ms, 0, event.id
         case Click():
             return event.time_ms, 1, event.impression, event.result
         case Dwell():

@@ -5,6 +5,7 @@ from functools import lru_cache
 from hashlib import blake2b
 
 import msgspec
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 _pack = msgspec.msgpack.Encoder().encode
 
@@ -17,8 +18,17 @@ def normal_query(text: str) -> str:
 
 
 def digest(*parts: object) -> str:
-    """A key or id for these parts. Users' text never shows in it, and ("a:b", "c") is not ("a", "b:c")."""
+    """A store key for these parts. Users' text never shows in it, and ("a:b", "c") is not ("a", "b:c")."""
     return blake2b(_pack(parts), digest_size=12).hexdigest()
+
+
+def record_id(*parts: object) -> str:
+    """Like `digest`, and faster, for where a deliberate collision would gain nothing."""
+    return xxh3_128_hexdigest(_pack(parts))
+
+
+def fingerprint(*parts: object) -> int:
+    return xxh3_64_intdigest(_pack(parts))
 
 
 def next_version(version: int, time_ms: int) -> int:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from models.events import Impression
-from models.keys import digest
+from models.keys import record_id
 from models.records import FeedbackResult, FeedbackSession
 
 
@@ -36,7 +36,7 @@ def feedback_session(page: Page, clock_ms: int) -> FeedbackSession:
     for click in page.clicks:
         results[click.position].satisfied |= click.satisfied
     return FeedbackSession(
-        digest("feedback", page.app, page.session, shown.id, shown.time_ms, shown.query, shown.results),
+        record_id("feedback", page.app, page.session, shown.id, shown.time_ms),
         page.app,
         clock_ms,
         shown.id,

@@ -70,7 +70,7 @@ class QueryModel:
         return self.state
 
     def learn(self, page: Page, time_ms: int, look_up: TextLookup) -> bool:
-        """Takes a clicked page. Returns whether the published goals have changed."""
+        """Takes a clicked page, shown at this time. Returns whether the published goals have changed."""
         state = self.state
         state.last_ms = max(state.last_ms, time_ms)
         long_pause = state.last_ms - state.faded_ms > self._settings.goal_half_life_ms / 16
@@ -94,7 +94,7 @@ class QueryModel:
         goals = self._describe(sorted(clusters, key=lambda cluster: -cluster.sessions)[:_MAX_GOALS])
         if not (_differ(view.goals, goals) or (final and goals)):
             return False
-        view.goals, view.sessions, view.time_ms = goals, state.sessions, state.last_ms
+        view.goals, view.sessions = goals, state.sessions
         view.version = next_version(view.version, state.last_ms)
         self._prepare_placing()
         return True

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from models.keys import digest
+from models.keys import record_id
 from models.records import Goal, GoalUpdate
 from models.text.vectors import Vector
 
@@ -20,5 +20,5 @@ class GoalView(Struct, gc=False):
     """Results that have been shown often and belong to no goal."""
 
     def update(self) -> GoalUpdate:
-        record_id = digest("goals", self.app, self.query, self.version)
-        return GoalUpdate(record_id, self.app, self.time_ms, self.query, self.version, self.sessions, self.goals)
+        update_id = record_id("goals", self.app, self.query, self.version)
+        return GoalUpdate(update_id, self.app, self.time_ms, self.query, self.version, self.sessions, self.goals)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from models.domains import registrable_domain
 from models.events import NEVER, NO_TIME, Click, Event, identity
-from models.keys import digest, next_version
+from models.keys import fingerprint, next_version, record_id
 from models.pages import Page
 from models.records import RerankSignal
 from models.session.rules import SessionRules
@@ -25,8 +26,8 @@ class SessionState(Struct, array_like=True, gc=False):
     published: Counters | None = None
     closed_impressions: tuple[tuple[str, int], ...] = ()
     """Id and time of each list that has been sent on as a page."""
-    closed_events: tuple[tuple[str, int], ...] = ()
-    """Digest and time of each closed event that could come again without being late."""
+    closed_events: tuple[tuple[int, int], ...] = ()
+    """Fingerprint and time of each closed event that could come again without being late."""
     forget_ms: int = 0
 
 
@@ -72,7 +73,7 @@ class Session:
         if held is not None:
             return True
         closed = self.state.closed_events
-        return bool(closed) and (digest(identity(event)), event.time_ms) in closed
+        return bool(closed) and (fingerprint(identity(event)), event.time_ms) in closed
 
     def add(self, event: Event, effects: Effects) -> None:
         if self.state.closed_impressions and isinstance(event, Click) and self._page_has_gone(event):
@@ -167,7 +168,7 @@ class Session:
     def _remember(self, events: list[Event], clock_ms: int) -> None:
         state, late_after_ms = self.state, self.rules.late_after_ms
         oldest_ms = clock_ms - late_after_ms
-        fresh = [(digest(identity(event)), event.time_ms) for event in events if event.time_ms >= oldest_ms]
+        fresh = [(fingerprint(identity(event)), event.time_ms) for event in events if event.time_ms >= oldest_ms]
         if fresh:
             state.closed_events = (*(seen for seen in state.closed_events if seen[1] >= oldest_ms), *fresh)
             state.forget_ms = max(state.forget_ms, max(time_ms for _, time_ms in fresh) + late_after_ms + 1)
@@ -182,7 +183,9 @@ class Session:
         state = self.state
         for joined in visit.clicks:
             shown = joined.impression
-            if not shown.domains[joined.position]:
+            if shown.domains[joined.position] is None:
+                shown.domains[joined.position] = registrable_domain(joined.click.result)
+            elif not shown.domains[joined.position]:
                 shown.domains[joined.position] = effects.domain_of(state.app, joined.click.result)
         counters = visit.counters(next_event_ms)
         if counters != state.published:
@@ -193,9 +196,9 @@ class Session:
 
 def signal(state: SessionState, clock_ms: int) -> RerankSignal:
     counters = state.published or Counters(NO_TIME, {}, {})
-    record_id = digest("signal", state.app, state.id, state.version)
+    signal_id = record_id("signal", state.app, state.id, state.version)
     return RerankSignal(
-        record_id, state.app, max(clock_ms, 0), state.id, state.version, counters.urls, counters.domains
+        signal_id, state.app, max(clock_ms, 0), state.id, state.version, counters.urls, counters.domains
     )
 
 

@@ -1,6 +1,5 @@
 """Turns an event as it was written into one that the models take, or says why it cannot be used."""
 
-from functools import lru_cache
 from typing import Final
 
 from msgspec import Struct
@@ -8,7 +7,7 @@ from xxhash import xxh3_64_intdigest
 
 from models.domains import registrable_domain
 from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Impression, Text
-from models.keys import digest, normal_query
+from models.keys import normal_query, record_id
 from models.records import Reject, Source
 from streams.errors import BadRecordError
 from streams.formats import native
@@ -18,8 +17,6 @@ from streams.formats.times import iso, time_ms
 MAX_TITLE_CHARS: Final = 300
 MAX_SNIPPET_CHARS: Final = 1000
 _KEPT_OF_OVERSIZED_RECORD: Final = 10_000
-
-_domain_of_url = lru_cache(maxsize=65536)(registrable_domain)
 
 
 class SessionEvent(Struct, gc=False):
@@ -78,7 +75,7 @@ def distinct(results: list[native.ResultIn]) -> dict[str, native.ResultIn]:
 def domain(result: native.ResultIn | native.ItemIn) -> str:
     if result.domain:
         return str(result.domain)
-    return _domain_of_url(result.url[: native.MAX_ID_CHARS]) if result.url else ""
+    return registrable_domain(result.url[: native.MAX_ID_CHARS]) if result.url else ""
 
 
 def readable(result: native.ResultIn | native.ItemIn, domain_name: str = "") -> Text:
@@ -89,7 +86,7 @@ def reject(error: BadRecordError, raw: bytes, source: Source, clock_ms: int, app
     if len(raw) > native.MAX_RECORD_BYTES:
         raw = raw[:_KEPT_OF_OVERSIZED_RECORD]
     record = raw.decode(errors="backslashreplace").rstrip("\r\n")
-    return Reject(digest("reject", source, raw), app, max(clock_ms, 0), error.kind, str(error), source, record)
+    return Reject(record_id("reject", source, raw), app, max(clock_ms, 0), error.kind, str(error), source, record)
 
 
 def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Impression, list[native.ResultIn]]:
@@ -105,7 +102,7 @@ def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Imp
             xxh3_64_intdigest(f"{app}\0{r.title}\0{r.snippet}".encode()) if r.title or r.snippet else NO_TEXT
             for r in listed
         ],
-        [domain(result) for result in listed],
+        [None if r.url and r.id is None and r.domain is None else domain(r) for r in listed],
         written.offset or 0,
         native.is_sorted(written.sort) or native.is_filtered(written.filters),
         text_of(written.arm),

@@ -6,8 +6,10 @@ Positions come from the store, not from the consumer group, whose offsets only i
 
 import dataclasses
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any, Final, NamedTuple
 
+from aiokafka.errors import IllegalStateError
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 
@@ -25,6 +27,22 @@ class Slice(NamedTuple):
 
 
 class _Thread(driver.AIOKafkaConsumerThread):
+    """Slices and seeks on the consumer's own thread, so that no fetch can slip between a seek and its bookkeeping."""
+
+    logger = driver.logger
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.fetched_to: dict[TP, int] = {}
+
+    async def rewind(self, partition: TP, offset: int) -> None:
+        self._ensure_consumer().seek(driver.ensure_aiokafka_TP(partition), offset)
+        self.fetched_to[partition] = offset
+
+    async def on_partitions_revoked(self, revoked: set[TP]) -> None:
+        await super().on_partitions_revoked(revoked)
+        self.fetched_to.clear()
+
     def _create_worker_consumer(self, transport: driver.Transport) -> Any:
         consumer = super()._create_worker_consumer(transport)
         # Faust's fixed 1.5 s would stall busy partitions behind a fetch for quiet ones.
@@ -32,23 +50,39 @@ class _Thread(driver.AIOKafkaConsumerThread):
         consumer._isolation_level = "read_committed"
         return consumer
 
+    async def _fetch_records(self, *args: Any, **kwargs: Any) -> Any:
+        fetched = await super()._fetch_records(*args, **kwargs)
+        return {partition: self._sliced(TP(*partition), records) for partition, records in fetched.items()}
+
+    def _sliced(self, partition: TP, records: list[Any]) -> list[Any]:
+        events = []
+        for first in range(0, len(records), _SLICE_RECORDS):
+            some = records[first : first + _SLICE_RECORDS]
+            start, end = min(self.fetched_to.get(partition, some[0].offset), some[0].offset), some[-1].offset + 1
+            self.fetched_to[partition] = end
+            events.append(dataclasses.replace(some[-1], key=None, value=Slice(partition, start, end, some)))
+        return events
+
 
 class SliceConsumer(driver.Consumer):
+    logger = driver.logger
+    _thread: _Thread
+
     positions: Callable[[set[TP]], Awaitable[dict[TP, int]]]
     """Loads the assigned partitions' tasks, and says where each must be read from."""
+    held_back: frozenset[TP] = frozenset()
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.fetched_to: dict[TP, int] = {}
-        self.held_back: set[TP] = set()
+    def fetched_to(self, partition: TP) -> int:
+        return self._thread.fetched_to.get(partition, 0)
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Calls a method of aiokafka's consumer, on the thread that it lives in."""
         return await self._thread.call_thread(getattr(self._thread._ensure_consumer(), method), *arguments)
 
     async def rewind(self, partition: TP, offset: int) -> None:
-        await self.ask("seek", driver.ensure_aiokafka_TP(partition), offset)
-        self.fetched_to[partition] = offset
+        # A rebalance may have taken the partition meanwhile, and will then make its own seeks.
+        with suppress(IllegalStateError):
+            await self._thread.call_thread(self._thread.rewind, partition, offset)
         self._read_offset.pop(partition, None)
 
     async def seek_to_committed(self) -> Mapping[TP, int]:
@@ -68,18 +102,8 @@ class SliceConsumer(driver.Consumer):
         return _Thread(self, loop=self.loop, beacon=self.beacon)
 
     async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Any:
-        wanted = (active_partitions or set()) - self.held_back
-        fetched = await super()._getmany(wanted or active_partitions, timeout)
-        return {partition: self._sliced(TP(*partition), records) for partition, records in fetched.items()}
-
-    def _sliced(self, partition: TP, records: list[Any]) -> list[Any]:
-        events = []
-        for first in range(0, len(records), _SLICE_RECORDS):
-            some = records[first : first + _SLICE_RECORDS]
-            start, end = min(self.fetched_to.get(partition, 0), some[0].offset), some[-1].offset + 1
-            self.fetched_to[partition] = end
-            events.append(dataclasses.replace(some[-1], key=None, value=Slice(partition, start, end, some)))
-        return events
+        # To aiokafka, no partitions means all of them.
+        return await super()._getmany((active_partitions or set()) - self.held_back or active_partitions, timeout)
 
     async def _add_gap(self, tp: TP, offset_from: int, offset_to: int) -> None:
         """The offsets between two slices' last records are not a gap."""

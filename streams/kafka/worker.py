@@ -30,19 +30,27 @@ def run_worker(kafka: KafkaSettings, redis: RedisSettings, worker: WorkerSetting
     """Runs until SIGTERM or SIGINT. On any failure it raises, for a supervisor to start it again."""
     start = worker.start if worker.start in ("earliest", "latest") else time_ms(worker.start, "--start")
     with closing(RedisStore(redis.redis, redis.redis_prefix or kafka.group, settings.retention.longest_ms)) as store:
+        store.ping()
         topology = read_topology(kafka)
         store.check_layout(topology.stateful_partitions(), record=True)
-        asyncio.run(_Worker(kafka, worker, topology, Wiring(store, topology, settings), start).run())
+        asyncio.run(_Worker(kafka, worker, settings, topology, store, start).run())
 
 
 class _Worker:
     def __init__(
-        self, kafka: KafkaSettings, settings: WorkerSettings, topology: Topology, wiring: Wiring, start: str | int
+        self,
+        kafka: KafkaSettings,
+        settings: WorkerSettings,
+        pipeline: PipelineSettings,
+        topology: Topology,
+        store: RedisStore,
+        start: str | int,
     ) -> None:
         self._kafka = kafka
         self._settings = settings
+        self._idle_after_ms = pipeline.clock.idle_after_ms
         self._topology = topology
-        self._wiring = wiring
+        self._wiring = Wiring(store, topology, pipeline)
         self._start = start
         self._stopping = asyncio.Event()
         self._failure: Exception | None = None
@@ -86,7 +94,7 @@ class _Worker:
     async def _run_app(self, app: faust.App, producer: Producer) -> None:
         consumer = cast(slices.SliceConsumer, app.consumer)
         assignment = Assignment(consumer, self._wiring, producer, self._kafka, self._start)
-        ticker = Ticker(consumer, assignment, self._settings.takeover_after_ms)
+        ticker = Ticker(consumer, assignment, self._settings.takeover_after_ms, self._idle_after_ms)
 
         async def positions(assigned: set[TP]) -> dict[TP, int]:
             return await self._or_stop(assignment.positions(assigned)) or {}

@@ -7,6 +7,7 @@ from typing import Final
 
 import msgspec
 
+from models.events import NEVER
 from models.goals.query import FirstSight, QueryModel, QueryState
 from models.goals.view import GoalView
 from streams.settings import PipelineSettings
@@ -61,7 +62,7 @@ class QueriesStage(Stage):
             if envelope.mark and watermark.update(envelope.source, envelope.mark, idle_after_ms):
                 for name, model in sorted(self._models.items()):
                     if model.fit(final=True):
-                        self._publish(name, model)
+                        self._publish(name, model, self.clock_ms)
 
     def take_changes(self) -> Changes:
         keep_ms, writes = self._settings.retention.query_retention_ms, []
@@ -91,7 +92,9 @@ class QueriesStage(Stage):
                 self._models[name] = QueryModel(self._settings.goals, stored)
 
     def _learn(self, closed: ClosedPage) -> None:
-        page, time_ms = closed.page, closed.clock_ms or closed.page.impression.time_ms
+        page = closed.page
+        # Its own time, so that a backlog fades as it would have live; but a wrong clock must age nothing.
+        time_ms = min(page.impression.time_ms, closed.clock_ms or NEVER)
         name = page.app, page.impression.query
         self._changed.add(name)
         self._drop_if_expired(name, time_ms)
@@ -104,7 +107,7 @@ class QueriesStage(Stage):
             self._models[name] = QueryModel.start(self._settings.goals, first, page, look_up)
         self._models.move_to_end(name)
         if self._models[name].learn(page, time_ms, look_up):
-            self._publish(name, self._models[name])
+            self._publish(name, self._models[name], closed.clock_ms)
 
     def _drop_if_expired(self, name: _Name, time_ms: int) -> None:
         """The store drops expired state in its own time. What is learned must not depend on when."""
@@ -114,7 +117,8 @@ class QueriesStage(Stage):
         elif name in self._first_sights and self._first_sights[name].last_ms <= oldest_ms:
             del self._first_sights[name]
 
-    def _publish(self, name: _Name, model: QueryModel) -> None:
+    def _publish(self, name: _Name, model: QueryModel, clock_ms: int) -> None:
+        model.state.view.time_ms = max(clock_ms, model.state.view.time_ms)
         self._changed.add(name)
         self.counts["goal_updates"] += 1
         self._records.append(model.state.view.update())

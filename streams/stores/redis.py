@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 import redis
 import redis.asyncio
-from redis.backoff import ExponentialBackoff
+from redis.backoff import ExponentialBackoff, NoBackoff
 from redis.retry import Retry
 
 from streams.errors import FencedError, GoalstreamError, UnreachableError
@@ -20,7 +20,9 @@ from streams.stores.base import FORMAT_VERSION, Address, Changes, Claim, check_f
 _CLEAR_OUTBOX: Final = (
     "if redis.call('HGET', KEYS[1], 'token') == ARGV[1] then redis.call('HDEL', KEYS[1], 'outbox') end"
 )
+_RETRIES: Final = 12
 _READ_CONNECTIONS: Final = 64
+_COMMITS_A_REFRESH: Final = 1000
 
 
 class _Layout(msgspec.Struct):
@@ -69,18 +71,27 @@ class _Keys:
 
 
 class RedisStore:
-    def __init__(self, url: str, prefix: str, life_ms: int, retries: int = 6) -> None:
+    def __init__(self, url: str, prefix: str, life_ms: int) -> None:
         """`life_ms` is how long a task's keys outlive its last commit."""
         self._keys = _Keys(url, prefix)
+        self._url = url
         self._life_ms = life_ms
         self._redis: Any = redis.Redis.from_url(
-            url, socket_connect_timeout=3, socket_timeout=30, retry=Retry(ExponentialBackoff(2, 0.1), retries)
+            url, socket_connect_timeout=3, socket_timeout=30, retry=Retry(ExponentialBackoff(2, 0.1), _RETRIES)
         )
         self._commit = self._redis.register_script(files(__package__).joinpath("commit.lua").read_text())
         self._clear_outbox = self._redis.register_script(_CLEAR_OUTBOX)
 
     def close(self) -> None:
         self._redis.close()
+
+    def ping(self) -> None:
+        """Fails at once, where any other call would retry through a restart of Redis."""
+        with (
+            self._keys.explained(),
+            redis.Redis.from_url(self._url, socket_timeout=3, retry=Retry(NoBackoff(), 0)) as once,
+        ):
+            once.ping()
 
     def check_layout(self, partitions: dict[str, int], *, record: bool) -> None:
         """Refuses state of another format, or state that was spread over another number of partitions."""
@@ -96,8 +107,6 @@ class RedisStore:
                     f"the state in Redis is spread over {stored.partitions} partitions, but the internal topics have "
                     f"{partitions}: recreate them as they were, or start afresh with another --group"
                 )
-            if record:
-                self._redis.pexpire(keys.layout, self._life_ms)
 
     def claim(self, task: str) -> Claim:
         token, head = secrets.token_hex(8), self._keys.of(task, "head")
@@ -136,8 +145,8 @@ class RedisStore:
             values += (write.value, write.keep_ms)
         with keys.explained():
             # Shared values belong to no hash tag. They go first, so they exist before anything names them.
-            if changes.shared:
-                pipeline = self._redis.pipeline(transaction=False)
+            if changes.shared or not claim.serial % _COMMITS_A_REFRESH:
+                pipeline = self._redis.pipeline(transaction=False).pexpire(keys.layout, self._life_ms)
                 for write in changes.shared:
                     pipeline.set(keys.shared(write.key), write.value, px=write.keep_ms)
                 pipeline.execute()

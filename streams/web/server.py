@@ -47,6 +47,7 @@ def serve_kafka(
 ) -> None:
     prefix = redis.redis_prefix or kafka.group
     with closing(RedisStore(redis.redis, prefix, settings.retention.longest_ms)) as store:
+        store.ping()
         topology = read_topology(kafka)
         store.check_layout(topology.stateful_partitions(), record=False)
     reader = RedisReader(redis.redis, prefix, server.read_timeout_ms)

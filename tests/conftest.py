@@ -1,0 +1,46 @@
+import os
+import uuid
+from contextlib import ExitStack
+
+import pytest
+
+from tests import servers
+from tests.running import Embedded
+
+
+def _started(server, tmp_path_factory):
+    with ExitStack() as stack:
+        try:
+            address = stack.enter_context(server(tmp_path_factory.mktemp(server.__name__)))
+        except servers.MissingProgramError as missing:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+        yield address
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    yield from _started(servers.redis_server, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def kafka_address(tmp_path_factory):
+    yield from _started(servers.kafka_server, tmp_path_factory)
+
+
+@pytest.fixture
+def unique():
+    return f"t{uuid.uuid4().hex[:10]}"
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_the_shell(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("GOALSTREAM_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def live():
+    """An embedded pipeline that takes events in the order given."""
+    with Embedded() as embedded:
+        yield embedded

@@ -1,0 +1,127 @@
+"""Ways to run goalstream in a test, and to read what it gave."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from models.events import NEVER
+from models.records import OUTPUTS, Source
+from streams.embedded import Pipeline, open_store
+from streams.serving.requests import GROUP_REQUEST, RERANK_REQUEST
+from streams.settings import PipelineSettings
+from tests.events import DAY, at
+from tests.servers import free_ports, running
+
+GOALSTREAM = str(Path(sys.executable).with_name("goalstream"))
+
+
+class Outputs(defaultdict):
+    """Records as JSON values, by output."""
+
+    def __init__(self):
+        super().__init__(list)
+
+    @classmethod
+    def of_folder(cls, folder):
+        outputs = cls()
+        for name in OUTPUTS:
+            outputs[name] = [json.loads(line) for line in (folder / f"{name}.jsonl").read_bytes().splitlines()]
+        return outputs
+
+    def add(self, records):
+        for record in records:
+            self[record.output].append(msgspec.to_builtins(record))
+
+    def feedback(self):
+        """Feedback sessions by id, without the clock, which may differ between runs."""
+        return {record["id"]: {**record, "time": None} for record in self["feedback-sessions"]}
+
+    def counters(self):
+        """Each session's highest version."""
+        signals = sorted(self["rerank-signals"], key=lambda signal: signal["version"])
+        return {(signal["app"], signal["session"]): (signal["urls"], signal["domains"]) for signal in signals}
+
+
+class Embedded(ExitStack):
+    def __init__(self, settings=None, folder=None):
+        super().__init__()
+        self.pipeline = Pipeline(self.enter_context(open_store(folder)), settings or PipelineSettings())
+        self.outputs = Outputs()
+        self.wall_ms = at(3650 * DAY)
+
+    @property
+    def counts(self):
+        return self.pipeline.counts
+
+    @property
+    def clock_ms(self):
+        return self.pipeline.sessions.stage.clock_ms
+
+    def send(self, *events):
+        raws = [event if isinstance(event, bytes) else json.dumps(event).encode() for event in events]
+        with self.pipeline.transaction():
+            self.outputs.add(
+                self.pipeline.feed([(Source("test", n), raw) for n, raw in enumerate(raws, 1)], self.wall_ms)
+            )
+        return self
+
+    def wait(self, seconds):
+        self.wall_ms += seconds * 1000
+        with self.pipeline.transaction():
+            self.outputs.add(self.pipeline.tick(self.wall_ms))
+        return self
+
+    def finish(self):
+        with self.pipeline.transaction():
+            self.outputs.add(self.pipeline.close(NEVER))
+        return self
+
+    def urls(self, session="s"):
+        """A session's published counters, as (sat, unsat)."""
+        urls, _ = self.outputs.counters()["default", session]
+        return {name: (count["sat"], count["unsat"]) for name, count in urls.items()}
+
+    def goals(self, query, app="default"):
+        return _answer(self.pipeline.service.goals(app, query))
+
+    def group(self, **body):
+        return _answer(self.pipeline.service.group(GROUP_REQUEST.decode(json.dumps(body))))
+
+    def rerank(self, **body):
+        return _answer(self.pipeline.service.rerank(RERANK_REQUEST.decode(json.dumps(body))))
+
+
+def _answer(question):
+    return msgspec.to_builtins(asyncio.run(question))
+
+
+def goalstream(*arguments, check=True, **options):
+    done = subprocess.run([GOALSTREAM, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert not (check and done.returncode), done.stderr
+    return done
+
+
+@contextmanager
+def serving(folder, *options):
+    """Runs `goalstream serve`. Yields call(path, body=None), which gives the status and the parsed reply."""
+    (port,) = free_ports(1)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def call(path, body=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            with direct.open(f"http://127.0.0.1:{port}{path}", data, timeout=30) as reply:
+                return reply.status, json.load(reply)
+        except urllib.error.HTTPError as error:
+            return error.code, json.load(error)
+
+    with running([GOALSTREAM, "serve", "--port", port, *options], folder / "serve.log", port):
+        yield call

@@ -1,0 +1,103 @@
+import json
+
+from models.events import NO_TIME
+from streams.stages.watermarks import Close, Mark, Watermark
+from tests.events import DAY, HOUR, MIN, at, click, clock_to, show
+
+IDLE_MS = 60_000
+
+
+def test_one_event_from_a_wrong_clock_never_moves_it_even_if_delivered_twice(live):
+    stray = click(300 * DAY, "a")
+    live.send(show(0), click(1, "a"), stray, stray, show(10, "i2", session="t"), click(12, "b", "i2", "t"))
+    assert (live.clock_ms, live.counts["rejected"], live.counts["feedback_sessions"]) == (at(10), 0, 0)
+
+
+def test_a_late_event_is_rejected_whole(live):
+    late = show(30 * MIN - 1, "late", app="shop", extra="kept")
+    live.send(*clock_to(HOUR), show(30 * MIN, "in time"), late)
+    (reject,) = live.outputs["rejects"]
+    assert (reject["kind"], reject["app"], reject["source"]) == ("late", "shop", {"file": "test", "line": 4})
+    assert json.loads(reject["record"]) == late
+    assert reject["reason"].startswith("late: `time`")
+
+
+def test_an_event_over_five_minutes_ahead_of_the_wall_is_rejected(live):
+    live.wall_ms = at(0)
+    live.send(show(5 * MIN), show(5 * MIN + 1, "i2"))
+    assert [(r["kind"], r["source"]["line"]) for r in live.outputs["rejects"]] == [("future", 2)]
+
+
+def test_after_a_minute_of_silence_the_clock_runs_at_wall_speed(live):
+    assert live.send(show(0), click(10, "a")).wait(59).clock_ms == at(0)
+    assert live.wait(1 + 30 * MIN).counts["feedback_sessions"] == 0
+    assert live.wait(10).counts["feedback_sessions"] == 1
+
+
+def test_everything_expires_when_traffic_stops(live):
+    for n in range(20):
+        results = [{"id": "a", "title": f"title {n}"}]
+        live.send(show(n, query=f"q{n % 12}", results=results, session=f"s{n}"), click(n + 1, "a", session=f"s{n}"))
+
+    def rows():
+        return live.pipeline.store._db.execute(
+            "SELECT (SELECT count(*) FROM residents), count(*) FROM entries"
+        ).fetchone()
+
+    assert rows() == (20, 20)
+    live.wait(4 * HOUR)
+    assert rows() == (0, 12 + 8)
+    live.wait(90 * DAY)
+    assert rows() == (0, 0)
+
+
+def watermark(*sources):
+    clock = Watermark()
+    clock.expect(list(sources))
+    return clock
+
+
+def tell(clock, source, **mark):
+    clock.update(source, Mark(**mark), IDLE_MS)
+    return clock.clock_ms
+
+
+def test_the_clock_is_the_slowest_sources_and_never_goes_back():
+    clock = watermark("a", "b")
+    assert tell(clock, "a", time_ms=900) == NO_TIME
+    assert tell(clock, "b", time_ms=500) == 500
+    assert tell(clock, "b", time_ms=950) == 900
+    assert tell(clock, "a", time_ms=100) == 900
+
+
+def test_an_idle_source_stops_holding_the_clock_only_on_a_fresh_word():
+    clock = watermark("busy", "quiet")
+    tell(clock, "quiet", idle_as_of_ms=100_000)
+    assert tell(clock, "busy", time_ms=900, heard_ms=200_000) == NO_TIME
+    assert tell(clock, "quiet", idle_as_of_ms=200_500) == NO_TIME
+    assert tell(clock, "quiet", idle_as_of_ms=201_000) == 900
+
+
+def test_a_burst_that_wakes_every_partition_makes_none_of_them_late():
+    clock = watermark("first", "second")
+    tell(clock, "second", idle_as_of_ms=100_000)
+    tell(clock, "first", time_ms=9_000_000, heard_ms=100_100)
+    assert tell(clock, "second", time_ms=700, heard_ms=100_200) == 700
+
+
+def test_a_source_whose_worker_is_dead_holds_the_clock():
+    clock = watermark("alive", "dead")
+    tell(clock, "dead", time_ms=500, heard_ms=1000, idle_as_of_ms=70_000)
+    assert tell(clock, "alive", time_ms=400, heard_ms=1000, idle_as_of_ms=9_000_000) == 500 + 9000
+
+
+def test_two_lone_events_on_two_partitions_start_the_clock():
+    clock = watermark("impressions", "clicks")
+    tell(clock, "impressions", latest_ms=500, heard_ms=1000, idle_as_of_ms=62_000)
+    assert tell(clock, "clicks", latest_ms=9_000_000, heard_ms=1000, idle_as_of_ms=62_000) == 500 + 1000
+
+
+def test_a_log_ends_once_when_every_source_has_reached_its_end():
+    clock, close = watermark("a", "b"), Close(1, through_ms=800, clock_ms=700)
+    ends = [clock.update(source, Mark(close=close), IDLE_MS) for source in "aba"]
+    assert (ends, clock.clock_ms) == ([None, close, None], 700)

@@ -1,0 +1,126 @@
+"""Goals, from events to answers."""
+
+from random import Random
+
+import pytest
+
+from models.simulation.corpus import TOPICS
+from models.simulation.traffic import simulate
+from streams.stages.topology import query_key
+from streams.stores.base import Address
+from tests.events import DAY, T0, click, show
+
+JAGUAR = TOPICS[1]
+CARS = [
+    {"id": f"car{n}", "title": title} for n, title in enumerate(["Luxury cars", "Used cars for sale", "Sports cars"])
+]
+CATS = [{"id": f"cat{n}", "title": title} for n, title in enumerate(["Big cat facts", "Big cat habitat", "Wild cat"])]
+GUITARS = [{"id": f"guitar{n}", "title": title} for n, title in enumerate(["Electric guitar", "Guitar strings"])]
+EVERYTHING = [*CARS, *CATS, *GUITARS]
+
+
+def searches(start_s, wishes, results=EVERYTHING, query="jaguar", **more):
+    """One session for each wish, which clicks two of the wished-for results."""
+    random, events = Random(start_s), []
+    for number, wish in enumerate(wishes):
+        time_s, session = start_s + 10 * number, f"s{start_s}-{number}"
+        events.append(show(time_s, results=results, query=query, session=session, **more))
+        chosen = random.sample(wish, min(2, len(wish)))
+        events += [click(time_s + 1 + n, r["id"], session=session, app=more.get("app")) for n, r in enumerate(chosen)]
+    return events
+
+
+def members(update):
+    return [sorted(goal["results"]) for goal in update["goals"]]
+
+
+def ids(results):
+    return [result["id"] for result in results]
+
+
+def test_the_demo_corpus_gives_its_true_goals_and_shares(live):
+    live.send(*simulate([JAGUAR], 400, T0)).finish()
+    goals, goal_of = live.goals("  JAGUAR ")["goals"], {document.url: document.goal for document in JAGUAR.documents}
+    assert [{goal_of[url] for url in goal["results"]} - {""} for goal in goals] == [{"car"}, {"animal"}, {"guitar"}]
+    assert [goal["share"] for goal in goals] == pytest.approx([0.54, 0.35, 0.11], abs=0.06)
+    assert all(word in goal["label"].lower() for word, goal in zip(["car", "cat", "guitar"], goals, strict=True))
+    assert live.goals("jaguar") == live.outputs["goal-updates"][-1]
+
+
+def test_there_are_no_goals_while_there_is_too_little_data(live):
+    live.send(*searches(0, [CARS] * 4)).finish()
+    assert (live.goals("jaguar")["goals"], live.goals("jaguar")["sessions"]) == ([], 4)
+    assert live.group(query="jaguar", results=CARS) == {"groups": [], "other": ids(CARS)}
+
+
+def test_ids_alone_are_enough(live):
+    live.send(*searches(0, [CARS, CARS, CATS] * 20, [{"id": name} for name in ids(EVERYTHING)])).finish()
+    assert members(live.goals("jaguar")) == [ids(CARS), ids(CATS)]
+    assert all(goal["label"] for goal in live.goals("jaguar")["goals"])
+
+
+def test_the_catalogue_gives_text_to_bare_ids(live):
+    live.send(*({"type": "item", **item} for item in [*EVERYTHING, {"id": "new", "title": "A big cat"}]))
+    live.send(*searches(0, [CARS, CARS, CATS] * 20, [{"id": name} for name in ids(EVERYTHING)])).finish()
+    (group,) = live.group(query="jaguar", results=[{"id": "new"}, {"id": "cat0"}])["groups"]
+    assert group["results"] == ["new", "cat0"]
+    assert "cat" in group["label"].lower()
+
+
+def test_strays_are_not_published(live):
+    strays = [{"id": f"stray{n}", "title": title} for n, title in enumerate(["Crossword", "Boots", "Weather"])]
+    live.send(*searches(0, [CARS] * 30 + [[stray] for stray in strays], [*CARS, *strays])).finish()
+    assert members(live.goals("jaguar")) == [ids(CARS)]
+
+
+def test_a_goal_keeps_its_id_for_life_and_no_id_is_used_again(live):
+    def ids_by_goal():
+        return {goal["results"][0][:3]: goal["id"] for goal in live.finish().goals("jaguar")["goals"]}
+
+    live.send(*searches(0, [CARS, CATS] * 20))
+    first = ids_by_goal()
+    for month in range(1, 6):
+        live.send(*searches(month * 30 * DAY, [CATS, CATS, GUITARS] * 10))
+    later = ids_by_goal()
+    assert (set(first), set(later)) == ({"car", "cat"}, {"cat", "gui"})
+    assert later["cat"] == first["cat"]
+    live.send(*searches(400 * DAY, [CARS, CATS] * 20))
+    assert not {*ids_by_goal().values()} & {*first.values(), *later.values()}
+    versions = [update["version"] for update in live.outputs["goal-updates"]]
+    assert versions == sorted(set(versions))
+
+
+@pytest.mark.parametrize("page", [{"sort": "price"}, {"filters": {"brand": ["acme"]}}])
+def test_sorted_and_filtered_pages_count_for_the_session_but_teach_no_goals(live, page):
+    live.send(*searches(0, [CARS] * 30, **page)).finish()
+    assert (live.goals("jaguar")["sessions"], len(live.urls("s0-0"))) == (0, 2)
+
+
+def test_each_app_has_its_own_goals(live):
+    live.send(*searches(0, [CARS] * 30, app="shop"), *searches(300, [CATS] * 30, app="help")).finish()
+    assert [members(live.goals("jaguar", app)) for app in ("shop", "help", "default")] == [[ids(CARS)], [ids(CATS)], []]
+
+
+def test_grouping_lists_each_result_once_and_places_newcomers_by_text(live):
+    live.send(*searches(0, [CARS, CARS, CATS] * 20)).finish()
+    newcomers = [{"id": 7, "title": "Classic cars"}, {"id": "odd", "title": "Crossword"}, {"id": "bare"}]
+    request = {"query": "jaguar", "results": [CATS[0], *newcomers, CARS[0], CATS[0], GUITARS[0]]}
+    reply = live.group(**request)
+    assert [group["results"] for group in reply["groups"]] == [[7, "car0"], ["cat0"]]
+    assert reply["other"] == ["odd", "bare", "guitar0"]
+    assert [group["results"] for group in live.group(**request, order="min-rank")["groups"]] == [["cat0"], [7, "car0"]]
+
+
+def test_a_query_costs_a_few_bytes_if_seen_once_and_is_bounded_however_its_lists_change(live):
+    def size(query):
+        return len(live.pipeline.store.fetch([Address("owned", "queries/0", query_key("default", query))])[0])
+
+    random = Random(1)
+    live.send(*searches(0, [CARS], query="once"))
+    for number in range(1, 400):
+        words = [" ".join(f"w{random.randrange(5000)}" for _ in range(60)) for _ in range(10)]
+        fresh = [{"id": f"https://example.org/{number}/{n}", "title": w, "snippet": w} for n, w in enumerate(words)]
+        live.send(*searches(10 * number, [fresh], fresh, query="churning"))
+    live.finish()
+    assert size("once") < 50
+    assert size("churning") < 50_000

@@ -1,0 +1,69 @@
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import redis
+
+from streams.errors import GoalstreamError
+from streams.stores.redis import RedisStore
+from tests.servers import free_ports
+from tests.streams.stores.test_contract import changes, visible
+
+
+@pytest.fixture
+def store(redis_url, unique):
+    with closing(RedisStore(redis_url, unique, 60_000)) as store:
+        yield store
+
+
+@pytest.fixture
+def client(redis_url):
+    with redis.Redis.from_url(redis_url) as client:
+        yield client
+
+
+def test_every_key_has_the_prefix_and_an_expiry_and_a_tasks_keys_share_a_hash_tag(store, client, unique):
+    before = set(client.keys())
+    store.check_layout({"sessions": 1}, record=True)
+    store.commit(store.claim("a"), 1, changes(), b"")
+    keys = set(client.keys()) - before
+    assert {key.decode() for key in keys} == {
+        f"{unique}:{name}" for name in ("layout", "t", "{a}:head", "{a}:residents", "{a}:q")
+    }
+    assert all(client.pttl(key) > 0 for key in keys)
+
+
+def test_a_commit_retried_after_a_timeout_succeeds_once(store):
+    claim = store.claim("a")
+    retry = replace(claim)
+    store.commit(claim, 1, changes(), b"")
+    store.commit(retry, 1, changes(), b"")
+    assert retry == claim
+    assert store.holds(retry)
+
+
+def test_a_full_redis_takes_none_of_a_commit(store, client):
+    claim = store.claim("a")
+    store.commit(claim, 1, changes(), b"")
+    client.config_set("maxmemory", 1)
+    try:
+        with pytest.raises(GoalstreamError, match="maxmemory"):
+            store.commit(claim, 2, replace(changes(b"2"), residents={"s": None}, shared=[]), b"")
+    finally:
+        client.config_set("maxmemory", 0)
+    assert visible(store) == [b"resident1", b"owned1", b"status1"]
+
+
+def test_another_partition_count_or_format_is_refused(store, client, unique):
+    store.check_layout({"sessions": 4}, record=True)
+    with pytest.raises(GoalstreamError, match="partitions"):
+        store.check_layout({"sessions": 8}, record=True)
+    client.set(f"{unique}:layout", '{"format": 99}')
+    with pytest.raises(GoalstreamError, match="format version 99"):
+        store.check_layout({"sessions": 4}, record=True)
+
+
+def test_an_error_shows_no_password():
+    with pytest.raises(GoalstreamError, match=r"cannot reach Redis at 127\.0\.0\.1") as raised:
+        RedisStore(f"redis://user:hunter2@127.0.0.1:{free_ports(1)[0]}", "x", 1).ping()
+    assert "hunter2" not in str(raised.value)

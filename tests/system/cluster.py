@@ -1,0 +1,79 @@
+"""One deployment on the test servers: its own topics, consumer group and Redis keys."""
+
+import json
+import subprocess
+from collections import Counter
+from contextlib import ExitStack, closing
+
+import redis
+
+from models.records import OUTPUTS
+from streams.kafka.tail import tail
+from streams.kafka.topics import create_topics, read_topology
+from streams.settings import KafkaSettings
+from streams.stages.base import read_status
+from streams.stores.base import Address
+from streams.stores.redis import RedisStore
+from tests.running import GOALSTREAM, Outputs, goalstream
+from tests.servers import wait_until
+
+
+class Cluster(ExitStack):
+    def __init__(self, kafka_address, redis_url, name, folder, partitions=4):
+        super().__init__()
+        self.name, self.folder, self.workers = name, folder, []
+        self.settings = KafkaSettings(kafka_address, group=name, topic_prefix=f"{name}-")
+        self.kafka = ["--kafka", kafka_address, "--group", name, "--topic-prefix", f"{name}-"]
+        self.both = [*self.kafka, "--redis", redis_url]
+        self.store = self.enter_context(closing(RedisStore(redis_url, name, 1)))
+        self.redis = self.enter_context(redis.Redis.from_url(redis_url))
+        create_topics(self.settings, partitions, None)
+        self.topology = read_topology(self.settings)
+
+    def start_worker(self, *options, program=(GOALSTREAM,)):
+        log = self.folder / f"worker-{len(self.workers)}.log"
+        with log.open("w") as output:
+            command = [*program, "worker", *self.both, "--takeover-after", "4s", *options]
+            worker = subprocess.Popen(command, stdout=output, stderr=output)
+        worker.log = log
+        self.callback(worker.wait)
+        self.callback(worker.kill)
+        self.workers.append(worker)
+        return worker
+
+    def start_workers(self, count, *options):
+        """Returns once they have shared the partitions out."""
+        workers = [self.start_worker(*options) for _ in range(count)]
+        share = f"Working on {len(self.topology.tasks()) // count} partitions"
+        self.wait_until(lambda: all(share in worker.log.read_text() for worker in workers), "the workers to join")
+        return workers
+
+    def send(self, *arguments):
+        return goalstream("send", *arguments, *self.kafka)
+
+    def counts(self):
+        stored = self.store.fetch([Address("status", str(task)) for task in self.topology.tasks()])
+        return sum((Counter(read_status(status).counts) for status in stored), Counter())
+
+    def wait_until(self, condition, what):
+        try:
+            return wait_until(condition, what)
+        except AssertionError as error:
+            error.add_note(f"{self.counts()}\n" + "\n--\n".join(worker.log.read_text() for worker in self.workers))
+            raise
+
+    def wait_for(self, **counts):
+        """Until the counts are reached and every outbox has been delivered."""
+
+        def done():
+            reached = all(self.counts()[name] >= count for name, count in counts.items())
+            heads = [f"{self.name}:{{{task}}}:head" for task in self.topology.tasks()]
+            return reached and not any(self.redis.hget(head, "outbox") for head in heads)
+
+        self.wait_until(done, counts)
+
+    def outputs(self, names=OUTPUTS):
+        outputs = Outputs()
+        for name in names:
+            outputs[name] = list(map(json.loads, tail(self.settings, self.settings.topic(name), True, False)))
+        return outputs
