@@ -40,6 +40,7 @@ class Assignment:
     async def positions(self, assigned: set[TP]) -> dict[TP, int]:
         """Makes the owned partitions the assigned ones, and says where each must be read from."""
         async with self._changing:
+            before = set(self.owned)
             for partition, owned in list(self.owned.items()):
                 async with owned.lock:
                     # A partition may have been away and come back while this worker was frozen.
@@ -48,6 +49,7 @@ class Assignment:
             self.fenced_ms.clear()
             if new := sorted(assigned - self.owned.keys()):
                 await self._claim(new)
+            if self.owned.keys() != before:
                 log.info("Working on %d partitions", len(self.owned))
             return {partition: owned.task.offset for partition, owned in self.owned.items()}
 

@@ -5,6 +5,7 @@ Positions come from the store, not from the consumer group, whose offsets only i
 """
 
 import dataclasses
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, Final, NamedTuple
@@ -28,8 +29,6 @@ class Slice(NamedTuple):
 
 class _Thread(driver.AIOKafkaConsumerThread):
     """Slices and seeks on the consumer's own thread, so that no fetch can slip between a seek and its bookkeeping."""
-
-    logger = driver.logger
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,7 +64,6 @@ class _Thread(driver.AIOKafkaConsumerThread):
 
 
 class SliceConsumer(driver.Consumer):
-    logger = driver.logger
     _thread: _Thread
 
     positions: Callable[[set[TP]], Awaitable[dict[TP, int]]]
@@ -118,4 +116,5 @@ class SliceConsumer(driver.Consumer):
 
 
 def install() -> None:
+    logging.getLogger(__name__).setLevel(logging.ERROR)  # Faust logs its chatter under each subclass's module.
     driver.Transport.Consumer = SliceConsumer
