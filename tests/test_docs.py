@@ -1,0 +1,30 @@
+"""The manual's examples run, and its tables match the code."""
+
+import json
+import re
+from pathlib import Path
+
+from streams.cli.options import GROUPS, leaves, option_name, shown_default
+
+ROOT = Path(__file__).parent.parent
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def test_the_example_events_make_a_satisfied_feedback_session(live):
+    example = re.search(r"```json\n(.*?)```", page("docs/events.md"), re.S)[1]
+    live.send(*map(json.loads, example.splitlines())).finish()
+    assert live.outputs.counters()["default", "s1"][1] == {"acme": {"sat": 1, "unsat": 0}}
+    assert (live.counts["rejected"], live.counts["feedback_sessions"]) == (0, 1)
+
+
+def test_every_setting_is_listed_with_its_default():
+    listed = dict(re.findall(r"^\| `([a-z-]+)` \| `?(.*?)`? \|", page("docs/settings.md").partition("\n## ")[2], re.M))
+    assert listed == {option_name(field): str(shown_default(field)) for group in GROUPS for field in leaves(group)}
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = re.findall(r"^.*/pytest$", page("README.md"), re.M)
+    assert command in page(".ci/run").splitlines()
