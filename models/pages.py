@@ -1,5 +1,7 @@
 """A page: a result list that takes no more clicks, with the clicks that it took."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from models.events import Impression
@@ -20,6 +22,8 @@ class Page(Struct, array_like=True, gc=False):
     user: str
     impression: Impression
     clicks: list[PageClick]
+    earlier_clicks: Sequence[str] = ()
+    """The results that the session had last clicked on its other pages, when this one was shown."""
 
     def clicked_positions(self) -> list[int]:
         """Each clicked position once, in the order of first clicks."""

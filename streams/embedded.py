@@ -1,13 +1,14 @@
 """The whole pipeline in one process, on SQLite."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Final
 
 from filelock import FileLock, Timeout
 
+from models.pages import Page
 from models.records import Record, Source
 from streams.errors import GoalstreamError
 from streams.serving.service import Service
@@ -44,7 +45,11 @@ class Pipeline:
     Work is done inside `transaction`, which commits every stage or none.
     """
 
-    def __init__(self, store: SqliteStore, settings: PipelineSettings) -> None:
+    def __init__(
+        self, store: SqliteStore, settings: PipelineSettings, divert: Callable[[Page], None] | None = None
+    ) -> None:
+        """With `divert`, pages go there instead of to the queries stage."""
+        self._divert = divert
         self.store = store
         self.service = Service(self._fetch, EMBEDDED, settings.session)
         self._wiring = Wiring(store, EMBEDDED, settings)
@@ -87,7 +92,11 @@ class Pipeline:
         self.route.commit()  # The later stages read its text from the store.
         self.sessions.stage.process(envelope for _, envelope in envelopes)
         of_sessions, envelopes = self.sessions.stage.take_output(broadcast=True)
-        self.queries.stage.process(envelope for _, envelope in envelopes)
+        if self._divert:
+            for closed in (closed for _, envelope in envelopes for closed in envelope.records):
+                self._divert(closed.page)
+        else:
+            self.queries.stage.process(envelope for _, envelope in envelopes)
         if self.queries.stage.uncommitted > _QUERIES_BETWEEN_COMMITS:
             self._commit_queries()
         return [*rejects, *of_sessions, *self.queries.stage.take_output().records]

@@ -1,23 +1,177 @@
-"""Keywords and labels for goals."""
+"""Names for goals: a short phrase from their results, and the keywords behind it."""
 
-from collections import Counter
-from typing import Final
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
 
-from models.goals.results import KnownResult
-from models.text.terms import tokens
-from models.text.vectors import Vector, strongest
+from models.domains import registrable_domain
+from models.text.phrases import Phrase, phrases
+from models.text.terms import is_unspaced, terms, tokens
+from models.text.vectors import Vector, strongest, total, unit
+from models.text.word_lists import FILLER_WORDS, KIND_WORDS
 
 _KEYWORDS: Final = 8
-LABEL_KEYWORDS: Final = 3
+_FALLBACK_CHARS: Final = 48
+_KEEP_IF_AS_GOOD: Final = 0.6
+_SECOND_PHRASE: Final = 0.35
+_BY_WORDS: Final = (0.0, 0.55, 1.0, 0.95, 0.7)
+_TITLE_PARTS: Final = re.compile(r" (?:[-–—|:»]|--|::) ")
+_KINDS: Final = frozenset(terms(" ".join(sorted(KIND_WORDS))))
+_FILLER: Final = frozenset(terms(" ".join(sorted(FILLER_WORDS))))
 
 
-def keywords(centre: Vector, rivals: list[Vector], results: list[KnownResult]) -> list[str]:
-    """The terms that most set a goal apart from the others, each as its results most often spell it."""
-    telling = {term: weight - max((r.get(term, 0.0) for r in rivals), default=0.0) for term, weight in centre.items()}
-    best = [term for term, lead in strongest(telling, _KEYWORDS).items() if lead > 0]
-    spellings: dict[str, Counter[str]] = {term: Counter() for term in best}
-    for text in (text for result in results for text in (result.title, result.snippet)):
+class Member(NamedTuple):
+    id: str
+    title: str
+    snippet: str
+    vector: Vector
+
+
+class Name(NamedTuple):
+    label: str
+    keywords: list[str]
+
+
+@dataclass
+class _Candidate:
+    seen: list[Phrase] = field(default_factory=list)
+    support: dict[int, float] = field(default_factory=dict)
+    """By member."""
+    in_titles: int = 0
+
+
+def name_goals(query: str, goals: Sequence[Sequence[Member]], earlier: Sequence[str | None] = ()) -> list[Name]:
+    """Members come most wanted first. A goal's `earlier` label stays while it is nearly as good as the best."""
+    query_terms, names, taken = frozenset(terms(query)), [], set[str]()
+    centres = [unit(total(member.vector for member in members)) for members in goals]
+    coverage = [_coverage(members) for members in goals]
+    for number, members in enumerate(goals):
+        rivals = [other for n, other in enumerate(coverage) if n != number]
+        telling = _telling(centres[number], coverage[number], rivals)
+        scored = [pair for pair in _scored_labels(query_terms, members, telling) if pair[1].casefold() not in taken]
+        label = _choose(scored, earlier[number] if earlier else None) or _fallback(members, taken)
+        taken.add(label.casefold())
+        names.append(Name(label, _keywords(members, telling)))
+    return names
+
+
+def _coverage(members: Sequence[Member]) -> dict[str, float]:
+    counts = Counter(term for member in members for term in member.vector)
+    # One result in a rival of one is weak evidence that the rival owns the word.
+    return {term: count / (len(members) + 1) for term, count in counts.items()}
+
+
+def _telling(centre: Vector, own: dict[str, float], rivals: list[dict[str, float]]) -> Vector:
+    """How much each term says of this goal and not of the others."""
+    shared = {term: max((rival.get(term, 0.0) for rival in rivals), default=0.0) / own[term] for term in centre}
+    return {
+        term: weight * (1 - shared[term]) * (2.0 if term in _KINDS else 1.0)
+        for term, weight in centre.items()
+        if term not in _FILLER and shared[term] < 1
+    }
+
+
+def _scored_labels(query: frozenset[str], members: Sequence[Member], telling: Vector) -> list[tuple[float, str]]:
+    candidates: defaultdict[tuple[str, ...], _Candidate] = defaultdict(_Candidate)
+    for number, member in enumerate(members):
+        for in_title, text, weight in ((True, _without_site(member, query), 1.0), (False, member.snippet, 0.7)):
+            for phrase in phrases(text):
+                candidate = candidates[phrase.terms]
+                candidate.seen.append(phrase)
+                candidate.in_titles += in_title
+                known = candidate.support.get(number)
+                candidate.support[number] = weight if known is None else min(known + 0.15, 1.3)
+    best = max(telling.values(), default=0.0) or 1.0
+    scored = []
+    for phrase_terms, candidate in candidates.items():
+        own = [term for term in phrase_terms if term not in query]
+        if meaning := _meaning([telling.get(term, 0.0) / best for term in own]):
+            support = sum(candidate.support.values()) ** 0.75
+            if len(candidate.support) == 1 and len(members) > 3:
+                support *= 0.6
+            scored.append(
+                (meaning**0.75 * support * _form(phrase_terms, own, query, candidate), _spelling(candidate.seen))
+            )
+    return scored
+
+
+def _without_site(member: Member, query: frozenset[str]) -> str:
+    """A title without the parts that only name the site that it is on."""
+    host = registrable_domain(member.id) if "/" in member.id else ""
+    parts = _TITLE_PARTS.split(member.title)
+    site = [p for p in parts if query.isdisjoint(terms(p)) and any(len(t) > 3 and t in host for t in terms(p))]
+    return " | ".join(part for part in parts if part not in site) or member.title
+
+
+def _meaning(weights: list[float]) -> float:
+    """A phrase is as telling as its best word, less for every word that tells nothing."""
+    return max(weights, default=0.0) and (max(weights) + sum(weights) / len(weights)) / 2 * 0.4 ** weights.count(0.0)
+
+
+def _form(phrase: tuple[str, ...], own: list[str], query: frozenset[str], candidate: _Candidate) -> float:
+    """How well it reads as the name of a tab."""
+    seen, names_query = candidate.seen, len(own) < len(phrase)
+    words = len(own) + names_query
+    if is_unspaced(phrase[0]):
+        words = (len(phrase) + 2) // 2
+    form = _BY_WORDS[min(words, len(_BY_WORDS) - 1)]
+    if names_query:
+        form *= 1.3 if query.issubset(phrase) else 0.7
+    if len(set(phrase)) < len(phrase) or phrase[0].isdigit() or all(len(term) < 2 for term in own):
+        form *= 0.3
+    elif all(term.isdigit() for term in own):
+        form *= 0.45
+    for neighbours in ([p.before for p in seen], [p.after for p in seen]):
+        # Always beside the same word, it is a piece of something longer. Never at an edge, it may be.
+        word, count = Counter(neighbours).most_common(1)[0]
+        if all(neighbours):
+            form *= 0.45 if count == len(seen) else 0.8
+        elif word and count > len(seen) / 2:
+            form *= 0.75
+    if any(p.defining for p in seen):
+        return form * 1.8
+    if len(candidate.support) == 1 and not candidate.in_titles and not any(p.whole or p.capitalised for p in seen):
+        form *= 0.4  # Words from the middle of one sentence, as likely to end in a verb as not.
+    return form * (1.2 if any(p.whole for p in seen) else 1.0) * (1.15 if candidate.in_titles else 1.0)
+
+
+def _spelling(seen: list[Phrase]) -> str:
+    """The commonest, and never in capitals if there is a choice."""
+    counts = Counter(phrase.spelling.removesuffix("'s").removesuffix("’s") for phrase in seen)
+    return max(counts, key=lambda text: (not text.isupper(), counts[text] + text.istitle(), len(text)))
+
+
+def _choose(scored: list[tuple[float, str]], earlier: str | None) -> str | None:
+    if not scored:
+        return None
+    ranked = sorted(scored, reverse=True)
+    best, label = ranked[0]
+    if earlier:
+        nearly_as_good = {terms(text) for score, text in ranked if score >= _KEEP_IF_AS_GOOD * best}
+        if terms(earlier) in nearly_as_good or terms(earlier.partition(", ")[0]) in nearly_as_good:
+            return earlier
+    if len(tokens(label)) > 1:
+        return label
+    # One word alone is seldom enough: "Saturn" is helped by "moon".
+    for score, text in ranked[1:]:
+        if score >= _SECOND_PHRASE * best and len(tokens(text)) <= 3:
+            return text if terms(label)[0] in terms(text) else f"{label}, {text}"
+    return label
+
+
+def _fallback(members: Sequence[Member], taken: set[str]) -> str:
+    """With no telling words, a goal goes by its most wanted result. Ids are unique, so this always finds a name."""
+    titles = [member.title[:_FALLBACK_CHARS].strip() for member in members if member.title]
+    return next((title for title in titles if title.casefold() not in taken), members[0].id)
+
+
+def _keywords(members: Sequence[Member], telling: Vector) -> list[str]:
+    words = {term: weight for term, weight in telling.items() if weight and len(term) > 1 and not term.isdigit()}
+    spellings: dict[str, Counter[str]] = {term: Counter() for term in strongest(words, _KEYWORDS)}
+    for text in (text for member in members for text in (member.snippet, member.title)):
         for term, start, end in tokens(text):
             if term in spellings:
                 spellings[term][text[start:end]] += 1
-    return [spellings[term].most_common(1)[0][0] for term in best]
+    return [counts.most_common(1)[0][0] for counts in spellings.values()]

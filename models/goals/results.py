@@ -9,7 +9,9 @@ from models.events import NO_TEXT, Impression, Text
 from models.text.terms import plain, terms
 from models.text.vectors import Vector, term_weights, tf_idf
 
-MAX_RESULTS: Final = 80
+MAX_RESULTS: Final = 64
+_MAX_DEPTH: Final = 30
+_MAX_DEEP_CLICKS: Final = 10
 _TITLE_BYTES: Final = 120
 _SNIPPET_BYTES: Final = 200
 
@@ -26,39 +28,44 @@ class KnownResult(Struct, array_like=True, gc=False):
     shown: float = 0.0
     clicks: float = 0.0
 
+    @property
+    def has_text(self) -> bool:
+        return bool(self.title or self.snippet)
+
 
 class ResultTable(Struct, array_like=True, dict=True):
     by_id: dict[str, KnownResult] = {}
     slots_used: int = 0
+    text_changes: int = 0
+    """How often a result that had been clicked has got new text, which may call for new labels."""
 
     def __post_init__(self) -> None:
         self._vectors: dict[int, Vector] | None = None
 
-    def record(self, impression: Impression, clicked: list[int], look_up: TextLookup) -> list[int]:
-        """Counts a page in, and gives its results' slots. Of a very long list, it keeps the top and the clicked."""
-        slots, unread = [], []
-        for position, result_id in enumerate(impression.results):
-            known = self.by_id.get(result_id)
+    def record(self, impression: Impression, clicked: list[int], look_up: TextLookup) -> dict[int, int]:
+        """Counts a page in, and gives it as a method takes it. Of a long list, it keeps the top and the clicked."""
+        by_id, names, search, unread = self.by_id, impression.results, {}, []
+        deep = [position for position in clicked if position >= _MAX_DEPTH][:_MAX_DEEP_CLICKS]
+        for position in (*range(min(len(names), _MAX_DEPTH)), *sorted(deep)):
+            known = by_id.get(names[position])
             if known is None:
-                if position >= MAX_RESULTS // 2 and position not in clicked:
-                    slots.append(-1)
-                    continue
-                known = self.by_id[result_id] = KnownResult(self.slots_used)
+                known = by_id[names[position]] = KnownResult(self.slots_used)
                 self.slots_used += 1
                 self._vectors = None
                 unread.append(position)
-            known.shown += 1
-            slots.append(known.slot)
-        for position in clicked:
-            known = self.by_id[impression.results[position]]
-            known.clicks += 1
-            if known.text_hash != impression.texts[position] or not (known.title or known.snippet):
+            elif position in clicked and (known.text_hash != impression.texts[position] or not known.has_text):
                 unread.append(position)
+            known.shown += 1
+            search[known.slot] = hit = int(position in clicked)
+            known.clicks += hit
         if unread:
             self._read(impression, look_up(unread))
-        if len(self.by_id) > MAX_RESULTS:
+        if len(by_id) > MAX_RESULTS:
             self._evict()
-        return slots
+        return search
+
+    def slots(self, names: Sequence[str]) -> list[int]:
+        return [self.by_id[name].slot for name in names if name in self.by_id]
 
     def fade(self, factor: float) -> None:
         for known in self.by_id.values():
@@ -78,8 +85,9 @@ class ResultTable(Struct, array_like=True, dict=True):
             known, title = self.by_id[impression.results[position]], _cut(text.title, _TITLE_BYTES)
             known.text_hash = impression.texts[position]
             # Snippets can differ on every search. A new title means that the page itself has changed.
-            if title != known.title or not known.snippet:
+            if title != known.title or (text.snippet and not known.snippet):
                 known.title, known.snippet = title, _cut(text.snippet, _SNIPPET_BYTES)
+                self.text_changes += known.clicks > 1
                 self._vectors = None
 
     def _evict(self) -> None:

@@ -1,10 +1,16 @@
 """A query's published goals: all that serving needs."""
 
+from typing import Final
+
 from msgspec import Struct
 
+from models.goals.results import ResultTable
 from models.keys import record_id
 from models.records import Goal, GoalUpdate
-from models.text.vectors import Vector
+from models.text.vectors import Vector, strongest, total, unit
+
+_CENTRE_TERMS: Final = 30
+_SHOWN_OFTEN: Final = 30
 
 
 class GoalView(Struct, gc=False):
@@ -18,6 +24,16 @@ class GoalView(Struct, gc=False):
     """Each goal's main terms, to place results that the query has not shown before."""
     unwanted: list[str] = []
     """Results that have been shown often and belong to no goal."""
+    text_changes: int = 0
+    """The result table's count when the goals were named."""
+
+    def publish(self, goals: list[Goal], sessions: int, version: int, results: ResultTable) -> None:
+        self.goals, self.sessions, self.version = goals, sessions, version
+        known, vectors = results.by_id, results.vectors(self.query)
+        centres = (total(vectors[known[name].slot] for name in goal.results) for goal in goals)
+        self.centres = [strongest(unit(centre), _CENTRE_TERMS) for centre in centres]
+        wanted = {name for goal in goals for name in goal.results}
+        self.unwanted = [name for name, result in known.items() if name not in wanted and result.shown >= _SHOWN_OFTEN]
 
     def update(self) -> GoalUpdate:
         update_id = record_id("goals", self.app, self.query, self.version)

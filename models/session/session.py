@@ -147,7 +147,8 @@ class Session:
         if not self._is_closed(listing):
             state, shown = self.state, listing.impression
             state.closed_impressions += ((shown.id, shown.time_ms),)
-            effects.pages.append(Page(state.app, state.id, state.user, shown, visit.page_clicks(listing)))
+            earlier = visit.clicked_before(listing) if listing is not visit.listings[0] else ()
+            effects.pages.append(Page(state.app, state.id, state.user, shown, visit.page_clicks(listing), earlier))
 
     def _is_closed(self, listing: Listing) -> bool:
         return (listing.impression.id, listing.impression.time_ms) in self.state.closed_impressions

@@ -1,11 +1,15 @@
 """A visit: one use of a session id, from its first event to its end or timeout."""
 
+from typing import Final
+
 from msgspec import Struct
 
 from models.events import NEVER, Click, Conversion, Dwell, Event, Impression
 from models.pages import PageClick
 from models.records import Count
 from models.session.rules import SessionRules
+
+_HISTORY: Final = 6
 
 
 class JoinedClick(Struct, gc=False):
@@ -130,6 +134,11 @@ class Visit:
             PageClick(joined.position, joined.click.time_ms, self.satisfied(joined, closed_ms) is not False)
             for joined in listing.clicks
         ]
+
+    def clicked_before(self, listing: Listing) -> list[str]:
+        shown = listing.impression
+        earlier = [j.click.result for j in self.clicks if j.click.time_ms < shown.time_ms and j.impression is not shown]
+        return earlier[-_HISTORY:]
 
     def counters(self, next_event_ms: int | None = None) -> Counters:
         """Counts the judged clicks. `next_event_ms` ends a dwell that is still running."""

@@ -7,12 +7,14 @@ from functools import lru_cache
 import regex
 import Stemmer
 
-from models.text.stop_words import STOP_WORDS
+from models.text.word_lists import STOP_WORDS
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]"
 # A trailing "++" or "#" is part of the word: C, C++ and C# are three things.
 _WORD = regex.compile(rf"({_UNSPACED}+)|{_LETTER}+(?:['’&]{_LETTER}+)*(?:(?:\+\+|#)(?!{_LETTER}))?", regex.V1)
+_STARTS_UNSPACED = regex.compile(_UNSPACED)
+_LATIN_ACCENTS = regex.compile(r"(?<=[a-z])\p{Mn}+")
 _GRAPHEME = regex.compile(r"\X")
 _TAG = regex.compile(r"</?(?:a|b|br|div|em|font|i|mark|p|span|strong|u)\b[^<>]*>", regex.I)
 _stemmer = Stemmer.Stemmer("english")
@@ -22,12 +24,13 @@ Token = tuple[str, int, int]
 
 
 def plain(text: str) -> str:
-    """Text as a reader sees it. Engines add highlight tags, and often escape entities twice."""
-    text = _TAG.sub("", html.unescape(html.unescape(text)))
+    """Text as a reader sees it. Engines add highlight tags, and often escape entities more than once."""
+    text = _TAG.sub("", html.unescape(html.unescape(html.unescape(text))))
     return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
-def tokens(text: str) -> list[Token]:
+@lru_cache(maxsize=1024)
+def tokens(text: str) -> tuple[Token, ...]:
     """The words of plain text. Scripts written without spaces give overlapping pairs of characters."""
     found: list[Token] = []
     for word in _WORD.finditer(text):
@@ -38,7 +41,11 @@ def tokens(text: str) -> list[Token]:
         edges = [start, *(character.end() for character in _GRAPHEME.finditer(text, start, end))]
         spans = zip(edges, edges[2:], strict=False) if len(edges) > 2 else [(start, end)]
         found += [(text[left:right], left, right) for left, right in spans]
-    return found
+    return tuple(found)
+
+
+def is_unspaced(term: str) -> bool:
+    return not term.isascii() and bool(_STARTS_UNSPACED.match(term))
 
 
 @lru_cache(maxsize=8192)
@@ -52,4 +59,5 @@ def _term(word: str) -> str:
     word = word.casefold().replace("’", "'").removesuffix("'s")
     if word in STOP_WORDS:
         return ""
+    word = unicodedata.normalize("NFC", _LATIN_ACCENTS.sub("", unicodedata.normalize("NFD", word)))
     return str(_stemmer.stemWord(word)) if word.isascii() else word

@@ -12,24 +12,30 @@ from models.text.terms import terms
 
 Vector = dict[str, float]
 
-TITLE_WEIGHT: Final = 2.0
-SNIPPET_WEIGHT: Final = 1.0
+_MAX_TERM_WEIGHT: Final = 5.0
+# In so few documents, a term that several share is just what makes a cluster. Full IDF would punish it.
+_IDF_POWER: Final = 1 / 3
 
 
-def term_weights(title: str, snippet: str, ignored: Collection[str] = ()) -> Vector:
-    """Term frequencies of a plain title and snippet, damped so that a repeated word does not drown the rest."""
+def term_weights(title: str, snippet: str, query_terms: Collection[str] = ()) -> Vector:
+    """Term frequencies of a plain title and snippet.
+
+    The query's own words tell no goal from another. The words beside them tell most ("jaguar cars"), and count double.
+    """
     weights: Vector = {}
-    for text, weight in ((title, TITLE_WEIGHT), (snippet, SNIPPET_WEIGHT)):
-        for term, count in Counter(terms(text)).items():
-            if term not in ignored:
-                weights[term] = weights.get(term, 0.0) + weight * math.sqrt(count)
+    for text in (title, snippet):
+        padded = ("", *terms(text), "")
+        for before, term, after in zip(padded, padded[1:], padded[2:], strict=False):
+            if term not in query_terms:
+                weight = 2.0 if before in query_terms or after in query_terms else 1.0
+                weights[term] = min(weights.get(term, 0.0) + weight, _MAX_TERM_WEIGHT)
     return weights
 
 
 def tf_idf(documents: list[Vector]) -> list[Vector]:
     """Unit vectors, with IDF taken over these documents: what all of a query's results say tells none apart."""
     frequency = Counter(term for document in documents for term in document)
-    idf = {term: math.log((len(documents) + 1) / count) for term, count in frequency.items()}
+    idf = {term: math.log((len(documents) + 1) / count) ** _IDF_POWER for term, count in frequency.items()}
     return [unit({term: weight * idf[term] for term, weight in document.items()}) for document in documents]
 
 

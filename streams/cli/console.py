@@ -1,14 +1,18 @@
 """Terminal output: results on standard output, progress on standard error."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Final
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
 
 from streams.formats.files import Log
+from streams.offline.replay import Report
 from streams.settings import ClockSettings
 from streams.wall import wall_ms
 
@@ -47,3 +51,25 @@ def open_log(files: Sequence[str], clock: ClockSettings) -> Log:
 def printable(text: str) -> str:
     """Users' text with nothing in it that a terminal would obey."""
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def print_rejects(report: Report, folder: Path | None = None) -> None:
+    for reject in report.first_rejects:
+        err.print(printable(f"Rejected {reject.source.file} line {reject.source.line}: {reject.reason}"))
+    if more := report.counts["rejected"] - len(report.first_rejects):
+        where = f", all in {folder / 'rejects.jsonl'}" if folder else "; `replay --out` keeps them all"
+        err.print(f"...and {more:,} more{where}")
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> Table:
+    """Rows with the same keys, which become the headings."""
+    shown = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for number, name in enumerate(rows[0]):
+        shown.add_column(name.replace("_", " "), justify="right" if number else "left")
+    for row in rows:
+        shown.add_row(*(Text(_cell(value)) for value in row.values()))
+    return shown
+
+
+def _cell(value: object) -> str:
+    return f"{value:.3f}" if isinstance(value, float) else "-" if value is None else printable(str(value))

@@ -11,7 +11,7 @@ import click
 
 from streams.errors import GoalstreamError
 
-_COMMANDS: Final = ("demo", "replay", "serve", "worker", "topics", "send", "tail")
+_COMMANDS: Final = ("demo", "replay", "goals", "evaluate", "serve", "worker", "topics", "send", "tail")
 
 
 class _Commands(click.Group):

@@ -66,6 +66,15 @@ def require(values: dict[str, Any], *names: str) -> None:
             raise click.UsageError(f"Missing option '--{name}' (or GOALSTREAM_{name.upper()}).")
 
 
+def given_more_directly(values: dict[str, Any], first: str, second: str) -> str | None:
+    """Which of two alternatives was meant: an option wins over a variable, and a variable over the file."""
+    context = click.get_current_context()
+    sources = {name: context.get_parameter_source(name) or 0 for name in (first, second) if values[name]}
+    if len(set(sources.values())) < len(sources):
+        raise click.UsageError(f"Give --{first} or --{second}, not both.")
+    return min(sources, key=sources.__getitem__, default=None)
+
+
 def leaves(group: type) -> list[dataclasses.Field[Any]]:
     return [leaf for field in _fields(group) for leaf in (leaves(field.type) if _is_group(field) else [field])]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from streams.cli.console import err, open_log, out, printable, progress
+from streams.cli.console import open_log, out, print_rejects, progress
 from streams.cli.options import FOLDER, build, option, settings_options
 from streams.embedded import Pipeline, open_store
 from streams.offline.replay import Report
@@ -36,17 +36,12 @@ def replay(
         click.echo(json.dumps(result.summary()))
     else:
         _print(result)
-    for reject in result.first_rejects:
-        err.print(printable(f"Rejected {reject.source.file} line {reject.source.line}: {reject.reason}"))
-    if more := result.counts["rejected"] - len(result.first_rejects):
-        err.print(
-            f"...and {more:,} more" + (f", all in {folder / 'rejects.jsonl'}" if folder else "; --out keeps them all")
-        )
+    print_rejects(result, folder)
 
 
 def _print(result: Report) -> None:
     for name, count in result.summary().items():
-        if isinstance(count, int) and (count or name not in ("dwells", "conversions", "ends", "items")):
+        if isinstance(count, int) and (count or name not in ("dwells", "conversions", "ends", "items", "capped_pages")):
             parts = [
                 f"{n:,} {key.partition('.')[2]}"
                 for key, n in sorted(result.counts.items())

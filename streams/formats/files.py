@@ -9,9 +9,9 @@ import tempfile
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, Final, Self
+from typing import IO, Any, BinaryIO, Final, Self, cast
 
 import msgspec
 import numpy as np
@@ -50,7 +50,8 @@ class Log:
         self._files: list[tuple[str, IO[bytes]]] = []
         self._times = array("q")
         self._places = array("q")
-        self._copies = self._temporary()
+        copies = tempfile.TemporaryFile(buffering=_BUFFER_BYTES)  # noqa: SIM115
+        self._copies = self._cleanup.enter_context(copies)
         try:
             for path in paths:
                 self._index(path)
@@ -85,43 +86,15 @@ class Log:
             yield batch
 
     def _index(self, path: str) -> None:
-        name = "stdin" if path == "-" else path.encode(errors="replace").decode()
-        first = len(self)
-        try:
-            self._index_stream(name, path)
-        except (OSError, EOFError, zlib.error, UnicodeError) as error:
-            raise GoalstreamError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
-        self._require_an_event(name, first)
-
-    def _index_stream(self, name: str, path: str) -> None:
-        with ExitStack() as scratch:
-            stream = sys.stdin.buffer if path == "-" else scratch.enter_context(Path(path).open("rb", _BUFFER_BYTES))
-            plain = self._plain(stream, scratch, must_copy=path == "-" or not Path(path).is_file())
-            if framing.spans_lines(_start_of(plain)):
-                self._index_copy(name, framing.records(plain.read()))
-            elif plain is stream and len(self._files) < _FILES_HELD_OPEN:
+        name, first = _name_of(path), len(self)
+        with _explained(path), ExitStack() as scratch:
+            stream, is_copy = _open_plain(path, scratch)
+            if is_copy or len(self._files) >= _FILES_HELD_OPEN or framing.spans_lines(_start_of(stream)):
+                self._index_copy(name, _records_of(stream))
+            else:
                 self._index_in_place(name, stream)
                 self._cleanup.push(scratch.pop_all())
-            else:
-                self._index_copy(name, framing.lines(plain))
-
-    def _plain(self, stream: IO[bytes], scratch: ExitStack, must_copy: bool) -> IO[bytes]:
-        """The stream as seekable, uncompressed UTF-8."""
-
-        def copied(source: Any, encoding: str | None = None) -> IO[bytes]:
-            copy = scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            shutil.copyfileobj(codecs.EncodedFile(source, "utf-8", encoding) if encoding else source, copy)
-            copy.seek(0)
-            return copy
-
-        if must_copy:
-            stream = copied(stream)
-        if _start_of(stream).startswith(b"\x1f\x8b"):
-            stream = copied(gzip.GzipFile(fileobj=stream))
-        encoding = json.detect_encoding(_start_of(stream))
-        if encoding == "utf-8-sig":
-            stream.seek(len(codecs.BOM_UTF8))
-        return stream if encoding.startswith("utf-8") else copied(stream, encoding)
+        self._require_an_event(name, first)
 
     def _index_in_place(self, name: str, stream: IO[bytes]) -> None:
         self._files.append((name, stream))
@@ -164,8 +137,56 @@ class Log:
                 return
         raise GoalstreamError(f"{name} has no readable event ({complaint or 'it is empty'})")
 
-    def _temporary(self) -> IO[bytes]:
-        return self._cleanup.enter_context(tempfile.TemporaryFile(buffering=_BUFFER_BYTES))
+
+def read_records(path: str) -> Iterator[tuple[int, bytes]]:
+    """A JSON file's records in the order written, each with its line."""
+    with open_text(path) as stream:
+        yield from _records_of(stream)
+
+
+@contextmanager
+def open_text(path: str) -> Iterator[IO[bytes]]:
+    """A file as uncompressed UTF-8, with no byte-order mark."""
+    with _explained(path), ExitStack() as scratch:
+        yield _open_plain(path, scratch)[0]
+
+
+def _open_plain(path: str, scratch: ExitStack) -> tuple[IO[bytes], bool]:
+    """A seekable stream, and whether it is a temporary copy."""
+
+    def copied(source: Any) -> IO[bytes]:
+        copy = scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(source, copy)
+        copy.seek(0)
+        return copy
+
+    stream = opened = sys.stdin.buffer if path == "-" else scratch.enter_context(Path(path).open("rb", _BUFFER_BYTES))
+    if path == "-" or not Path(path).is_file():
+        stream = copied(stream)
+    if _start_of(stream).startswith(b"\x1f\x8b"):
+        stream = copied(gzip.GzipFile(fileobj=stream))
+    encoding = json.detect_encoding(_start_of(stream))
+    if encoding == "utf-8-sig":
+        stream.seek(len(codecs.BOM_UTF8))
+    elif encoding != "utf-8":
+        stream = copied(codecs.EncodedFile(cast(BinaryIO, stream), "utf-8", encoding))
+    return stream, stream is not opened
+
+
+def _records_of(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    return framing.records(stream.read()) if framing.spans_lines(_start_of(stream)) else framing.lines(stream)
+
+
+def _name_of(path: str) -> str:
+    return "stdin" if path == "-" else path.encode(errors="replace").decode()
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise GoalstreamError(f"cannot read {_name_of(path)}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _start_of(stream: IO[bytes]) -> bytes:

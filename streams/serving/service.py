@@ -2,6 +2,9 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Final
+
+import msgspec
 
 from models.events import NO_TIME, Text
 from models.goals.view import GoalView
@@ -16,11 +19,12 @@ from streams.serving.group import GroupReply, group
 from streams.serving.requests import GroupRequest, RerankRequest
 from streams.serving.rerank import RerankReply, rerank
 from streams.stages.base import Status, read_status
-from streams.stages.queries import STORED_GOALS
 from streams.stages.sessions import STORED_SESSION
 from streams.stages.texts import item_address, read_text
 from streams.stages.topology import Topology
 from streams.stores.base import Address
+
+STORED_GOALS: Final = msgspec.msgpack.Decoder(GoalView)
 
 Fetch = Callable[[Sequence[Address]], Awaitable[list[bytes | None]]]
 

@@ -13,7 +13,7 @@ from streams.stages.messages import Envelope
 from streams.stores.base import Changes
 
 pack: Final = msgspec.msgpack.Encoder().encode
-_RESULT_COUNTS: Final = ("orphan_clicks", "sessions", "feedback_sessions", "goal_updates")
+_RESULT_COUNTS: Final = ("orphan_clicks", "sessions", "feedback_sessions", "goal_updates", "capped_pages")
 
 
 class Status(msgspec.Struct, gc=False):

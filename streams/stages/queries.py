@@ -1,6 +1,5 @@
-"""The queries stage: learns each query's goals from its pages."""
+"""The queries stage: feeds pages to the goal learner, and moves its state to and from the store."""
 
-from collections import OrderedDict
 from collections.abc import Iterable
 from functools import partial
 from typing import Final
@@ -8,21 +7,19 @@ from typing import Final
 import msgspec
 
 from models.events import NEVER
+from models.goals.learner import GoalLearner, QueryName, teaches
+from models.goals.mixture.browsing import Browsing
 from models.goals.query import FirstSight, QueryModel, QueryState
-from models.goals.view import GoalView
 from streams.settings import PipelineSettings
 from streams.stages.base import Stage, Status, pack
 from streams.stages.messages import ClosedPage, Envelope, Inbox
 from streams.stages.texts import TextReader
-from streams.stages.topology import TaskId, Topology, goals_key, query_key
+from streams.stages.topology import TaskId, Topology, browsing_key, goals_key, query_key
 from streams.stages.watermarks import Watermark
 from streams.stores.base import Address, Changes, Reader, Write
 
-STORED_GOALS: Final = msgspec.msgpack.Decoder(GoalView)
 _STORED_QUERY: Final = msgspec.msgpack.Decoder(FirstSight | QueryState)
 _MODELS_IN_MEMORY: Final = 500
-
-_Name = tuple[str, str]
 
 
 class QueriesStage(Stage):
@@ -38,9 +35,8 @@ class QueriesStage(Stage):
         self._texts = TextReader(store)
         self._inbox = msgspec.msgpack.decode(state, type=Inbox) if state else Inbox(Watermark())
         self._inbox.watermark.expect([str(source) for source in topology.session_tasks()])
-        self._models: OrderedDict[_Name, QueryModel] = OrderedDict()
-        self._first_sights: dict[_Name, FirstSight] = {}
-        self._changed: set[_Name] = set()
+        self._learner = GoalLearner(settings.goals, settings.retention.query_retention_ms, self.counts)
+        self._browsing_stored: dict[str, float] = {}
 
     @property
     def clock_ms(self) -> int:
@@ -49,81 +45,67 @@ class QueriesStage(Stage):
     @property
     def uncommitted(self) -> int:
         """How many queries are held in memory until the next commit."""
-        return len(self._changed)
+        return len(self._learner.changed)
 
     def process(self, envelopes: Iterable[Envelope[ClosedPage]]) -> None:
         self._texts.refresh()
+        watermark, idle_after_ms = self._inbox.watermark, self._settings.clock.idle_after_ms
         for envelope in envelopes:
-            pages = [closed for closed in self._inbox.fresh(envelope) if _teaches(closed)]
+            pages = [closed for closed in self._inbox.fresh(envelope) if teaches(closed.page)]
             self._load({(closed.page.app, closed.page.impression.query) for closed in pages})
             for closed in pages:
-                self._learn(closed)
-            watermark, idle_after_ms = self._inbox.watermark, self._settings.clock.idle_after_ms
+                page = closed.page
+                # Its own time, so that a backlog fades as it would have live; but a wrong clock must age nothing.
+                time_ms = min(page.impression.time_ms, closed.clock_ms or NEVER)
+                if model := self._learner.learn(page, time_ms, partial(self._texts.texts, page.app, page.impression)):
+                    self._publish(model, closed.clock_ms)
             if envelope.mark and watermark.update(envelope.source, envelope.mark, idle_after_ms):
-                for name, model in sorted(self._models.items()):
-                    if model.fit(final=True):
-                        self._publish(name, model, self.clock_ms)
+                for model in self._learner.finish():
+                    self._publish(model, self.clock_ms)
 
     def take_changes(self) -> Changes:
-        keep_ms, writes = self._settings.retention.query_retention_ms, []
-        for name in self._changed:
-            if model := self._models.get(name):
+        learner, keep_ms, writes = self._learner, self._settings.retention.query_retention_ms, []
+        for name in learner.changed:
+            if model := learner.models.get(name):
                 state = model.snapshot()
                 view = msgspec.structs.replace(state.view, sessions=state.sessions)
                 writes.append(Write(query_key(*name), pack(state), state.last_ms, keep_ms))
                 writes.append(Write(goals_key(*name), pack(view), state.last_ms, keep_ms))
             else:
-                first = self._first_sights[name]
+                first = learner.first_sights[name]
                 writes.append(Write(query_key(*name), pack(first), first.last_ms, keep_ms))
-        self._changed.clear()
-        self._first_sights.clear()
-        while len(self._models) > _MODELS_IN_MEMORY:
-            self._models.popitem(last=False)
+        for app, browsing in learner.browsing.items():
+            if browsing.sessions != self._browsing_stored[app]:
+                self._browsing_stored[app] = browsing.sessions
+                writes.append(Write(browsing_key(app), pack(browsing), self.clock_ms, keep_ms))
+        self._free_memory()
         return Changes(pack(self._inbox), self._status(), owned=writes)
 
-    def _load(self, names: set[_Name]) -> None:
-        missing = sorted(name for name in names if name not in self._models and name not in self._first_sights)
-        addresses = [Address("owned", self._task, query_key(*name)) for name in missing]
-        for name, raw in zip(missing, self._store.fetch(addresses) if missing else [], strict=True):
-            stored = raw and _STORED_QUERY.decode(raw)
-            if isinstance(stored, FirstSight):
-                self._first_sights[name] = stored
-            elif isinstance(stored, QueryState):
-                self._models[name] = QueryModel(self._settings.goals, stored)
+    def _free_memory(self) -> None:
+        learner = self._learner
+        learner.changed.clear()
+        learner.first_sights.clear()
+        while len(learner.models) > _MODELS_IN_MEMORY:
+            learner.models.popitem(last=False)
+        if len(learner.browsing) > _MODELS_IN_MEMORY:
+            for app in learner.browsing.keys() - {app for app, _ in learner.models}:
+                del learner.browsing[app], self._browsing_stored[app]
 
-    def _learn(self, closed: ClosedPage) -> None:
-        page = closed.page
-        # Its own time, so that a backlog fades as it would have live; but a wrong clock must age nothing.
-        time_ms = min(page.impression.time_ms, closed.clock_ms or NEVER)
-        name = page.app, page.impression.query
-        self._changed.add(name)
-        self._drop_if_expired(name, time_ms)
-        look_up = partial(self._texts.texts, page.app, page.impression)
-        if name not in self._models:
-            first = self._first_sights.pop(name, None)
-            if first is None:
-                self._first_sights[name] = FirstSight.of(page, time_ms)
-                return
-            self._models[name] = QueryModel.start(self._settings.goals, first, page, look_up)
-        self._models.move_to_end(name)
-        if self._models[name].learn(page, time_ms, look_up):
-            self._publish(name, self._models[name], closed.clock_ms)
+    def _load(self, names: set[QueryName]) -> None:
+        learner = self._learner
+        apps = sorted({app for app, _ in names} - learner.browsing.keys())
+        missing = sorted(name for name in names if name not in learner.models and name not in learner.first_sights)
+        keys = [*map(browsing_key, apps), *(query_key(*name) for name in missing)]
+        stored = self._store.fetch([Address("owned", self._task, key) for key in keys]) if keys else []
+        for app, raw in zip(apps, stored, strict=False):
+            learner.browsing[app] = msgspec.msgpack.decode(raw, type=Browsing) if raw else Browsing()
+            self._browsing_stored[app] = learner.browsing[app].sessions
+        for name, raw in zip(missing, stored[len(apps) :], strict=True):
+            if raw:
+                learner.load(name, _STORED_QUERY.decode(raw))
 
-    def _drop_if_expired(self, name: _Name, time_ms: int) -> None:
-        """The store drops expired state in its own time. What is learned must not depend on when."""
-        oldest_ms = time_ms - self._settings.retention.query_retention_ms
-        if name in self._models and self._models[name].state.last_ms <= oldest_ms:
-            del self._models[name]
-        elif name in self._first_sights and self._first_sights[name].last_ms <= oldest_ms:
-            del self._first_sights[name]
-
-    def _publish(self, name: _Name, model: QueryModel, clock_ms: int) -> None:
-        model.state.view.time_ms = max(clock_ms, model.state.view.time_ms)
-        self._changed.add(name)
+    def _publish(self, model: QueryModel, clock_ms: int) -> None:
+        view = model.state.view
+        view.time_ms = max(clock_ms, view.time_ms)
         self.counts["goal_updates"] += 1
-        self._records.append(model.state.view.update())
-
-
-def _teaches(closed: ClosedPage) -> bool:
-    impression = closed.page.impression
-    return bool(closed.page.clicks and impression.query and not impression.sorted_or_filtered)
+        self._records.append(view.update())

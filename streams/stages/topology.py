@@ -9,6 +9,7 @@ from models.keys import digest
 from streams.stores.base import Address
 
 EMBEDDED_INPUT: Final = "events"
+GOALS_PREFIX: Final = "g:"
 
 
 class TaskId(NamedTuple):
@@ -75,7 +76,11 @@ def query_key(app: str, query: str) -> str:
 
 def goals_key(app: str, query: str) -> str:
     """What has been published, which serving reads."""
-    return f"g:{digest(app, query)}"
+    return GOALS_PREFIX + digest(app, query)
+
+
+def browsing_key(app: str) -> str:
+    return f"b:{digest(app)}"
 
 
 def _partition(app: str, name: str, partitions: int) -> int:

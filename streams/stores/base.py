@@ -69,6 +69,9 @@ class Store(Reader, Protocol):
 
     def residents(self, task: str) -> Iterator[bytes]: ...
 
+    def scan(self, task: str, prefix: str) -> Iterator[bytes]:
+        """The task's owned values whose keys start with these letters."""
+
     def commit(self, claim: Claim, offset: int, changes: Changes, outbox: bytes) -> None:
         """Writes state, offset and outbox together and moves the claim on, or raises `FencedError`."""
 

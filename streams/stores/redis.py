@@ -1,6 +1,7 @@
 """The production store. Workers write it; `serve` only reads."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -95,18 +96,23 @@ class RedisStore:
 
     def check_layout(self, partitions: dict[str, int], *, record: bool) -> None:
         """Refuses state of another format, or state that was spread over another number of partitions."""
-        keys, ours = self._keys, _Layout(FORMAT_VERSION, partitions)
-        with keys.explained():
-            if record:
-                self._redis.set(keys.layout, msgspec.json.encode(ours), nx=True, px=self._life_ms)
-            raw = self._redis.get(keys.layout)
-            stored = msgspec.json.decode(raw, type=_Layout) if raw else ours
-            check_format(stored.format, f"Redis at {keys.server}")
-            if stored.partitions != partitions:
-                raise GoalstreamError(
-                    f"the state in Redis is spread over {stored.partitions} partitions, but the internal topics have "
-                    f"{partitions}: recreate them as they were, or start afresh with another --group"
-                )
+        if record:
+            with self._keys.explained():
+                ours = msgspec.json.encode(_Layout(FORMAT_VERSION, partitions))
+                self._redis.set(self._keys.layout, ours, nx=True, px=self._life_ms)
+        if (stored := self.partitions()) and stored != partitions:
+            raise GoalstreamError(
+                f"the state in Redis is spread over {stored} partitions, but the internal topics have {partitions}: "
+                "recreate them as they were, or start afresh with another --group"
+            )
+
+    def partitions(self) -> dict[str, int]:
+        """Of each stage that keeps state. Empty if no worker has run yet."""
+        with self._keys.explained():
+            raw = self._redis.get(self._keys.layout)
+        layout = msgspec.json.decode(raw, type=_Layout) if raw else _Layout(FORMAT_VERSION)
+        check_format(layout.format, f"Redis at {self._keys.server}")
+        return layout.partitions
 
     def claim(self, task: str) -> Claim:
         token, head = secrets.token_hex(8), self._keys.of(task, "head")
@@ -124,6 +130,13 @@ class RedisStore:
         with self._keys.explained():
             # A scan can give a field twice.
             return iter(dict(self._redis.hscan_iter(self._keys.of(task, "residents"), count=1000)).values())
+
+    def scan(self, task: str, prefix: str) -> Iterator[bytes]:
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", self._keys.of(task, prefix)) + "*"
+        with self._keys.explained():
+            keys = list(set(self._redis.scan_iter(pattern, count=5000)))
+            for first in range(0, len(keys), 200):
+                yield from filter(None, self._redis.mget(keys[first : first + 200]))
 
     def commit(self, claim: Claim, offset: int, changes: Changes, outbox: bytes) -> None:
         keys, task = self._keys, claim.task

@@ -70,6 +70,10 @@ class SqliteStore:
     def residents(self, task: str) -> Iterator[bytes]:
         return (value for (value,) in self._db.execute("SELECT value FROM residents WHERE task = ?", (task,)))
 
+    def scan(self, task: str, prefix: str) -> Iterator[bytes]:
+        rows = self._db.execute("SELECT value FROM entries WHERE task = ? AND key GLOB ?", (task, f"{prefix}*"))
+        return (value for (value,) in rows)
+
     def commit(self, claim: Claim, offset: int, changes: Changes, outbox: bytes) -> None:
         task, db = claim.task, self._db
         with self.transaction():

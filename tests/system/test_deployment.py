@@ -63,6 +63,7 @@ def test_the_api_in_front_of_a_worker(cluster, tmp_path):
         ranked = call("/v1/rerank", {"session": "s", "query": "q", "results": [{"id": "a"}, {"id": "b"}]})[1]
         assert [result["id"] for result in ranked["results"]] == ["b", "a"]
         assert call("/healthz")[1]["status"] == "ok"
+    assert "jaguar" in goalstream("goals", "--redis", cluster.both[-1], "--group", cluster.name).stdout
     assert len(cluster.outputs(["rejects"])["rejects"]) == 2
 
 

@@ -1,18 +1,21 @@
 """What a goal method takes and gives."""
 
-from typing import Protocol
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec import Struct
+from river.base import Clusterer
 
+from models.goals.mixture.browsing import Browsing
+from models.goals.settings import GoalSettings
 from models.text.vectors import Vector
 
+Search = dict[Any, int]
+"""A page: the slot of each result, from the top down, and 1 if it was clicked or else 0."""
 
-class Search(Struct, array_like=True, gc=False):
-    """One page, with results named by their slots."""
-
-    shown: list[int]
-    clicked: list[int]
-    """Positions in `shown`, in the order of the clicks."""
+NO_GOAL = -1
 
 
 class Cluster(Struct, gc=False):
@@ -22,13 +25,49 @@ class Cluster(Struct, gc=False):
     """Its results' slots, each with how much it is wanted."""
 
 
-class GoalMethod(Protocol):
-    def learn(self, search: Search, vectors: dict[int, Vector]) -> None: ...
+@dataclass(frozen=True)
+class Context:
+    vectors: Callable[[], dict[int, Vector]] = dict
+    """The vector of each result that the query still knows. The same object, until any of them changes."""
+    browsing: Browsing = field(default_factory=Browsing)
+    """Shared by an app's queries."""
+    settings: GoalSettings = field(default_factory=GoalSettings)
 
+
+class GoalMethod(Clusterer):
+    """A River clusterer of one query's searches. `snapshot()` gives plain data that the constructor takes back."""
+
+    def __init__(self, context: Context | None = None, state: bytes = b"") -> None:
+        self.context = context or Context()
+        self.state = state
+
+    @property
+    def surprised(self) -> bool:
+        """Whether recent pages fit so badly that a `refresh` should not wait."""
+        return False
+
+    @abstractmethod
+    def learn_one(self, x: Search, earlier: Sequence[int] = ()) -> None:
+        """`earlier` has the slots that the same session clicked on its earlier pages."""
+
+    @abstractmethod
     def fade(self, factor: float) -> None: ...
 
-    def clusters(self, vectors: dict[int, Vector], min_sessions: float) -> list[Cluster]:
-        """The goals with enough support. No result is in two, and slots without a vector have been evicted."""
+    @abstractmethod
+    def clusters(self) -> list[Cluster]:
+        """The goals as of the last `refresh`. No result is in two."""
 
-    def snapshot(self) -> bytes:
-        """Plain data that the constructor takes back."""
+    @abstractmethod
+    def snapshot(self) -> bytes: ...
+
+    def refresh(self, final: bool = False) -> None:
+        """The macro step, which a method may skip while it has little to gain. A `final` one is never skipped."""
+
+    def predict_one(self, x: Search) -> int:
+        """The index into `clusters()` of the goal that has most of the clicked results, or `NO_GOAL`."""
+        hits = [sum(slot in cluster.members for slot in clicked_slots(x)) for cluster in self.clusters()]
+        return hits.index(max(hits)) if any(hits) else NO_GOAL
+
+
+def clicked_slots(x: Search) -> list[int]:
+    return [slot for slot, clicked in x.items() if clicked]

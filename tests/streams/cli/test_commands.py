@@ -92,3 +92,24 @@ def test_a_port_in_use_is_one_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = goalstream("serve", "--data", tmp_path, "--port", taken.getsockname()[1], check=False)
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+
+
+def test_goals_lists_the_queries_and_shows_one_in_full(tmp_path):
+    goalstream("demo", "--data", tmp_path)
+    listed = goalstream("goals", "--data", tmp_path, "--json", "--limit", 3).stdout.splitlines()
+    assert [len(json.loads(line)["goals"]) > 1 for line in listed] == [True] * 3
+    assert "mercury" in goalstream("goals", "--data", tmp_path).stdout
+    assert "Subscribe to The Sun newspaper" in goalstream("goals", "The", "Sun", "--data", tmp_path).stdout
+    assert "too little data" in goalstream("goals", "[/unknown]", "--data", tmp_path).stdout
+    assert "holds no state" in goalstream("goals", "--data", tmp_path / "nothing", check=False).stderr
+
+
+def test_evaluate_goals_takes_a_click_log_or_labelled_lists(tmp_path):
+    (on_clicks,) = json.loads(
+        goalstream("evaluate", "goals", "-", "--json", input=goalstream("demo", "--events").stdout).stdout
+    )
+    assert (on_clicks["queries"], on_clicks["split"], on_clicks["better"]) == (5, 5, 5)
+    results = [{"id": name, "subtopics": [name[0]]} for name in ("a1", "b1", "a2", "b2", "a3", "b3")]
+    labelled = write_log(tmp_path / "labelled", [{"query": "q", "results": results}])
+    (on_labels,) = json.loads(goalstream("evaluate", "goals", labelled, "--json").stdout)
+    assert (on_labels["queries"], on_labels["ari"], on_labels["precision"], on_labels["recall"]) == (1, 1, 1, 1)

@@ -4,11 +4,14 @@ from random import Random
 
 import pytest
 
+from models.goals.settings import GoalSettings
 from models.simulation.corpus import TOPICS
 from models.simulation.traffic import simulate
+from streams.settings import PipelineSettings
 from streams.stages.topology import query_key
 from streams.stores.base import Address
-from tests.events import DAY, T0, click, show
+from tests.events import DAY, T0, click, clock_to, show
+from tests.running import Embedded
 
 JAGUAR = TOPICS[1]
 CARS = [
@@ -124,3 +127,71 @@ def test_a_query_costs_a_few_bytes_if_seen_once_and_is_bounded_however_its_lists
     live.finish()
     assert size("once") < 50
     assert size("churning") < 50_000
+
+
+def test_one_goal_splits_in_two_and_merges_again_and_the_id_follows_the_users(live):
+    def after(start_s, wishes):
+        return (
+            live.send(*searches(start_s, wishes, [{"id": name} for name in ids(CARS + CATS)])).finish().goals("jaguar")
+        )
+
+    (whole,) = after(0, [CARS + CATS] * 150)["goals"]
+    split = after(80 * DAY, [CARS, CARS, CATS] * 100)
+    assert (members(split), split["goals"][0]["id"]) == ([ids(CARS), ids(CATS)], whole["id"])
+    assert [goal["id"] for goal in after(160 * DAY, [CARS + CATS] * 300)["goals"]] == [whole["id"]]
+
+
+def test_a_new_goal_on_a_busy_query_is_noticed_long_before_the_next_planned_fit(live):
+    live.send(*searches(0, [CARS, CATS] * 700), *searches(14_000, [CARS, GUITARS] * 50), *clock_to(20_000))
+    assert ids(GUITARS) in members(live.goals("jaguar"))
+
+
+def test_a_steady_query_is_seldom_published_and_its_labels_hold(live):
+    live.send(*simulate([JAGUAR], 1500, T0))
+    updates = live.outputs["goal-updates"]
+    assert live.counts["feedback_sessions"] > 1500
+    assert len(updates) < 30
+    assert len({frozenset((g["id"], g["label"]) for g in u["goals"]) for u in updates if u["sessions"] > 300}) <= 1
+
+
+def test_text_without_spaces_and_one_click_a_session(live):
+    phones, pies = (
+        [{"id": t, "title": t} for t in two] for two in (["苹果手机价格", "苹果手机评测"], ["苹果派做法", "苹果派食谱"])
+    )
+    live.send(*searches(0, [[one] for one in phones + pies] * 10, phones + pies, "苹果")).finish()
+    assert sorted(goal["label"] for goal in live.goals("苹果")["goals"]) == ["苹果手机", "苹果派"]
+
+
+@pytest.mark.parametrize("client", ["session", "user"])
+def test_one_client_cannot_take_a_query_over(live, client):
+    bot = []
+    for number in range(500):
+        common = {"session": f"bot{number}", client: "bot"}
+        time_s = 300 + number / 10
+        bot += [
+            show(time_s, f"i{number}", EVERYTHING, "jaguar", **common),
+            click(time_s, "car0", f"i{number}", **common),
+        ]
+    live.send(*searches(0, [CATS] * 20), *bot).finish()
+    assert members(live.goals("jaguar"))[0] == ids(CATS)
+    assert live.counts["capped_pages"] > 490
+
+
+def test_a_sessions_other_pages_join_results_that_are_never_clicked_together(live):
+    random, bare, events = Random(1), ids(CARS + CATS), []
+    for number in range(150):
+        for page, result in enumerate(random.sample(ids(random.choice([CARS, CATS])), 2)):
+            time_s, session = 100 * number + 40 * page, f"s{number}"
+            events.append(show(time_s, f"i{page}", random.sample(bare, 6), "jaguar", session))
+            events.append(click(time_s + 1, result, f"i{page}", session))
+    assert sorted(members(live.send(*events).finish().goals("jaguar"))) == [ids(CARS), ids(CATS)]
+
+
+def test_changing_the_method_keeps_the_goals_ids(tmp_path):
+    found = []
+    for start_s, method in ((0, "mixture"), (1000, "river")):
+        with Embedded(PipelineSettings(goals=GoalSettings(goal_method=method)), tmp_path) as live:
+            live.send(*searches(start_s, [CARS, CARS, CATS] * 20)).finish()
+            found.append([goal["id"] for goal in live.goals("jaguar")["goals"]])
+    assert len(found[0]) == 2
+    assert found[0] == found[1]

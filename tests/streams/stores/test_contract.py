@@ -43,6 +43,7 @@ def test_the_next_owner_finds_state_offset_and_outbox(store, offset):
     assert list(store.residents("a")) == [b"resident1"]
     assert visible(store) == [b"resident1", b"owned1", b"status1"]
     assert store.fetch([Address("shared", key="t")]) == [b"shared"]
+    assert [list(store.scan("a", prefix)) for prefix in ("q", "g")] == [[b"owned1"], []]
     assert visible(store, "b") == [None, None, None]
     store.commit(claim, offset + 1, changes(), b"")
 

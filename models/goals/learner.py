@@ -1,0 +1,72 @@
+"""Learns many queries' goals, from pages as they close."""
+
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterator
+
+from models.goals.mixture.browsing import Browsing
+from models.goals.query import FirstSight, QueryModel, QueryState
+from models.goals.results import TextLookup
+from models.goals.settings import GoalSettings
+from models.pages import Page
+
+QueryName = tuple[str, str]
+"""An app and a query."""
+
+
+def teaches(page: Page) -> bool:
+    return bool(page.impression.query and page.impression.results and not page.impression.sorted_or_filtered)
+
+
+class GoalLearner:
+    """Holds the queries that are in memory, least recently used first."""
+
+    def __init__(self, settings: GoalSettings, retention_ms: int, counts: Counter[str] | None = None) -> None:
+        self._settings = settings
+        self._retention_ms = retention_ms
+        self._counts = Counter[str]() if counts is None else counts
+        self.models: OrderedDict[QueryName, QueryModel] = OrderedDict()
+        self.first_sights: dict[QueryName, FirstSight] = {}
+        self.browsing: defaultdict[str, Browsing] = defaultdict(Browsing)
+        self.changed: set[QueryName] = set()
+
+    def load(self, name: QueryName, stored: FirstSight | QueryState) -> None:
+        if isinstance(stored, FirstSight):
+            self.first_sights[name] = stored
+        else:
+            self.models[name] = QueryModel(self._settings, self.browsing[name[0]], stored)
+
+    def learn(self, page: Page, time_ms: int, look_up: TextLookup) -> QueryModel | None:
+        """Takes a page that teaches. Returns its query's model if the published goals have changed."""
+        name = page.app, page.impression.query
+        model = self._model(name, page, time_ms, look_up)
+        if model is None:
+            return None
+        self.changed.add(name)
+        self.models.move_to_end(name)
+        if not model.admits(page, time_ms):
+            self._counts["capped_pages"] += 1
+            return None
+        return model if model.learn(page, time_ms, look_up) else None
+
+    def finish(self) -> Iterator[QueryModel]:
+        """A log has ended: brings every query up to date, and yields those whose published goals have changed."""
+        for name, model in sorted(self.models.items()):
+            self.changed.add(name)
+            if model.check(final=True):
+                yield model
+
+    def _model(self, name: QueryName, page: Page, time_ms: int, look_up: TextLookup) -> QueryModel | None:
+        # A store drops expired state in its own time. What is learned must not depend on when.
+        oldest_ms, model = time_ms - self._retention_ms, self.models.get(name)
+        if model and model.state.last_ms > oldest_ms:
+            return model
+        if not page.clicks:
+            return None
+        self.models.pop(name, None)
+        first = self.first_sights.pop(name, None)
+        if first is None or first.last_ms <= oldest_ms:
+            self.first_sights[name] = FirstSight.of(page, time_ms)
+            self.changed.add(name)
+            return None
+        self.models[name] = QueryModel.start(self._settings, self.browsing[page.app], first, page, look_up)
+        return self.models[name]

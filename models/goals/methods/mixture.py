@@ -1,0 +1,129 @@
+"""The `mixture` method: a mixture of click models, with River's text clusters as its prior and its early answer."""
+
+import math
+from collections.abc import Sequence
+from typing import Final
+
+import msgspec
+
+from models.goals.methods.base import NO_GOAL, Cluster, Context, GoalMethod, Search
+from models.goals.mixture.model import Model
+from models.goals.mixture.refit import refit
+from models.goals.mixture.text_prior import TextPrior
+from models.goals.window import MAX_PAGES, StoredWindow, Window
+
+FIRST_FIT: Final = 8
+_REFIT_GROWTH: Final = 0.6
+_AFRESH_GROWTH: Final = 1.5
+_SURPRISE_SLACK: Final = 1.0
+_SURPRISE_LIMIT: Final = 25.0
+_MIN_PAGES_BETWEEN_FITS: Final = 16
+
+
+class _State(msgspec.Struct, array_like=True, gc=False):
+    window: StoredWindow = msgspec.field(default_factory=StoredWindow)
+    model: Model | None = None
+    sessions: list[float] = []
+    """Faded, by the model's groups."""
+    clicks: dict[int, float] = {}
+    fitted_on: float = 0.0
+    """The pages behind the model, faded."""
+    since_fit: int = 0
+    since_afresh: int = 0
+    usual_loss: float = 0.0
+    surprise: float = 0.0
+
+
+class MixtureMethod(GoalMethod):
+    """Each page moves the goals' shares at once. Which result belongs where is fitted again as evidence grows.
+
+    Refits are counted in pages and use no random numbers, so a replay repeats them exactly.
+    """
+
+    def __init__(self, context: Context | None = None, state: bytes = b"") -> None:
+        super().__init__(context, state)
+        self._state = msgspec.msgpack.decode(state, type=_State) if state else _State()
+        self._window = Window(self._state.window)
+        self._text: TextPrior | None = None
+
+    @property
+    def surprised(self) -> bool:
+        state = self._state
+        rested = state.since_fit >= max(_MIN_PAGES_BETWEEN_FITS, state.fitted_on / 16)
+        return state.surprise > _SURPRISE_LIMIT and rested
+
+    def learn_one(self, x: Search, earlier: Sequence[int] = ()) -> None:
+        if not any(x.values()):
+            return
+        state, page = self._state, self._window.add(x, earlier)
+        state.since_fit += 1
+        state.since_afresh += 1
+        if state.model:
+            joint, any_click = state.model.chances(page.shown, page.clicked)
+            chance = sum(joint)
+            state.sessions = [count + part / chance for count, part in zip(state.sessions, joint, strict=True)]
+            # A cumulative sum of how much worse than usual the model explains each page.
+            loss = min(math.log(any_click / chance) - state.usual_loss, _SURPRISE_LIMIT / 4)
+            state.surprise = max(0.0, state.surprise + loss - _SURPRISE_SLACK)
+
+    def predict_one(self, x: Search) -> int:
+        model, clicked = self._state.model, [position for position, hit in enumerate(x.values()) if hit]
+        if not (model and clicked):
+            return super().predict_one(x)
+        joint, _ = model.chances(list(x), clicked)
+        group = joint.index(max(joint))
+        return group - 1 if 0 < group < len(joint) - 1 else NO_GOAL
+
+    def fade(self, factor: float) -> None:
+        state = self._state
+        self._window.fade(factor)
+        state.sessions = [count * factor for count in state.sessions]
+        state.fitted_on *= factor
+
+    def refresh(self, final: bool = False) -> None:
+        state = self._state
+        if state.model is None and len(self._window) < FIRST_FIT and self._text_prior().clusters:
+            return
+        if state.since_fit and (final or self.surprised or state.since_fit >= _REFIT_GROWTH * state.fitted_on):
+            self._refit(afresh=final or self.surprised or state.since_afresh >= _AFRESH_GROWTH * state.fitted_on)
+
+    def clusters(self) -> list[Cluster]:
+        state = self._state
+        if state.model is None:
+            return self._text_clusters()
+        clusters = [Cluster(sessions, {}) for sessions in state.sessions[1:-1]]
+        for slot, goal in state.model.goal_of.items():
+            clusters[goal - 1].members[slot] = state.clicks[slot]
+        return clusters
+
+    def snapshot(self) -> bytes:
+        return msgspec.msgpack.encode(msgspec.structs.replace(self._state, window=self._window.snapshot()))
+
+    def _refit(self, afresh: bool) -> None:
+        state, browsing = self._state, self.context.browsing
+        if found := refit(self._window, self._text_prior(), browsing.habits(), state.model, afresh):
+            pages = sum(found.sessions)
+            browsing.add(found.tally, pages, min(state.since_fit, pages))
+            state.model, state.sessions, state.clicks = found.model, found.sessions, found.clicks
+            state.usual_loss = -found.log_likelihood / pages
+            # The window of a query whose list keeps changing is short, but its refits need be no more frequent.
+            state.fitted_on = min(state.fitted_on + state.since_fit, MAX_PAGES)
+        state.since_fit, state.surprise = 0, 0.0
+        state.since_afresh *= not afresh
+
+    def _text_prior(self) -> TextPrior:
+        vectors = self.context.vectors()
+        if self._text is None or self._text.vectors is not vectors:
+            self._text = TextPrior(vectors)
+        return self._text
+
+    def _text_clusters(self) -> list[Cluster]:
+        """River's clusters, each supported by the sessions that clicked in it."""
+        clusters = [Cluster(0.0, dict.fromkeys(slots, 0.0)) for slots in self._text_prior().clusters]
+        owner = {slot: cluster for cluster in clusters for slot in cluster.members}
+        for page, weight in self._window:
+            slots = [slot for position in page.clicked if (slot := page.shown[position]) in owner]
+            for slot in slots:
+                owner[slot].sessions += weight / len(slots)
+                owner[slot].members[slot] += weight
+        return clusters

@@ -1,0 +1,1 @@
+"""How good goals and groupings are."""

@@ -1,0 +1,45 @@
+from typing import Any
+
+import click
+import msgspec
+
+from models.goals.view import GoalView
+from models.keys import normal_query
+from streams.cli.console import out, printable
+from streams.cli.goal_tables import goals_table
+from streams.cli.stores import open_state, state_options
+from streams.formats.native import DEFAULT_APP
+from streams.serving.browse import busiest_queries, one_query
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[QUERY]")
+@click.option("--app", default=DEFAULT_APP, show_default=True)
+@click.option("--limit", type=click.IntRange(min=1), default=20, show_default=True, help="How many queries to list.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON lines, as on the goal-updates topic.")
+@state_options
+def goals(words: tuple[str, ...], app: str, limit: int, as_json: bool, **values: Any) -> None:
+    """Show the busiest queries' goals, or one query's in full."""
+    with open_state(values) as (store, topology):
+        if words:
+            view, titles = one_query(store, topology, app, normal_query(printable(" ".join(words))))
+        views = [view] if words else busiest_queries(store, topology, app, limit)
+    if as_json:
+        click.echo(msgspec.json.Encoder().encode_lines([view.update() for view in views]), nl=False)
+    elif words:
+        _print_in_full(view, titles)
+    elif views:
+        out.print(goals_table(view.update() for view in views))
+    else:
+        out.print(f"No query of the app {app!r} has enough feedback sessions for goals yet.")
+
+
+def _print_in_full(view: GoalView, titles: dict[str, str]) -> None:
+    too_few = "" if view.goals else ", which is too little data for goals"
+    out.print(printable(f'"{view.query}" has {view.sessions:,} feedback sessions{too_few}.'))
+    for goal in view.goals:
+        out.print(f"\n{goal.share:>4.0%}  {printable(goal.label)}  ({goal.id})", style="bold cyan")
+        if goal.keywords:
+            out.print(f"      {printable(', '.join(goal.keywords))}", style="dim")
+        for result in goal.results:
+            out.print(f"      {printable(titles.get(result) or result)}", no_wrap=True, overflow="ellipsis")

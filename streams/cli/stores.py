@@ -1,0 +1,39 @@
+"""Opens the state that a command's options point to."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import click
+
+from streams.cli.options import FOLDER, Command, given_more_directly, option, settings_options
+from streams.errors import GoalstreamError
+from streams.settings import RedisSettings, Retention
+from streams.stages.topology import EMBEDDED, Topology
+from streams.stores.base import Store
+from streams.stores.redis import RedisStore
+from streams.stores.sqlite import FILE_NAME, SqliteStore
+
+
+def state_options(command: Command) -> Command:
+    command = settings_options(RedisSettings)(command)
+    command = option("group", default="goalstream", show_default=True, help="The workers' consumer group.")(command)
+    return option("data", type=FOLDER, help="The folder of an embedded store.")(command)
+
+
+@contextmanager
+def open_state(values: dict[str, Any]) -> Iterator[tuple[Store, Topology]]:
+    """It takes no lock, so it works beside a running server."""
+    chosen = given_more_directly(values, "data", "redis")
+    if chosen == "data":
+        if not (values["data"] / FILE_NAME).exists():
+            raise GoalstreamError(f"{values['data']} holds no state: `goalstream replay FILE --data` makes some")
+        with closing(SqliteStore(values["data"])) as embedded:
+            yield embedded, EMBEDDED
+    elif chosen == "redis":
+        prefix = values["redis_prefix"] or values["group"]
+        with closing(RedisStore(values["redis"], prefix, Retention().longest_ms)) as store:
+            store.ping()
+            yield store, Topology({}, **store.partitions())
+    else:
+        raise click.UsageError("Give --data DIR or --redis URL.")
