@@ -62,7 +62,7 @@ class GoalUpdate(Record, gc=False):
         return self.app, self.query
 
 
-class Count(Struct, gc=False):
+class Count(Struct, frozen=True, gc=False):
     sat: int = 0
     unsat: int = 0
 

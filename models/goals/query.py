@@ -13,7 +13,7 @@ from models.goals.quota import Quota
 from models.goals.results import ResultTable, TextLookup
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
-from models.keys import digest, next_version
+from models.keys import digest, fingerprint, next_version
 from models.pages import Page
 
 _REMEMBERED_SESSIONS: Final = 2000
@@ -25,7 +25,7 @@ class FirstSight(Struct, tag=0, array_like=True, gc=False):
     """Most queries are clicked on once and never again. They get these few bytes, not a model."""
 
     last_ms: int
-    clicked: list[str]
+    clicked: list[int]
 
     @classmethod
     def of(cls, page: Page, time_ms: int) -> "FirstSight":
@@ -133,5 +133,5 @@ class QueryModel:
         return "g" + digest(state.view.app, state.view.query, state.last_ms, state.goals_born)[:11]
 
 
-def _short(result_id: str) -> str:
-    return digest(result_id)[:8]
+def _short(result_id: str) -> int:
+    return fingerprint(result_id) >> 32

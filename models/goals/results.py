@@ -41,26 +41,33 @@ class ResultTable(Struct, array_like=True, dict=True):
 
     def __post_init__(self) -> None:
         self._vectors: dict[int, Vector] | None = None
+        self._last_names: list[str] | None = None
+        self._last_known: list[KnownResult] = []
 
     def record(self, impression: Impression, clicked: list[int], look_up: TextLookup) -> dict[int, int]:
         """Counts a page in, and gives it as a method takes it. Of a long list, it keeps the top and the clicked."""
-        by_id, names, search, unread = self.by_id, impression.results, {}, []
-        deep = [position for position in clicked if position >= _MAX_DEPTH][:_MAX_DEEP_CLICKS]
-        for position in (*range(min(len(names), _MAX_DEPTH)), *sorted(deep)):
-            known = by_id.get(names[position])
-            if known is None:
-                known = by_id[names[position]] = KnownResult(self.slots_used)
-                self.slots_used += 1
-                self._vectors = None
-                unread.append(position)
-            elif position in clicked and (known.text_hash != impression.texts[position] or not known.has_text):
-                unread.append(position)
+        names, unread = impression.results, list[int]()
+        if names != self._last_names:
+            self._last_names = names
+            self._last_known = [self._known(names, position, unread) for position in range(min(len(names), _MAX_DEPTH))]
+        shown = self._last_known
+        deep = sorted([position for position in clicked if position >= _MAX_DEPTH][:_MAX_DEEP_CLICKS])
+        if deep:
+            shown = shown + [self._known(names, position, unread) for position in deep]
+        search = {}
+        for known in shown:
             known.shown += 1
-            search[known.slot] = hit = int(position in clicked)
-            known.clicks += hit
+            search[known.slot] = 0
+        for position in clicked:
+            if position < _MAX_DEPTH or position in deep:
+                known = self.by_id[names[position]]
+                known.clicks += 1
+                search[known.slot] = 1
+                if known.text_hash != impression.texts[position] or not known.has_text:
+                    unread.append(position)
         if unread:
             self._read(impression, look_up(unread))
-        if len(by_id) > MAX_RESULTS:
+        if len(self.by_id) > MAX_RESULTS:
             self._evict()
         return search
 
@@ -80,6 +87,15 @@ class ResultTable(Struct, array_like=True, dict=True):
             self._vectors = {result.slot: vector for result, vector in zip(known, vectors, strict=True)}
         return self._vectors
 
+    def _known(self, names: list[str], position: int, unread: list[int]) -> KnownResult:
+        known = self.by_id.get(names[position])
+        if known is None:
+            known = self.by_id[names[position]] = KnownResult(self.slots_used)
+            self.slots_used += 1
+            self._vectors = None
+            unread.append(position)
+        return known
+
     def _read(self, impression: Impression, texts: dict[int, Text]) -> None:
         for position, text in texts.items():
             known, title = self.by_id[impression.results[position]], _cut(text.title, _TITLE_BYTES)
@@ -97,7 +113,7 @@ class ResultTable(Struct, array_like=True, dict=True):
         newest = [name for name in reversed(self.by_id) if name not in kept][: MAX_RESULTS // 4]
         kept.update(newest)
         self.by_id = {name: known for name, known in self.by_id.items() if name in kept}
-        self._vectors = None
+        self._vectors = self._last_names = None
 
 
 def _cut(text: str, size: int) -> str:

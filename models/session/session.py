@@ -1,21 +1,16 @@
 """Everything kept for one session id: what is open, and enough of what has closed to know a repeat."""
 
 from collections import Counter
-from collections.abc import Callable
 
 from msgspec import Struct
 
-from models.domains import registrable_domain
 from models.events import NEVER, NO_TIME, Click, Event, identity
 from models.keys import fingerprint, next_version, record_id
 from models.pages import Page
 from models.records import RerankSignal
 from models.session.rules import SessionRules
 from models.session.timeline import Timeline
-from models.session.visit import Counters, Listing, Visit
-
-DomainLookup = Callable[[str, str], str]
-"""From an app and a result id to the catalogue's domain for it, or ""."""
+from models.session.visit import Counters, DomainLookup, Listing, Visit
 
 
 class SessionState(Struct, array_like=True, gc=False):
@@ -66,9 +61,13 @@ class Session:
 
     def absorb_repeat(self, event: Event, effects: Effects) -> bool:
         """Whether this event was delivered before. A click sent again may add the dwell that it lacked."""
+        if event.time_ms > self.timeline.latest_ms and not self.state.closed_events:
+            return False
         held = self.timeline.find(event)
         if isinstance(held, Click) and isinstance(event, Click) and _dwell(event) > _dwell(held):
             held.dwell_ms = event.dwell_ms
+            for visit in self.timeline.visits:
+                visit.recount()
             self._publish_current(effects)
         if held is not None:
             return True
@@ -114,9 +113,12 @@ class Session:
     def close_through(self, time_ms: int, effects: Effects) -> None:
         """The log ends at this time: closes every visit that has no later event."""
         visits = self.timeline.visits
-        while visits and all(event.time_ms <= time_ms for event in visits[0].events):
+        while visits and (
+            self.timeline.latest_ms <= time_ms or all(event.time_ms <= time_ms for event in visits[0].events)
+        ):
             self._close_first_visit(effects)
-        self._give_up_waiting(time_ms, effects)
+        if self.timeline.waiting:
+            self._give_up_waiting(time_ms, effects)
 
     def counters_for_request(self, time_ms: int) -> Counters | None:
         """The counters if a search at this time were the session's next event; None if it would start afresh."""
@@ -182,14 +184,9 @@ class Session:
 
     def _publish(self, visit: Visit, next_event_ms: int | None, effects: Effects) -> None:
         state = self.state
-        for joined in visit.clicks:
-            shown = joined.impression
-            if shown.domains[joined.position] is None:
-                shown.domains[joined.position] = registrable_domain(joined.click.result)
-            elif not shown.domains[joined.position]:
-                shown.domains[joined.position] = effects.domain_of(state.app, joined.click.result)
+        visit.find_domains(state.app, effects.domain_of, again=next_event_ms is not None)
         counters = visit.counters(next_event_ms)
-        if counters != state.published:
+        if counters is not state.published and counters != state.published:
             state.published = counters
             state.version = next_version(state.version, self.timeline.latest_ms)
             effects.signals.append(signal(state, effects.clock_ms))

@@ -25,7 +25,10 @@ class Timeline:
             self._lay_out(events)
 
     def __len__(self) -> int:
-        return len(self.waiting) + sum([len(visit.events) for visit in self.visits])
+        count = len(self.waiting)
+        for visit in self.visits:
+            count += len(visit.events)
+        return count
 
     def events(self) -> list[Event]:
         return [*(event for visit in self.visits for event in visit.events), *self.waiting]
@@ -88,7 +91,7 @@ class Timeline:
             visit.report_dwell(event)
         elif isinstance(event, Conversion):
             visit.stay_open(time_ms)
-            visit.conversions += (event,)
+            visit.convert(event)
         else:
             visit.closes_ms = time_ms + 1
 

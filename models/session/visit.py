@@ -1,15 +1,21 @@
 """A visit: one use of a session id, from its first event to its end or timeout."""
 
+from collections.abc import Callable
 from typing import Final
 
 from msgspec import Struct
 
+from models.domains import registrable_domain
 from models.events import NEVER, Click, Conversion, Dwell, Event, Impression
 from models.pages import PageClick
 from models.records import Count
 from models.session.rules import SessionRules
 
 _HISTORY: Final = 6
+_UNCOUNTED: Final = Count()
+
+DomainLookup = Callable[[str, str], str]
+"""From an app and a result id to the catalogue's domain for it, or ""."""
 
 
 class JoinedClick(Struct, gc=False):
@@ -40,6 +46,9 @@ class Visit:
     """Takes events in time order. Every `closes_ms` is the first moment that no longer belongs."""
 
     __slots__ = (
+        "_counted",
+        "_counters",
+        "_with_domains",
         "clicks",
         "closes_ms",
         "conversions",
@@ -61,6 +70,8 @@ class Visit:
         self.unmatched_dwells: tuple[Dwell, ...] = ()
         self.orphans: tuple[str, ...] = ()
         self.repeats = 0
+        self._counters: Counters | None = None
+        self._counted = self._with_domains = 0
 
     def listing(self, impression_id: str) -> Listing | None:
         """The latest list shown under this id."""
@@ -76,7 +87,7 @@ class Visit:
                 self.repeats += 1
                 return
             self.listings[-1].closes_ms = time_ms + self.rules.impression_timeout_ms
-        self._move_on(time_ms)
+        self._move_on(time_ms, time_ms)
         self.listings.append(Listing(impression, []))
 
     def click(self, click: Click, listing: Listing) -> None:
@@ -88,8 +99,7 @@ class Visit:
         if click.result not in listing.impression.results:
             self.orphans += ("result_not_shown",)
             return
-        self._move_on(click.time_ms)
-        self.stay_open(time_ms)
+        self._move_on(click.time_ms, time_ms)
         if listing.closes_ms != NEVER:
             listing.closes_ms = time_ms + self.rules.impression_timeout_ms
         joined = JoinedClick(click, listing.impression, listing.impression.results.index(click.result))
@@ -105,11 +115,16 @@ class Visit:
         for joined in reversed(self.clicks):
             if joined.click.result == dwell.result and joined.click.impression == dwell.impression:
                 joined.reports += (dwell,)
+                self.recount()
                 return
         self.unmatched_dwells += (dwell,)
 
+    def convert(self, conversion: Conversion) -> None:
+        self.conversions += (conversion,)
+        self.recount()
+
     def stay_open(self, time_ms: int) -> None:
-        self.closes_ms = max(self.closes_ms, time_ms + self.rules.session_timeout_ms)
+        self.closes_ms = time_ms + self.rules.session_timeout_ms
 
     def satisfied(self, joined: JoinedClick, before_ms: int = NEVER) -> bool | None:
         """The verdict from events before a moment; None if nothing had ended the dwell by then."""
@@ -141,24 +156,39 @@ class Visit:
         return earlier[-_HISTORY:]
 
     def counters(self, next_event_ms: int | None = None) -> Counters:
-        """Counts the judged clicks. `next_event_ms` ends a dwell that is still running."""
-        urls: dict[str, Count] = {}
-        domains: dict[str, Count] = {}
-        for joined in self.clicks:
-            satisfied = self.satisfied(joined)
-            if satisfied is None:
-                if next_event_ms is None:
-                    continue
-                satisfied = next_event_ms - joined.click.time_ms >= self.rules.satisfied_dwell_ms
-            _count(urls, joined.click.result, satisfied)
-            if domain := joined.impression.domains[joined.position]:
-                _count(domains, domain, satisfied)
-        return Counters(self.listings[0].impression.time_ms, urls, domains)
+        """Counts the judged clicks. `next_event_ms` ends a dwell that is still running.
 
-    def _move_on(self, time_ms: int) -> None:
+        It is the same object until something changes, and is never changed itself.
+        """
+        clicks, counters = self.clicks, self._counters or Counters(self.listings[0].impression.time_ms, {}, {})
+        # Only the latest click can be unjudged.
+        while self._counted < len(clicks) and (satisfied := self.satisfied(clicks[self._counted])) is not None:
+            counters = _with(counters, clicks[self._counted], satisfied)
+            self._counted += 1
+        self._counters = counters
+        if next_event_ms is None or self._counted == len(clicks):
+            return counters
+        return _with(counters, clicks[-1], next_event_ms - clicks[-1].click.time_ms >= self.rules.satisfied_dwell_ms)
+
+    def recount(self) -> None:
+        """An earlier click's verdict or domain may have changed."""
+        self._counters, self._counted = None, 0
+
+    def find_domains(self, app: str, domain_of: DomainLookup, again: bool = False) -> None:
+        """Fills in the domains of clicked results. With `again`, it asks once more for those the catalogue lacked."""
+        for joined in self.clicks[0 if again else self._with_domains :]:
+            domains, result = joined.impression.domains, joined.click.result
+            if domains[joined.position] is None:
+                domains[joined.position] = registrable_domain(result)
+            elif not domains[joined.position] and (found := domain_of(app, result)):
+                domains[joined.position] = found
+                self.recount()
+        self._with_domains = len(self.clicks)
+
+    def _move_on(self, stamped_ms: int, time_ms: int) -> None:
         if self.clicks and self.clicks[-1].next_ms == NEVER:
-            self.clicks[-1].next_ms = time_ms
-        self.stay_open(time_ms)
+            self.clicks[-1].next_ms = stamped_ms
+        self.closes_ms = max(self.closes_ms, time_ms + self.rules.session_timeout_ms)
 
     def _is_resend(self, impression: Impression) -> bool:
         """Some trackers stamp a list again when they retry it."""
@@ -170,11 +200,12 @@ class Visit:
         )
 
 
-def _count(counts: dict[str, Count], name: str, satisfied: bool) -> None:
-    count = counts.get(name)
-    if count is None:
-        count = counts[name] = Count()
-    if satisfied:
-        count.sat += 1
-    else:
-        count.unsat += 1
+def _with(counters: Counters, joined: JoinedClick, satisfied: bool) -> Counters:
+    domain = joined.impression.domains[joined.position]
+    domains = _plus(counters.domains, domain, satisfied) if domain else counters.domains
+    return Counters(counters.started_ms, _plus(counters.urls, joined.click.result, satisfied), domains)
+
+
+def _plus(counts: dict[str, Count], name: str, satisfied: bool) -> dict[str, Count]:
+    count = counts.get(name, _UNCOUNTED)
+    return {**counts, name: Count(count.sat + satisfied, count.unsat + (not satisfied))}

@@ -33,7 +33,7 @@ class Phrase(NamedTuple):
     """It says what its subject is, as in "Mercury (planet)" or "is a small planet"."""
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=2048)
 def phrases(text: str) -> tuple[Phrase, ...]:
     text = _ADDRESS.sub("|", text)
     found = [phrase for run in _runs(text) for phrase in _within(text, run)]

@@ -29,7 +29,7 @@ def plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2048)
 def tokens(text: str) -> tuple[Token, ...]:
     """The words of plain text. Scripts written without spaces give overlapping pairs of characters."""
     found: list[Token] = []

@@ -37,7 +37,7 @@ def main() -> None:
     # Our matrices are tiny: BLAS threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Open sessions are many, long-lived and free of cycles, so frequent collections find nothing.
-    gc.set_threshold(200_000, 20, 100)
+    gc.set_threshold(1_000_000, 20, 100)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
     logging.getLogger("streams").setLevel(logging.INFO)
     # These log every retry. What finally fails is raised, and printed once below.

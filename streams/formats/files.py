@@ -160,7 +160,7 @@ def _open_plain(path: str, scratch: ExitStack) -> tuple[IO[bytes], bool]:
         copy.seek(0)
         return copy
 
-    stream = opened = sys.stdin.buffer if path == "-" else scratch.enter_context(Path(path).open("rb", _BUFFER_BYTES))
+    stream = opened = sys.stdin.buffer if path == "-" else _open(path, scratch)
     if path == "-" or not Path(path).is_file():
         stream = copied(stream)
     if _start_of(stream).startswith(b"\x1f\x8b"):
@@ -171,6 +171,10 @@ def _open_plain(path: str, scratch: ExitStack) -> tuple[IO[bytes], bool]:
     elif encoding != "utf-8":
         stream = copied(codecs.EncodedFile(cast(BinaryIO, stream), "utf-8", encoding))
     return stream, stream is not opened
+
+
+def _open(path: str, scratch: ExitStack) -> IO[bytes]:
+    return scratch.enter_context(Path(path).open("rb", _BUFFER_BYTES))
 
 
 def _records_of(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:

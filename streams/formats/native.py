@@ -45,7 +45,8 @@ class ImpressionIn(_EventIn, tag="impression", gc=False):
     session: Name
     time: Time
     query: Query
-    results: Results
+    results: msgspec.Raw
+    """Left undecoded, because the same list comes again and again."""
     offset: Rank | None = None
     sort: Any = None
     filters: Any = None
@@ -104,6 +105,7 @@ class _Typed(Struct, gc=False):
     type: Any = None
 
 
+_RESULTS: Final[msgspec.json.Decoder[list[ResultIn]]] = msgspec.json.Decoder(Results, strict=False)
 _TYPED: Final = msgspec.json.Decoder(_Typed)
 
 
@@ -121,7 +123,7 @@ def decode_event(raw: bytes, topic: str | None = None) -> EventIn:
     return event
 
 
-def decode(decoder: msgspec.json.Decoder[T], raw: bytes) -> T:
+def decode(decoder: msgspec.json.Decoder[T], raw: bytes | msgspec.Raw) -> T:
     try:
         return decoder.decode(raw)
     except msgspec.ValidationError as error:
@@ -130,6 +132,15 @@ def decode(decoder: msgspec.json.Decoder[T], raw: bytes) -> T:
         raise BadRecordError(f"not JSON in UTF-8: {error}") from None
     except RecursionError:
         raise BadRecordError("the JSON is nested too deeply", "too_large") from None
+
+
+def decode_results(raw: bytes | msgspec.Raw) -> list[ResultIn]:
+    try:
+        return decode(_RESULTS, raw)
+    except BadRecordError as error:
+        reason = str(error)
+        named = reason.replace("`$", "`$.results") if "`$" in reason else f"{reason} - at `$.results`"
+        raise BadRecordError(named, error.kind) from None
 
 
 def input_for(event: EventIn) -> str:

@@ -1,5 +1,6 @@
 """Turns an event as it was written into one that the models take, or says why it cannot be used."""
 
+from functools import lru_cache
 from typing import Final
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ from streams.formats.times import iso, time_ms
 
 MAX_TITLE_CHARS: Final = 300
 MAX_SNIPPET_CHARS: Final = 1000
+_CACHED_LIST_BYTES: Final = 20_000
 _KEPT_OF_OVERSIZED_RECORD: Final = 10_000
 
 
@@ -90,22 +92,40 @@ def reject(error: BadRecordError, raw: bytes, source: Source, clock_ms: int, app
 
 
 def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Impression, list[native.ResultIn]]:
-    results = distinct(written.results)
-    listed = list(results.values())
-    engine_ranks = [result.engine_rank for result in listed]
+    raw = bytes(written.results)
+    listed, ids, texts, domains, engine_ranks = (_cached_list if len(raw) < _CACHED_LIST_BYTES else _list)(app, raw)
     impression = Impression(
         at_ms,
         str(written.id),
         normal_query(str(written.query)),
+        ids,
+        texts,
+        domains.copy(),  # The sessions stage fills some in.
+        written.offset or 0,
+        bool(written.sort or written.filters)
+        and (native.is_sorted(written.sort) or native.is_filtered(written.filters)),
+        text_of(written.arm),
+        engine_ranks,
+    )
+    return impression, listed
+
+
+def _list(
+    app: str, raw: bytes
+) -> tuple[list[native.ResultIn], list[str], list[int], list[str | None], list[int | None] | None]:
+    results = distinct(native.decode_results(raw))
+    listed = list(results.values())
+    engine_ranks = [result.engine_rank for result in listed]
+    return (
+        listed,
         list(results),
         [
             xxh3_64_intdigest(f"{app}\0{r.title}\0{r.snippet}".encode()) if r.title or r.snippet else NO_TEXT
             for r in listed
         ],
         [None if r.url and r.id is None and r.domain is None else domain(r) for r in listed],
-        written.offset or 0,
-        native.is_sorted(written.sort) or native.is_filtered(written.filters),
-        text_of(written.arm),
         engine_ranks if any(engine_ranks) else None,
     )
-    return impression, listed
+
+
+_cached_list = lru_cache(maxsize=512)(_list)

@@ -48,7 +48,7 @@ def replay(
 
     def keep(records: list[Record]) -> None:
         files.write(records)
-        if len(report.first_rejects) < _REJECTS_SHOWN:
+        if len(report.first_rejects) < min(_REJECTS_SHOWN, pipeline.counts["rejected"] - before["rejected"]):
             report.first_rejects += [record for record in records if isinstance(record, Reject)]
             del report.first_rejects[_REJECTS_SHOWN:]
 
@@ -77,7 +77,13 @@ def _ranked_in_shadow(batch: _Batch, pipeline: Pipeline, files: OutputFiles) -> 
             yield batch[start:index]
             start, sessions = index, pipeline.sessions.stage
             request = RerankRequest(
-                shown.query, shown.results, shown.session, shown.app, shown.time, shown.offset, shown.sort
+                shown.query,
+                native.decode_results(shown.results),
+                shown.session,
+                shown.app,
+                shown.time,
+                shown.offset,
+                shown.sort,
             )
             reply = rerank(request, sessions.session(native.app_of(shown.app), str(shown.session)), sessions.clock_ms)
             rankings.append({"impression": shown.id, "results": [result.id for result in reply.results]})

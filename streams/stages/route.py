@@ -78,7 +78,7 @@ class RouteStage(Stage):
             event = valid.event
             state.heard_ms, state.idle_as_of_ms = wall_ms, 0
             clock.observe(event.time_ms, valid.session, self.clock_limit_ms)
-            if valid.listed and isinstance(event, Impression):
+            if valid.listed and isinstance(event, Impression) and any(event.texts):
                 self._texts.add_texts(event, valid.listed, clock.time_ms)
             routed = Routed(offset, clock.time_ms, app, valid.session, valid.user, event, source, raw)
             self._hop.add(self._topology.session_partition(app, valid.session), routed)

@@ -119,7 +119,7 @@ class SessionsStage(Stage):
                 self.counts["duplicates"] += 1
                 self._changed.add(name)
                 return
-            check_not_late(event.time_ms, self.clock_ms, self._rules.late_after_ms)
+            check_not_late(event.time_ms, self._watermark.clock_ms, self._rules.late_after_ms)
             if session is None:
                 session = self._sessions[name] = Session(self._rules, SessionState(*name))
             elif len(session.timeline) >= self._rules.max_session_events and not isinstance(event, End):
@@ -129,9 +129,12 @@ class SessionsStage(Stage):
             return
         self.counts[_COUNT_NAMES[type(event)]] += 1
         session.state.user = routed.user or session.state.user
+        in_order = event.time_ms > session.timeline.latest_ms
         session.add(event, self._effects)
         self._changed.add(name)
-        self._schedule(name, session)
+        # A joined click in time order can only put closing off.
+        if not (in_order and isinstance(event, Click) and not session.timeline.waiting):
+            self._schedule(name, session)
 
     def _schedule(self, name: _Name, session: Session) -> None:
         """A timer that has become too early is left to ring: that is cheaper than moving it at every event."""
@@ -163,8 +166,7 @@ class SessionsStage(Stage):
         for _, name in sorted(still_open):
             self._sessions[name].close_through(time_ms, self._effects)
             self._changed.add(name)
-            self._schedule(name, self._sessions[name])
-        self._send_pages()
+            self._send_pages()
 
     def _forget(self, name: _Name) -> None:
         del self._sessions[name]

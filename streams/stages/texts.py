@@ -1,6 +1,7 @@
 """Results' text and the catalogue: stored once by the route stage, read by those after it."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Final
 
 import msgspec
@@ -51,6 +52,8 @@ class TextWriter:
     def add_texts(self, impression: Impression, listed: list[ResultIn], clock_ms: int) -> None:
         time_ms = max(impression.time_ms, clock_ms)
         stale_ms, written_ms = time_ms - self._refresh_ms, self._written_ms
+        if min(map(written_ms.get, impression.texts, repeat(stale_ms))) > stale_ms:
+            return
         for text_hash, result in zip(impression.texts, listed, strict=True):
             if text_hash != NO_TEXT and written_ms.get(text_hash, stale_ms) <= stale_ms:
                 written_ms[text_hash] = time_ms

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import add
 from typing import Final
 
 import msgspec
@@ -13,8 +14,9 @@ from models.goals.mixture.text_prior import TextPrior
 from models.goals.window import MAX_PAGES, StoredWindow, Window
 
 FIRST_FIT: Final = 8
-_REFIT_GROWTH: Final = 0.6
-_AFRESH_GROWTH: Final = 1.5
+_REFIT_GROWTH: Final = 0.9
+_AFRESH_GROWTH: Final = 2.0
+_FINAL_AFRESH_GROWTH: Final = 0.3
 _SURPRISE_SLACK: Final = 1.0
 _SURPRISE_LIMIT: Final = 25.0
 _MIN_PAGES_BETWEEN_FITS: Final = 16
@@ -45,6 +47,7 @@ class MixtureMethod(GoalMethod):
         self._state = msgspec.msgpack.decode(state, type=_State) if state else _State()
         self._window = Window(self._state.window)
         self._text: TextPrior | None = None
+        self._explained: dict[tuple[object, ...], tuple[list[float], float]] = {}
 
     @property
     def surprised(self) -> bool:
@@ -59,11 +62,9 @@ class MixtureMethod(GoalMethod):
         state.since_fit += 1
         state.since_afresh += 1
         if state.model:
-            joint, any_click = state.model.chances(page.shown, page.clicked)
-            chance = sum(joint)
-            state.sessions = [count + part / chance for count, part in zip(state.sessions, joint, strict=True)]
+            posterior, loss = self._explained.get(page[:2]) or self._explain(state.model, page.shown, page.clicked)
+            state.sessions = list(map(add, state.sessions, posterior))
             # A cumulative sum of how much worse than usual the model explains each page.
-            loss = min(math.log(any_click / chance) - state.usual_loss, _SURPRISE_LIMIT / 4)
             state.surprise = max(0.0, state.surprise + loss - _SURPRISE_SLACK)
 
     def predict_one(self, x: Search) -> int:
@@ -85,7 +86,8 @@ class MixtureMethod(GoalMethod):
         if state.model is None and len(self._window) < FIRST_FIT and self._text_prior().clusters:
             return
         if state.since_fit and (final or self.surprised or state.since_fit >= _REFIT_GROWTH * state.fitted_on):
-            self._refit(afresh=final or self.surprised or state.since_afresh >= _AFRESH_GROWTH * state.fitted_on)
+            growth = _FINAL_AFRESH_GROWTH if final else _AFRESH_GROWTH
+            self._refit(afresh=self.surprised or state.since_afresh >= growth * state.fitted_on)
 
     def clusters(self) -> list[Cluster]:
         state = self._state
@@ -99,6 +101,13 @@ class MixtureMethod(GoalMethod):
     def snapshot(self) -> bytes:
         return msgspec.msgpack.encode(msgspec.structs.replace(self._state, window=self._window.snapshot()))
 
+    def _explain(self, model: Model, shown: tuple[int, ...], clicked: tuple[int, ...]) -> tuple[list[float], float]:
+        joint, any_click = model.chances(shown, clicked)
+        chance = sum(joint)
+        loss = min(math.log(any_click / chance) - self._state.usual_loss, _SURPRISE_LIMIT / 4)
+        self._explained[shown, clicked] = explained = [part / chance for part in joint], loss
+        return explained
+
     def _refit(self, afresh: bool) -> None:
         state, browsing = self._state, self.context.browsing
         if found := refit(self._window, self._text_prior(), browsing.habits(), state.model, afresh):
@@ -109,6 +118,7 @@ class MixtureMethod(GoalMethod):
             # The window of a query whose list keeps changing is short, but its refits need be no more frequent.
             state.fitted_on = min(state.fitted_on + state.since_fit, MAX_PAGES)
         state.since_fit, state.surprise = 0, 0.0
+        self._explained.clear()
         state.since_afresh *= not afresh
 
     def _text_prior(self) -> TextPrior:

@@ -19,6 +19,7 @@ _UNTIDY_MARGIN: Final = 25.0
 _MIN_EXCESS: Final = 1.0
 _MARGIN_A_PAGE: Final = 0.3
 _HOPELESS_A_PAGE: Final = 0.2
+_TEXT_START_PAGES: Final = 100
 _MAX_START_GOALS: Final = 16
 
 
@@ -45,7 +46,7 @@ def refit(window: Window, text: TextPrior, habits: Habits, last: Model | None, a
     starts = [resumed(evidence, last)] if last else []
     if afresh or not starts:
         starts.append(start_from(evidence, _first_guess(evidence)))
-        if text.clusters:
+        if text.clusters and (sample.telling < 1 or sample.weight.sum() < _TEXT_START_PAGES):
             starts.append(start_from(evidence, text.groups(sample.slots)))
     fit, _ = max((climb(start, prior) for start in starts), key=lambda found: found[1])
     fit = _without_idle_goals(fit)

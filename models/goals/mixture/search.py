@@ -10,7 +10,7 @@ from models.goals.mixture.model import Model
 from models.goals.mixture.prior import Prior
 
 _MAX_ROUNDS: Final = 25
-_WORTH_TRYING: Final = -0.5
+_WORTH_TRYING: Final = -0.1
 _TINY: Final = 1e-300
 
 

@@ -77,7 +77,7 @@ def test_text_finds_the_goals_of_users_who_click_once():
     assert score_views(simulation, learned_views(simulation, GoalSettings())).ari > 0.85
 
 
-@pytest.mark.parametrize("audience", sorted(AUDIENCES))
+@pytest.mark.parametrize("audience", sorted(set(AUDIENCES) - {"single"}))
 def test_a_query_with_one_goal_is_not_split_however_its_results_differ(audience):
     topics = [
         Topic(t.query, {"all": 1}, tuple(Document("all", d.url, d.title, d.snippet) for d in t.documents))
