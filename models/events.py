@@ -13,11 +13,12 @@ NO_TEXT: Final = 0
 
 
 class Text(Struct, array_like=True, frozen=True, gc=False):
-    """What a user reads about a result. A catalogue item also names its domain."""
+    """What a user reads about a result. A catalogue item also has its domain, and the ids that it links to."""
 
     title: str = ""
     snippet: str = ""
     domain: str = ""
+    links: tuple[str, ...] = ()
 
 
 class Impression(Struct, tag=0, array_like=True, gc=False):

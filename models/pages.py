@@ -16,14 +16,27 @@ class PageClick(Struct, array_like=True, gc=False):
     satisfied: bool
 
 
+class PastPage(Struct, array_like=True, gc=False):
+    impression: Impression
+    clicks: list[PageClick]
+
+    def clicked(self) -> list[str]:
+        return [self.impression.results[click.position] for click in self.clicks]
+
+    def skipped(self) -> list[str]:
+        """The results above the lowest click that were passed over."""
+        clicked = {click.position for click in self.clicks}
+        return [name for n, name in enumerate(self.impression.results[: max(clicked, default=0)]) if n not in clicked]
+
+
 class Page(Struct, array_like=True, gc=False):
     app: str
     session: str
     user: str
     impression: Impression
     clicks: list[PageClick]
-    earlier_clicks: Sequence[str] = ()
-    """The results that the session had last clicked on its other pages, when this one was shown."""
+    history: Sequence[PastPage] = ()
+    """The session's latest pages, oldest first, as they stood when this one was shown."""
 
     def clicked_positions(self) -> list[int]:
         """Each clicked position once, in the order of first clicks."""

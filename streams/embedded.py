@@ -22,13 +22,20 @@ from streams.stores.sqlite import SqliteStore
 _QUERIES_BETWEEN_COMMITS: Final = 5000
 
 
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise GoalstreamError(f"cannot use {folder}: {error.strerror}") from None
+
+
 @contextmanager
 def open_store(folder: Path | None) -> Iterator[SqliteStore]:
     """The store in a folder, for one writer at a time. With no folder, a temporary store."""
     with ExitStack() as cleanup:
         if folder:
+            make_folder(folder)
             try:
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 cleanup.enter_context(FileLock(folder / "lock", timeout=0))
             except Timeout:
                 raise GoalstreamError(f"{folder} is in use by another goalstream process") from None
@@ -51,7 +58,7 @@ class Pipeline:
         """With `divert`, pages go there instead of to the queries stage."""
         self._divert = divert
         self.store = store
-        self.service = Service(self._fetch, EMBEDDED, settings.session)
+        self.service = Service(self._fetch, EMBEDDED, settings)
         self._wiring = Wiring(store, EMBEDDED, settings)
         self._ahead_of_store = False
         self._load()

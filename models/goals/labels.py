@@ -51,7 +51,7 @@ def name_goals(query: str, goals: Sequence[Sequence[Member]], earlier: Sequence[
         rivals = [other for n, other in enumerate(coverage) if n != number]
         telling = _telling(centres[number], coverage[number], rivals)
         scored = [pair for pair in _scored_labels(query_terms, members, telling) if pair[1].casefold() not in taken]
-        label = _choose(scored, earlier[number] if earlier else None) or _fallback(members, taken)
+        label = _choose(query_terms, scored, earlier[number] if earlier else None) or _fallback(members, taken)
         taken.add(label.casefold())
         names.append(Name(label, _keywords(members, telling)))
     return names
@@ -143,7 +143,7 @@ def _spelling(seen: list[Phrase]) -> str:
     return max(counts, key=lambda text: (not text.isupper(), counts[text] + text.istitle(), len(text)))
 
 
-def _choose(scored: list[tuple[float, str]], earlier: str | None) -> str | None:
+def _choose(query: frozenset[str], scored: list[tuple[float, str]], earlier: str | None) -> str | None:
     if not scored:
         return None
     ranked = sorted(scored, reverse=True)
@@ -157,7 +157,10 @@ def _choose(scored: list[tuple[float, str]], earlier: str | None) -> str | None:
     # One word alone is seldom enough: "Saturn" is helped by "moon".
     for score, text in ranked[1:]:
         if score >= _SECOND_PHRASE * best and len(tokens(text)) <= 3:
-            return text if terms(label)[0] in terms(text) else f"{label}, {text}"
+            if terms(label)[0] in terms(text):
+                return text
+            if query.isdisjoint(terms(text)):
+                return f"{label}, {text}"
     return label
 
 

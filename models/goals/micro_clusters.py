@@ -4,16 +4,15 @@ from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
-from river.cluster import TextClust
 
+from models.arrays import Floats
 from models.text.vectors import Vector, dot_products, total
 
 _NEVER: Final = 2**62
 
 Micro = tuple[float, Vector]
 """A weight, and the sum of the vectors that made it."""
-Linkage = Callable[[NDArray[np.float64], NDArray[np.float64]], NDArray[np.float64]]
+Linkage = Callable[[Floats, Floats], Floats]
 
 
 class MicroClusters:
@@ -24,6 +23,9 @@ class MicroClusters:
     """
 
     def __init__(self, radius: float, micros: list[Micro] | None = None) -> None:
+        # Here, because it takes half a second to import, and most commands cluster nothing.
+        from river.cluster import TextClust
+
         self._river: Any = TextClust(radius, fading_factor=0, tgap=_NEVER, term_fading=False, auto_merge=False)
         self._load(micros or [])
 
@@ -42,12 +44,12 @@ class MicroClusters:
             self._river.micro_clusters[-number] = self._river.MicroCluster(terms, 0, weight, None, -number)
 
 
-def centre_cosine(products: NDArray[np.float64], _: NDArray[np.float64]) -> NDArray[np.float64]:
+def centre_cosine(products: Floats, _: Floats) -> Floats:
     lengths = np.sqrt(products.diagonal())
     return np.asarray(products / np.outer(lengths, lengths))
 
 
-def mean_cosine(products: NDArray[np.float64], weights: NDArray[np.float64]) -> NDArray[np.float64]:
+def mean_cosine(products: Floats, weights: Floats) -> Floats:
     return products / np.outer(weights, weights)
 
 

@@ -1,12 +1,28 @@
 """A feedback session as one vector."""
 
 import math
-from typing import Final
+from collections.abc import Iterable, Sequence
+from typing import Final, NamedTuple
 
-from models.text.vectors import Vector, strongest, total, unit
+import numpy as np
+
+from models.arrays import Floats
+from models.goals.settings import GoalSettings
+from models.text.vectors import Vector, dense, strongest, unit
 
 _IDENTITY_WEIGHT: Final = 0.6
 _TERMS_A_RESULT: Final = 12
+_SKIP_PENALTY: Final = 0.5
+
+
+class Earlier(NamedTuple):
+    """Slots from the same session's earlier pages."""
+
+    clicked: tuple[int, ...] = ()
+    skipped: tuple[int, ...] = ()
+
+
+NOTHING_EARLIER: Final = Earlier()
 
 
 def identity_term(slot: int) -> str:
@@ -21,6 +37,51 @@ def result_document(slot: int, vector: Vector) -> Vector:
     return unit(words | {identity_term(slot): _IDENTITY_WEIGHT})
 
 
-def clicked_document(clicked: list[Vector]) -> Vector:
-    """The direction of the clicked results' mean."""
-    return clicked[0] if len(clicked) == 1 else unit(total(clicked))
+def clicked_and_skipped(clicked: Floats, skipped: Floats) -> Floats:
+    """For each term, the f within a standard deviation of the clicked mean that minimises Σ(f−c)² − λ·Σ(f−u)².
+
+    It is 0 where clicked and skipped results cannot be told apart: where one's interval contains the other's.
+    """
+    mean, spread = clicked.mean(0), clicked.std(0)
+    if not len(skipped):
+        return np.asarray(mean)
+    low, high = mean - spread, mean + spread
+    curvature = len(clicked) - _SKIP_PENALTY * len(skipped)
+    pull = clicked.sum(0) - _SKIP_PENALTY * skipped.sum(0)
+    if curvature > 0:
+        best = np.clip(pull / curvature, low, high)
+    else:
+        best = np.where(curvature * (high + low) > 2 * pull, low, high)
+    other_low, other_high = skipped.mean(0) - skipped.std(0), skipped.mean(0) + skipped.std(0)
+    nested = ((low <= other_low) & (other_high <= high)) | ((other_low <= low) & (high <= other_high))
+    return np.where(nested, 0.0, np.maximum(best, 0.0))
+
+
+class Space:
+    """A query's results as rows of one matrix, and the pseudo-documents that they make."""
+
+    def __init__(self, vectors: dict[int, Vector], settings: GoalSettings) -> None:
+        self.vectors = vectors
+        self._settings = settings
+        self.row = {slot: row for row, slot in enumerate(vectors)}
+        self.results, self.terms = dense([result_document(slot, vector) for slot, vector in vectors.items()])
+
+    def feedback(self, shown: Sequence[int], clicked: Sequence[int], earlier: Earlier) -> Earlier:
+        """The rows that stand for a session: those clicked, and those passed over above the lowest click."""
+        pooled = earlier if self._settings.pseudo_document_scope == "session" else NOTHING_EARLIER
+        chosen = self._rows([*(shown[position] for position in clicked), *pooled.clicked])
+        if self._settings.pseudo_document == "clicked":
+            return Earlier(chosen)
+        return Earlier(
+            chosen, tuple(r for r in self._rows([*shown[: max(clicked)], *pooled.skipped]) if r not in chosen)
+        )
+
+    def document(self, feedback: Earlier) -> Floats:
+        """A unit vector, or zeros if the session says nothing."""
+        if not feedback.clicked:
+            return np.zeros(len(self.terms))
+        vector = clicked_and_skipped(self.results[list(feedback.clicked)], self.results[list(feedback.skipped)])
+        return np.asarray(vector / (np.linalg.norm(vector) or 1))
+
+    def _rows(self, slots: Iterable[int]) -> tuple[int, ...]:
+        return tuple(sorted({self.row[slot] for slot in slots if slot in self.row}))

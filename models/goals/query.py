@@ -4,20 +4,23 @@ from collections.abc import Sequence
 from typing import Final
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from models.goals.describe import describe, differ
 from models.goals.methods.base import Context
 from models.goals.methods.registry import open_method
 from models.goals.mixture.browsing import Browsing
+from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier
 from models.goals.quota import Quota
 from models.goals.results import ResultTable, TextLookup
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
 from models.keys import digest, fingerprint, next_version
-from models.pages import Page
+from models.pages import Page, PastPage
 
 _REMEMBERED_SESSIONS: Final = 2000
 _CHECKS_A_MEMORY: Final = 16
+_EARLIER_RESULTS: Final = 10
 _HANDOVER_SESSIONS: Final = 200
 
 
@@ -70,12 +73,16 @@ class QueryModel:
         view = GoalView(page.app, page.impression.query)
         model = cls(settings, browsing, QueryState(first.last_ms, first.last_ms, ResultTable(), view, sessions=1))
         clicked = [n for n, result in enumerate(page.impression.results) if _short(result) in first.clicked]
-        model._learn(page, clicked, (), look_up)
+        model._learn(page, clicked, look_up)
         return model
 
     def snapshot(self) -> QueryState:
         self.state.method_state = self.method.snapshot()
         return self.state
+
+    def for_serving(self) -> GoalView:
+        """The published goals, with what changes too often to publish."""
+        return replace(self.state.view, sessions=self.state.sessions, usage=self.state.results.usage())
 
     def admits(self, page: Page, time_ms: int) -> bool:
         """Counts a page, and says whether its client may teach this query any more."""
@@ -90,7 +97,7 @@ class QueryModel:
         state.last_ms = max(state.last_ms, time_ms)
         if state.last_ms - state.faded_ms > self._settings.goal_half_life_ms / _CHECKS_A_MEMORY:
             self._fade()
-        self._learn(page, page.clicked_positions(), page.earlier_clicks, look_up)
+        self._learn(page, page.clicked_positions(), look_up)
         # Looks get rarer as evidence grows, so that a busy query costs little.
         due = state.learned - state.checked >= max(1.0, state.recent / _CHECKS_A_MEMORY) or self.method.surprised
         return due and self.check()
@@ -109,13 +116,19 @@ class QueryModel:
         view.publish(goals, state.sessions, next_version(view.version, state.last_ms), state.results)
         return True
 
-    def _learn(self, page: Page, clicked: list[int], earlier: Sequence[str], look_up: TextLookup) -> None:
+    def _learn(self, page: Page, clicked: list[int], look_up: TextLookup) -> None:
         state = self.state
-        search = state.results.record(page.impression, clicked, look_up)
-        self.method.learn_one(search, state.results.slots(earlier) if earlier else ())
+        search = state.results.record(page.impression, clicked, look_up, self.method.context.browsing.attention())
+        self.method.learn_one(search, self._earlier(page.history) if clicked and page.history else NOTHING_EARLIER)
         if clicked:
             state.learned += 1
             state.recent += 1
+
+    def _earlier(self, history: Sequence[PastPage]) -> Earlier:
+        slots, pooled = self.state.results.slots, self._settings.pseudo_document_scope == "session"
+        clicked = slots([name for past in history for name in past.clicked()])
+        skipped = slots([name for past in history for name in past.skipped()]) if pooled else ()
+        return Earlier(clicked[-_EARLIER_RESULTS:], skipped[-_EARLIER_RESULTS:])
 
     def _fade(self) -> None:
         state = self.state

@@ -12,6 +12,8 @@ from models.text.vectors import Vector, term_weights, tf_idf
 MAX_RESULTS: Final = 64
 _MAX_DEPTH: Final = 30
 _MAX_DEEP_CLICKS: Final = 10
+_MOVES_A_RESULT: Final = 6
+_PRIOR_LOOKS: Final = 5
 _TITLE_BYTES: Final = 120
 _SNIPPET_BYTES: Final = 200
 
@@ -27,10 +29,27 @@ class KnownResult(Struct, array_like=True, gc=False):
     snippet: str = ""
     shown: float = 0.0
     clicks: float = 0.0
+    looks: float = 0.0
+    """Showings, each counted by the attention that its rank gets."""
+    moves: dict[int, float] = {}
+    """How often each other slot was the next to be clicked."""
 
     @property
     def has_text(self) -> bool:
         return bool(self.title or self.snippet)
+
+
+class Usage(Struct, array_like=True, gc=False):
+    """How a query's clicked results are used. The first three run in parallel."""
+
+    results: list[str] = []
+    clicks: list[float] = []
+    visit_rates: list[float] = []
+    """Clicks for each look, which takes out the effect of position."""
+    moves: list[tuple[int, int, float]] = []
+
+    def named_moves(self) -> list[tuple[str, str, float]]:
+        return [(self.results[source], self.results[target], count) for source, target, count in self.moves]
 
 
 class ResultTable(Struct, array_like=True, dict=True):
@@ -44,7 +63,9 @@ class ResultTable(Struct, array_like=True, dict=True):
         self._last_names: list[str] | None = None
         self._last_known: list[KnownResult] = []
 
-    def record(self, impression: Impression, clicked: list[int], look_up: TextLookup) -> dict[int, int]:
+    def record(
+        self, impression: Impression, clicked: list[int], look_up: TextLookup, attention: list[float]
+    ) -> dict[int, int]:
         """Counts a page in, and gives it as a method takes it. Of a long list, it keeps the top and the clicked."""
         names, unread = impression.results, list[int]()
         if names != self._last_names:
@@ -55,14 +76,19 @@ class ResultTable(Struct, array_like=True, dict=True):
         if deep:
             shown = shown + [self._known(names, position, unread) for position in deep]
         search = {}
-        for known in shown:
+        for known, looked_at in zip(shown, attention + attention[-1:] * len(deep) if deep else attention, strict=False):
             known.shown += 1
+            known.looks += looked_at
             search[known.slot] = 0
+        last = None
         for position in clicked:
             if position < _MAX_DEPTH or position in deep:
                 known = self.by_id[names[position]]
                 known.clicks += 1
                 search[known.slot] = 1
+                if last is not None:
+                    last.moves[known.slot] = last.moves.get(known.slot, 0.0) + 1
+                last = known
                 if known.text_hash != impression.texts[position] or not known.has_text:
                     unread.append(position)
         if unread:
@@ -71,13 +97,32 @@ class ResultTable(Struct, array_like=True, dict=True):
             self._evict()
         return search
 
-    def slots(self, names: Sequence[str]) -> list[int]:
-        return [self.by_id[name].slot for name in names if name in self.by_id]
+    def slots(self, names: Sequence[str]) -> tuple[int, ...]:
+        return tuple([self.by_id[name].slot for name in names if name in self.by_id])
+
+    def usage(self) -> Usage:
+        clicked = {name: known for name, known in self.by_id.items() if known.clicks}
+        number = {known.slot: n for n, known in enumerate(clicked.values())}
+        return Usage(
+            list(clicked),
+            [known.clicks for known in clicked.values()],
+            [known.clicks / (known.looks + _PRIOR_LOOKS) for known in clicked.values()],
+            [
+                (number[k.slot], number[to], count)
+                for k in clicked.values()
+                for to, count in k.moves.items()
+                if to in number
+            ],
+        )
 
     def fade(self, factor: float) -> None:
         for known in self.by_id.values():
             known.shown *= factor
             known.clicks *= factor
+            known.looks *= factor
+            if known.moves:
+                commonest = sorted(known.moves.items(), key=lambda move: -move[1])[:_MOVES_A_RESULT]
+                known.moves = {slot: count * factor for slot, count in commonest}
 
     def vectors(self, query: str) -> dict[int, Vector]:
         """Each slot's TF-IDF vector. The query's own words tell no goal from another."""

@@ -5,7 +5,7 @@ from typing import Final
 
 from models.options import DAY, setting
 
-METHODS: Final = ("mixture", "river")
+METHODS: Final = ("mixture", "river", "kmeans", "bisecting", "fuzzy", "distributional", "cuckoo")
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,3 +14,10 @@ class GoalSettings:
     goal_half_life_ms: int = setting(14 * DAY, "A click counts half as much after this long.")
     min_query_sessions: int = setting(8, "A query has no goals until it has this many feedback sessions.")
     min_goal_sessions: int = setting(3, "A goal is published once this many sessions support it.")
+    pseudo_document: str = setting(
+        "clicked", "For methods other than mixture: which results stand for a session.", choices=("clicked", "skipped")
+    )
+    pseudo_document_scope: str = setting(
+        "page", "Whether a pseudo-document pools the session's earlier pages too.", choices=("page", "session")
+    )
+    cap_gamma: float = setting(0.7, "How much CAP punishes parting results that were clicked together.")

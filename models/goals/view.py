@@ -1,10 +1,11 @@
 """A query's published goals: all that serving needs."""
 
+from collections.abc import Iterable
 from typing import Final
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from models.goals.results import ResultTable
+from models.goals.results import ResultTable, Usage
 from models.keys import record_id
 from models.records import Goal, GoalUpdate
 from models.text.vectors import Vector, strongest, total, unit
@@ -26,15 +27,19 @@ class GoalView(Struct, gc=False):
     """Results that have been shown often and belong to no goal."""
     text_changes: int = 0
     """The result table's count when the goals were named."""
+    usage: Usage = field(default_factory=Usage)
 
     def publish(self, goals: list[Goal], sessions: int, version: int, results: ResultTable) -> None:
         self.goals, self.sessions, self.version = goals, sessions, version
         known, vectors = results.by_id, results.vectors(self.query)
-        centres = (total(vectors[known[name].slot] for name in goal.results) for goal in goals)
-        self.centres = [strongest(unit(centre), _CENTRE_TERMS) for centre in centres]
+        self.centres = [centre_of(vectors[known[name].slot] for name in goal.results) for goal in goals]
         wanted = {name for goal in goals for name in goal.results}
         self.unwanted = [name for name, result in known.items() if name not in wanted and result.shown >= _SHOWN_OFTEN]
 
     def update(self) -> GoalUpdate:
         update_id = record_id("goals", self.app, self.query, self.version)
         return GoalUpdate(update_id, self.app, self.time_ms, self.query, self.version, self.sessions, self.goals)
+
+
+def centre_of(vectors: Iterable[Vector]) -> Vector:
+    return strongest(unit(total(vectors)), _CENTRE_TERMS)

@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from msgspec import Struct
 
 from models.goals.methods.base import Search
+from models.goals.mixture.sample import Pattern
+from models.goals.pseudo_documents import Earlier
 
 MAX_PAGES: Final = 1000
 _MAX_CELLS: Final = 7500
@@ -19,8 +21,7 @@ class Remembered(NamedTuple):
     shown: tuple[int, ...]
     clicked: tuple[int, ...]
     """Positions, from the top down."""
-    earlier: tuple[int, ...]
-    """Slots that the session had clicked on other pages."""
+    earlier: Earlier
     born: int
     """The window's age when it came, in sixteenths of a half-life."""
 
@@ -28,7 +29,7 @@ class Remembered(NamedTuple):
 class StoredWindow(Struct, array_like=True, gc=False):
     age: float = 0.0
     lists: list[tuple[int, ...]] = []
-    pages: list[tuple[int, tuple[int, ...], tuple[int, ...], int]] = []
+    pages: list[tuple[int, tuple[int, ...], Earlier, int]] = []
 
 
 class Window:
@@ -49,9 +50,16 @@ class Window:
         """Each page with its weight, oldest first."""
         return ((page, min(1.0, 2 ** ((page.born - self._age) / _AGE_STEPS))) for page in self._pages)
 
-    def add(self, x: Search, earlier: Sequence[int]) -> Remembered:
+    def patterns(self) -> dict[Pattern, float]:
+        """The summed weight of each distinct page."""
+        weights: dict[Pattern, float] = {}
+        for page, weight in self:
+            weights[page.shown, page.clicked] = weights.get((page.shown, page.clicked), 0.0) + weight
+        return weights
+
+    def add(self, x: Search, earlier: Earlier) -> Remembered:
         clicked = tuple([position for position, hit in enumerate(x.values()) if hit])
-        self._append(page := Remembered(tuple(x), clicked, tuple(earlier), round(self._age)))
+        self._append(page := Remembered(tuple(x), clicked, earlier, round(self._age)))
         while len(self._pages) > MAX_PAGES or self._cells > _MAX_CELLS:
             self._drop_oldest()
         return page
@@ -81,4 +89,4 @@ class Window:
 
 
 def _size(page: Remembered) -> int:
-    return 4 + len(page.clicked) + len(page.earlier)
+    return 4 + len(page.clicked) + len(page.earlier.clicked) + len(page.earlier.skipped)

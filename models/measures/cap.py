@@ -3,9 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from math import comb
-from typing import Final, NamedTuple
-
-GAMMA: Final = 0.7
+from typing import NamedTuple
 
 
 class Cap(NamedTuple):
@@ -14,7 +12,7 @@ class Cap(NamedTuple):
     risk: float
     """The share of pairs of clicked results that are in different groups."""
 
-    def cap(self, gamma: float = GAMMA) -> float:
+    def cap(self, gamma: float) -> float:
         return float(self.vap * (1 - self.risk) ** gamma)
 
 

@@ -62,9 +62,13 @@ def score_log(pages: Sequence[PageWithText], settings: GoalSettings) -> list[Que
             mean(gain),
             stdev(gain) / len(gain) ** 0.5,
             _mean_cap(
-                [cap(list(assign(first[name], p.results()).values()), p.page.clicked_positions()) for p in later[name]]
+                settings.cap_gamma,
+                [cap(list(assign(first[name], p.results()).values()), p.page.clicked_positions()) for p in later[name]],
             ),
-            _mean_cap([cap([0] * len(p.page.impression.results), p.page.clicked_positions()) for p in later[name]]),
+            _mean_cap(
+                settings.cap_gamma,
+                [cap([0] * len(p.page.impression.results), p.page.clicked_positions()) for p in later[name]],
+            ),
             _agreement(first[name], second[name]),
         )
         for name, gain in zip(names, gains, strict=True)
@@ -95,8 +99,8 @@ def _pattern(one: PageWithText, slots: dict[str, int]) -> Pattern:
     return shown, tuple(sorted(one.page.clicked_positions()))
 
 
-def _mean_cap(scores: list[Cap]) -> CapScores:
-    return CapScores(mean(s.cap() for s in scores), mean(s.vap for s in scores), mean(s.risk for s in scores))
+def _mean_cap(gamma: float, scores: list[Cap]) -> CapScores:
+    return CapScores(mean(s.cap(gamma) for s in scores), mean(s.vap for s in scores), mean(s.risk for s in scores))
 
 
 def _agreement(first: GoalView, second: GoalView) -> float:

@@ -149,8 +149,8 @@ class Session:
         if not self._is_closed(listing):
             state, shown = self.state, listing.impression
             state.closed_impressions += ((shown.id, shown.time_ms),)
-            earlier = visit.clicked_before(listing) if listing is not visit.listings[0] else ()
-            effects.pages.append(Page(state.app, state.id, state.user, shown, visit.page_clicks(listing), earlier))
+            history = visit.history(shown.time_ms, listing.number) if listing.number else ()
+            effects.pages.append(Page(state.app, state.id, state.user, shown, visit.page_clicks(listing), history))
 
     def _is_closed(self, listing: Listing) -> bool:
         return (listing.impression.id, listing.impression.time_ms) in self.state.closed_impressions

@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from models.domains import registrable_domain
 from models.events import NEVER, Click, Conversion, Dwell, Event, Impression
-from models.pages import PageClick
+from models.pages import PageClick, PastPage
 from models.records import Count
 from models.session.rules import SessionRules
 
-_HISTORY: Final = 6
+_HISTORY: Final = 8
 _UNCOUNTED: Final = Count()
 
 DomainLookup = Callable[[str, str], str]
@@ -32,6 +32,8 @@ class Listing(Struct, gc=False):
 
     impression: Impression
     clicks: list[JoinedClick]
+    number: int
+    """How many lists came before it."""
     closes_ms: int = NEVER
 
 
@@ -88,7 +90,7 @@ class Visit:
                 return
             self.listings[-1].closes_ms = time_ms + self.rules.impression_timeout_ms
         self._move_on(time_ms, time_ms)
-        self.listings.append(Listing(impression, []))
+        self.listings.append(Listing(impression, [], len(self.listings)))
 
     def click(self, click: Click, listing: Listing) -> None:
         # A browser's clock can stamp a click before the list that it was made on.
@@ -150,10 +152,20 @@ class Visit:
             for joined in listing.clicks
         ]
 
-    def clicked_before(self, listing: Listing) -> list[str]:
-        shown = listing.impression
-        earlier = [j.click.result for j in self.clicks if j.click.time_ms < shown.time_ms and j.impression is not shown]
-        return earlier[-_HISTORY:]
+    def history(self, time_ms: int, pages: int) -> list[PastPage]:
+        """The last of the first so many pages, as a search at this time would find them: it ends any running dwell."""
+        past = []
+        for listing in self.listings[max(pages - _HISTORY, 0) : pages]:
+            clicks = []
+            for joined in listing.clicks:
+                clicked_ms = joined.click.time_ms
+                if clicked_ms < time_ms:
+                    satisfied = self.satisfied(joined, time_ms)
+                    if satisfied is None:
+                        satisfied = time_ms - clicked_ms >= self.rules.satisfied_dwell_ms
+                    clicks.append(PageClick(joined.position, clicked_ms, satisfied))
+            past.append(PastPage(listing.impression, clicks))
+        return past
 
     def counters(self, next_event_ms: int | None = None) -> Counters:
         """Counts the judged clicks. `next_event_ms` ends a dwell that is still running.

@@ -23,6 +23,7 @@ Token = tuple[str, int, int]
 """A term, and where its word starts and ends. The term of a stop word is ""."""
 
 
+@lru_cache(maxsize=4096)
 def plain(text: str) -> str:
     """Text as a reader sees it. Engines add highlight tags, and often escape entities more than once."""
     text = _TAG.sub("", html.unescape(html.unescape(html.unescape(text))))

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
+from models.arrays import Floats
 from models.text.terms import terms
 
 Vector = dict[str, float]
@@ -60,11 +60,17 @@ def strongest(vector: Vector, count: int) -> Vector:
     return dict(sorted(vector.items(), key=lambda item: (-item[1], item[0]))[:count])
 
 
-def dot_products(vectors: list[Vector]) -> NDArray[np.float64]:
-    """Of every pair. For unit vectors these are the cosines."""
+def dense(vectors: list[Vector]) -> tuple[Floats, list[str]]:
+    """The vectors as rows of a matrix, and the term of each column."""
     columns: dict[str, int] = {}
     places = [[columns.setdefault(term, len(columns)) for term in vector] for vector in vectors]
-    dense = np.zeros((len(vectors), len(columns)))
+    matrix = np.zeros((len(vectors), len(columns)))
     for row, vector in enumerate(vectors):
-        dense[row, places[row]] = list(vector.values())
-    return dense @ dense.T
+        matrix[row, places[row]] = list(vector.values())
+    return matrix, list(columns)
+
+
+def dot_products(vectors: list[Vector]) -> Floats:
+    """Of every pair. For unit vectors these are the cosines."""
+    matrix, _ = dense(vectors)
+    return matrix @ matrix.T

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from models.goals.settings import METHODS
+from models.goals.settings import METHODS, GoalSettings
 from models.measures.on_clicks import MIN_SESSIONS, QueryScore, score_log
-from models.measures.on_labels import learned_views, score_views, simulate_clicks
+from models.measures.on_labels import efforts, fit_gamma, learned_views, score_views, simulate_clicks, text_views
 from models.simulation.corpus import TOPICS
 from models.simulation.users import AUDIENCES
 from streams.cli.console import open_log, out, print_rejects, progress, table
@@ -19,6 +19,7 @@ from streams.offline.pages import clicked_pages
 from streams.settings import PipelineSettings
 
 Row = dict[str, Any]
+_BY_CAP = ("kmeans", "bisecting", "fuzzy")
 
 
 @click.group()
@@ -30,7 +31,8 @@ def evaluate() -> None:
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.option("--compare", type=click.Choice([*METHODS, "all"]), multiple=True, help="Goal methods to compare.")
 @click.option("--users", type=click.Choice([*AUDIENCES, "all"]), multiple=True, help="Simulated users [skimmer].")
-@click.option("--sessions", type=click.IntRange(min=1), default=300, show_default=True, help="Simulated, a query.")
+@click.option("--sessions", type=click.IntRange(min=0), default=300, help="Simulated, a query [300]; 0: text alone.")
+@click.option("--fit-gamma", is_flag=True, help="Fit CAP's γ on half of the labelled lists, and score the other half.")
 @click.option("--depth", type=click.IntRange(min=2), default=20, show_default=True, help="Results shown to them.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @settings_options(PipelineSettings)
@@ -47,28 +49,32 @@ def goals(
         rows, show = _on_clicks(files, methods, settings), _print_clicks
     else:
         audiences = tuple(AUDIENCES) if "all" in users else users or ("skimmer",)
-        rows, show = _on_labels(files, methods, audiences, values["sessions"], values["depth"], settings), _print_labels
+        rows, show = _on_labels(files, methods, audiences, values), _print_labels
     if as_json:
         click.echo(json.dumps(rows))
     else:
         show(rows)
 
 
-def _on_labels(
-    files: Sequence[str],
-    methods: Sequence[str],
-    audiences: Sequence[str],
-    sessions: int,
-    depth: int,
-    settings: PipelineSettings,
-) -> list[Row]:
-    topics, rows = [topic for file in files for topic in read_topics(file, depth)] or TOPICS, []
+def _on_labels(files: Sequence[str], methods: Sequence[str], audiences: Sequence[str], values: Row) -> list[Row]:
+    topics = [topic for file in files for topic in read_topics(file, values["depth"])] or TOPICS
+    # γ is fitted on every other query, and judged on the rest.
+    fitting, judged = (topics[::2], topics[1::2] or topics) if values["fit_gamma"] else ((), topics)
+    rows: list[Row] = []
     with progress("Evaluating", len(methods) * len(audiences)) as report:
         for audience in audiences:
-            simulation = simulate_clicks(topics, AUDIENCES[audience], sessions)
+            practice, simulation = (
+                simulate_clicks(t, AUDIENCES[audience], values["sessions"]) for t in (fitting, judged)
+            )
             for method in methods:
-                views = learned_views(simulation, dataclasses.replace(settings.goals, goal_method=method))
-                rows.append({"method": method, "users": audience, **dataclasses.asdict(score_views(simulation, views))})
+                settings, row = dataclasses.replace(build(GoalSettings, values), goal_method=method), Row()
+                if fitting and method in _BY_CAP:
+                    settings = dataclasses.replace(settings, cap_gamma=fit_gamma(practice, settings))
+                if fitting:
+                    row["gamma"] = settings.cap_gamma if method in _BY_CAP else None
+                views = learned_views(simulation, settings) if values["sessions"] else text_views(judged, settings)
+                row |= dataclasses.asdict(score_views(simulation, views)) | {"effort": efforts(simulation, views)}
+                rows.append({"method": method, "users": audience, **row})
                 report(len(rows))
     return rows
 
@@ -107,8 +113,15 @@ def _overall(scores: list[QueryScore]) -> Row:
 
 
 def _print_labels(rows: list[Row]) -> None:
+    """One table: a column for each run, and a row for each figure."""
+    several = len({row["users"] for row in rows}) > 1
+    columns = {f"{row['method']}\n{row['users']}" if several else row["method"]: row for row in rows}
+    figures = [name for name in rows[0] if name not in ("method", "users", "queries", "effort")]
+    lines = [{"": name.replace("_", " "), **{head: row[name] for head, row in columns.items()}} for name in figures]
+    for order in sorted(rows[0]["effort"], key=rows[0]["effort"].get):
+        lines.append({"": f"effort: {order}", **{head: f"{row['effort'][order]:.2f}" for head, row in columns.items()}})
     out.print(f"{rows[0]['queries']} queries, with simulated clicks\n")
-    out.print(table([{name: value for name, value in row.items() if name != "queries"} for row in rows]))
+    out.print(table(lines))
 
 
 def _print_clicks(rows: list[Row]) -> None:

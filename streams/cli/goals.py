@@ -22,12 +22,12 @@ def goals(words: tuple[str, ...], app: str, limit: int, as_json: bool, **values:
     """Show the busiest queries' goals, or one query's in full."""
     with open_state(values) as (store, topology):
         if words:
-            view, titles = one_query(store, topology, app, normal_query(printable(" ".join(words))))
+            view, known = one_query(store, topology, app, normal_query(printable(" ".join(words))))
         views = [view] if words else busiest_queries(store, topology, app, limit)
     if as_json:
         click.echo(msgspec.json.Encoder().encode_lines([view.update() for view in views]), nl=False)
     elif words:
-        _print_in_full(view, titles)
+        _print_in_full(view, {name: result.title for name, result in known.items()})
     elif views:
         out.print(goals_table(view.update() for view in views))
     else:

@@ -11,7 +11,19 @@ import click
 
 from streams.errors import GoalstreamError
 
-_COMMANDS: Final = ("demo", "replay", "goals", "evaluate", "serve", "worker", "topics", "send", "tail")
+_COMMANDS: Final = (
+    "demo",
+    "replay",
+    "goals",
+    "group",
+    "evaluate",
+    "train",
+    "serve",
+    "worker",
+    "topics",
+    "send",
+    "tail",
+)
 
 
 class _Commands(click.Group):

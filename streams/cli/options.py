@@ -46,6 +46,8 @@ def settings_options(*groups: type) -> Callable[[Command], Command]:
             )
         about = "A TOML file of settings, named as the options are."
         path = click.Path(exists=True, dir_okay=False, path_type=Path)
+        if any(parameter.name == "config" for parameter in getattr(command, "__click_params__", ())):
+            return command
         return option("config", type=path, is_eager=True, expose_value=False, callback=_read_toml, help=about)(command)
 
     return decorate
@@ -97,6 +99,8 @@ def _typed(field: dataclasses.Field[Any]) -> dict[str, Any]:
         kind = click.Choice(field.metadata["choices"])
     elif field.type is int:
         kind = click.IntRange(min=1)
+    elif field.type is float:
+        kind = click.FloatRange(0, 100)
     return {"type": kind, "default": shown_default(field)}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from streams.cli.options import FOLDER, Command, given_more_directly, option, settings_options
+from streams.embedded import make_folder
 from streams.errors import GoalstreamError
 from streams.settings import RedisSettings, Retention
 from streams.stages.topology import EMBEDDED, Topology
@@ -22,11 +23,15 @@ def state_options(command: Command) -> Command:
 
 
 @contextmanager
-def open_state(values: dict[str, Any]) -> Iterator[tuple[Store, Topology]]:
+def open_state(
+    values: dict[str, Any], *, create: bool = False, optional: bool = False
+) -> Iterator[tuple[Store, Topology]]:
     """It takes no lock, so it works beside a running server."""
     chosen = given_more_directly(values, "data", "redis")
-    if chosen == "data":
-        if not (values["data"] / FILE_NAME).exists():
+    if chosen == "data" or (optional and not chosen):
+        if create:
+            make_folder(values["data"])
+        elif chosen and not (values["data"] / FILE_NAME).exists():
             raise GoalstreamError(f"{values['data']} holds no state: `goalstream replay FILE --data` makes some")
         with closing(SqliteStore(values["data"])) as embedded:
             yield embedded, EMBEDDED

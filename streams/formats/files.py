@@ -90,7 +90,7 @@ class Log:
         with _explained(path), ExitStack() as scratch:
             stream, is_copy = _open_plain(path, scratch)
             if is_copy or len(self._files) >= _FILES_HELD_OPEN or framing.spans_lines(_start_of(stream)):
-                self._index_copy(name, _records_of(stream))
+                self._index_copy(name, records_of(stream))
             else:
                 self._index_in_place(name, stream)
                 self._cleanup.push(scratch.pop_all())
@@ -141,7 +141,7 @@ class Log:
 def read_records(path: str) -> Iterator[tuple[int, bytes]]:
     """A JSON file's records in the order written, each with its line."""
     with open_text(path) as stream:
-        yield from _records_of(stream)
+        yield from records_of(stream)
 
 
 @contextmanager
@@ -177,7 +177,7 @@ def _open(path: str, scratch: ExitStack) -> IO[bytes]:
     return scratch.enter_context(Path(path).open("rb", _BUFFER_BYTES))
 
 
-def _records_of(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+def records_of(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     return framing.records(stream.read()) if framing.spans_lines(_start_of(stream)) else framing.lines(stream)
 
 

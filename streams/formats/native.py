@@ -86,6 +86,7 @@ class ItemIn(_EventIn, tag="item", gc=False):
     title: Words = None
     snippet: Words = None
     domain: OptionalName = None
+    links: Annotated[list[Name], Meta(max_length=MAX_RESULTS)] | None = None
 
 
 SessionEventIn: TypeAlias = ImpressionIn | ClickIn | DwellIn | ConversionIn | EndIn

@@ -40,7 +40,9 @@ def validate(written: native.EventIn, latest_ms: int) -> SessionEvent | Item:
     """`latest_ms` is the last time that is not yet the future."""
     app = app_of(written.app)
     if isinstance(written, native.ItemIn):
-        return Item(app, result_id(written), readable(written, domain(written)))
+        text = readable(written)
+        links = tuple(map(str, written.links or ()))
+        return Item(app, result_id(written), Text(text.title, text.snippet, domain(written), links))
     at_ms = time_ms(written.time)
     if at_ms > latest_ms:
         raise BadRecordError(f"future: `time` is {iso(at_ms)}, ahead of the wall clock", "future")
@@ -80,8 +82,8 @@ def domain(result: native.ResultIn | native.ItemIn) -> str:
     return registrable_domain(result.url[: native.MAX_ID_CHARS]) if result.url else ""
 
 
-def readable(result: native.ResultIn | native.ItemIn, domain_name: str = "") -> Text:
-    return Text(text_of(result.title)[:MAX_TITLE_CHARS], text_of(result.snippet)[:MAX_SNIPPET_CHARS], domain_name)
+def readable(result: native.ResultIn | native.ItemIn) -> Text:
+    return Text(text_of(result.title)[:MAX_TITLE_CHARS], text_of(result.snippet)[:MAX_SNIPPET_CHARS])
 
 
 def reject(error: BadRecordError, raw: bytes, source: Source, clock_ms: int, app: str = native.DEFAULT_APP) -> Reject:

@@ -1,45 +1,108 @@
-"""Answers a group request from a query's published goals."""
+"""Answers a group request from what has been read of the store."""
 
-from typing import Final
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from models.categories.model import Facet
 from models.events import Text
+from models.goals.methods.registry import method_class
+from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
-from models.grouping.assign import assign
-from streams.errors import BadRecordError
-from streams.formats.validate import distinct, readable
+from models.grouping.by_category import category_folders
+from models.grouping.by_goal import add_sub_goals, goal_folders, text_view
+from models.grouping.folders import Folder
+from models.grouping.orders import Facts, ordered, pagerank
+from models.records import Count
+from streams.formats.native import ResultIn
+from streams.formats.validate import readable
 from streams.serving.requests import GroupRequest, id_as_sent
 
-ORDERS: Final = ("share", "min-rank")
 
-
-class Group(Struct, gc=False):
+class Group(Struct, omit_defaults=True, gc=False):
     goal: str
     label: str
-    share: float
     results: list[str | int]
+    share: float | None = None
+    children: list["Group"] = []
 
 
 class GroupReply(Struct, omit_defaults=True, gc=False):
+    basis: str
+    """What the groups rest on: `clicks`, `text`, `categories` or `none`."""
     groups: list[Group]
     other: list[str | int]
     degraded: bool = False
 
 
-def group(request: GroupRequest, view: GoalView, catalogue: dict[str, Text], degraded: bool = False) -> GroupReply:
-    """`catalogue` has the text of results that came as bare ids."""
-    order = request.order or ORDERS[0]
-    if order not in ORDERS:
-        raise BadRecordError(f"`order` must be one of: {', '.join(ORDERS)}")
-    listed = distinct(request.results)
-    places = assign(view, {name: catalogue.get(name) or readable(result) for name, result in listed.items()})
-    members: dict[int | None, list[str | int]] = {}
-    for name, place in places.items():
-        members.setdefault(place, []).append(id_as_sent(name, listed[name]))
-    found = [place for place in members if place is not None]
-    groups = [
-        Group(view.goals[place].id, view.goals[place].label, view.goals[place].share, members[place])
-        for place in (sorted(found) if order == "share" else found)
-    ]
-    return GroupReply(groups, members.get(None, []), degraded)
+@dataclass
+class Known:
+    """What the store holds about a request."""
+
+    view: GoalView
+    catalogue: dict[str, Text] = field(default_factory=dict)
+    session_clicks: dict[str, Count] = field(default_factory=dict)
+    facet: Facet | None = None
+
+
+def ungrouped(listed: dict[str, ResultIn]) -> GroupReply:
+    return GroupReply("none", [], [id_as_sent(name, result) for name, result in listed.items()], degraded=True)
+
+
+def group(request: GroupRequest, listed: dict[str, ResultIn], known: Known, settings: GoalSettings) -> GroupReply:
+    view = known.view
+    texts = {
+        name: readable(result) if result.title or result.snippet else known.catalogue.get(name, Text())
+        for name, result in listed.items()
+    }
+    if known.facet:
+        urls = {name: result.url or "" for name, result in listed.items()}
+        basis, folders = "categories", category_folders(known.facet, texts, urls, bool(request.tree))
+    else:
+        basis = "clicks" if view.goals else "text"
+        goals = view if view.goals else text_view(view.query, texts, method_class(settings.goal_method).text_clusters)
+        folders = goal_folders(goals, texts, with_shares=bool(view.goals))
+        if request.tree:
+            add_sub_goals(folders, view.query, texts, view.usage)
+    clicks = dict(zip(view.usage.results, view.usage.clicks, strict=True))
+    facts = Facts(view.query, texts, request.seed or 0, clicks, _session_clicks(folders, known))
+    merit = _merit(request.within, list(listed), known)
+
+    def as_sent(names: list[str]) -> list[str | int]:
+        return [id_as_sent(name, listed[name]) for name in sorted(names, key=lambda name: -merit.get(name, 0.0))]
+
+    def groups(some: list[Folder]) -> list[Group]:
+        in_order = ordered(some, request.order or "session", facts)
+        return [Group(f.id, f.label, as_sent(f.results), f.share, groups(f.children)) for f in in_order]
+
+    placed = {name for folder in folders for name in folder.results}
+    return GroupReply(
+        basis if folders or view.goals else "none", groups(folders), as_sent([n for n in listed if n not in placed])
+    )
+
+
+def _merit(within: str | None, names: list[str], known: Known) -> dict[str, float]:
+    """What results are sorted by inside a group. Ties keep the engine's order."""
+    usage = known.view.usage
+    if within == "visits":
+        return dict(zip(usage.results, usage.visit_rates, strict=True))
+    if within == "pagerank":
+        links = [(name, target, 1.0) for name, item in known.catalogue.items() for target in item.links]
+        return pagerank(names, links or usage.named_moves())
+    return {}
+
+
+def _session_clicks(folders: list[Folder], known: Known) -> dict[str, tuple[int, int]]:
+    """A goal's results count even if this list does not show them."""
+    of_goal, found = {goal.id: goal.results for goal in known.view.goals}, {}
+    for folder in _with_children(folders) if known.session_clicks else ():
+        counts = [known.session_clicks.get(name, Count()) for name in {*folder.results, *of_goal.get(folder.id, ())}]
+        found[folder.id] = sum(count.sat for count in counts), sum(count.unsat for count in counts)
+    return found
+
+
+def _with_children(folders: list[Folder]) -> Iterator[Folder]:
+    for folder in folders:
+        yield folder
+        yield from _with_children(folder.children)

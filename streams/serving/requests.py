@@ -4,6 +4,7 @@ from typing import Any, Final
 
 import msgspec
 
+from models.grouping.orders import INNER_ORDERS, ORDERS
 from streams.formats.native import OptionalName, Query, Rank, ResultIn, Results, Time
 
 
@@ -24,6 +25,15 @@ class GroupRequest(msgspec.Struct, gc=False):
     app: OptionalName = None
     session: OptionalName = None
     order: str | None = None
+    within: str | None = None
+    tree: bool | None = None
+    facet: OptionalName = None
+    seed: Rank | None = None
+
+    def __post_init__(self) -> None:
+        for name, value, choices in (("order", self.order, ORDERS), ("within", self.within, INNER_ORDERS)):
+            if value and value not in choices:
+                raise ValueError(f"`{name}` must be one of: {', '.join(choices)}")
 
 
 RERANK_REQUEST: Final = msgspec.json.Decoder(RerankRequest, strict=False)

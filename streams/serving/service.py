@@ -1,23 +1,24 @@
 """The questions that can be asked of stored state, whichever store holds it."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
 from typing import Final
 
 import msgspec
 
-from models.events import NO_TIME, Text
+from models.categories.model import MODEL_FORMAT, Facet, StoredFacet, facet_name
+from models.events import NO_TIME
 from models.goals.view import GoalView
 from models.keys import normal_query
 from models.records import GoalUpdate, RerankSignal
-from models.session.rules import SessionRules
 from models.session.session import Session, SessionState, signal
-from streams.errors import GoalstreamError
+from streams.errors import BadRecordError, GoalstreamError
 from streams.formats.native import app_of, text_of
 from streams.formats.validate import distinct
-from streams.serving.group import GroupReply, group
+from streams.serving.group import GroupReply, Known, group, ungrouped
 from streams.serving.requests import GroupRequest, RerankRequest
 from streams.serving.rerank import RerankReply, rerank
+from streams.serving.trained import Fetch, TrainedModels, decode_model, version_address
+from streams.settings import PipelineSettings
 from streams.stages.base import Status, read_status
 from streams.stages.sessions import STORED_SESSION
 from streams.stages.texts import item_address, read_text
@@ -26,16 +27,15 @@ from streams.stores.base import Address
 
 STORED_GOALS: Final = msgspec.msgpack.Decoder(GoalView)
 
-Fetch = Callable[[Sequence[Address]], Awaitable[list[bytes | None]]]
-
 
 class Service:
     """Only reads. If the store fails, lists come back in the engine's order: search must not break."""
 
-    def __init__(self, fetch: Fetch, topology: Topology, rules: SessionRules) -> None:
+    def __init__(self, fetch: Fetch, topology: Topology, settings: PipelineSettings) -> None:
         self._fetch = fetch
         self._topology = topology
-        self._rules = rules
+        self._settings = settings
+        self._facets = TrainedModels("facet", fetch, _load_facet)
 
     async def rerank(self, request: RerankRequest) -> RerankReply:
         try:
@@ -45,18 +45,25 @@ class Service:
         return rerank(request, session, clock_ms)
 
     async def group(self, request: GroupRequest) -> GroupReply:
-        app, query = app_of(request.app), normal_query(str(request.query))
-        bare = [name for name, result in distinct(request.results).items() if not (result.title or result.snippet)]
+        app, query, listed = app_of(request.app), normal_query(str(request.query)), distinct(request.results)
+        facet, session_id = facet_name(text_of(request.facet)), text_of(request.session)
+        items = [name for name, r in listed.items() if request.within == "pagerank" or not (r.title or r.snippet)]
+        addresses = [self._topology.goals_address(app, query), version_address("facet", app, facet)]
+        addresses += [*self._session_addresses(app, session_id), *(item_address(app, name) for name in items)]
         try:
-            stored, *items = await self._fetch(
-                [self._topology.goals_address(app, query), *(item_address(app, name) for name in bare)]
-            )
+            view, facet_version, raw_session, status, *catalogue = await self._fetch(addresses)
+            known = Known(_view(view, app, query), facet=await self._facets.get(app, facet, facet_version))
         except GoalstreamError:
-            return group(request, GoalView(app, query), {}, degraded=True)
-        catalogue: dict[str, Text] = {
-            name: text for name, raw in zip(bare, items, strict=True) if (text := read_text(raw))
-        }
-        return group(request, _view(stored, app, query), catalogue)
+            return ungrouped(listed)
+        if facet and not known.facet:
+            raise BadRecordError(
+                f"`facet` {facet!r} has not been trained for this app: run `goalstream train categories`"
+            )
+        known.catalogue = {name: text for name, raw in zip(items, catalogue, strict=True) if (text := read_text(raw))}
+        session = self._open(raw_session)
+        if counters := session and session.counters_for_request(read_status(status).clock_ms):
+            known.session_clicks = counters.urls
+        return group(request, listed, known, self._settings.goals)
 
     async def goals(self, app: str, query: str) -> GoalUpdate:
         query = normal_query(query)
@@ -76,10 +83,21 @@ class Service:
         return Status(min(clocks), dict(counts))
 
     async def _session(self, app: str, session_id: str) -> tuple[Session | None, int]:
+        raw, status = await self._fetch(self._session_addresses(app, session_id))
+        return self._open(raw), read_status(status).clock_ms
+
+    def _session_addresses(self, app: str, session_id: str) -> list[Address]:
+        """The session, and the status that has its clock."""
         address = self._topology.session_address(app, session_id)
-        raw, status = await self._fetch([address, Address("status", address.task)])
+        return [address, Address("status", address.task)]
+
+    def _open(self, raw: bytes | None) -> Session | None:
         stored = STORED_SESSION.decode(raw) if raw else None
-        return Session(self._rules, stored.state, stored.events) if stored else None, read_status(status).clock_ms
+        return Session(self._settings.session, stored.state, stored.events) if stored else None
+
+
+def _load_facet(raw: bytes) -> Facet:
+    return Facet(decode_model(raw, StoredFacet, MODEL_FORMAT))
 
 
 def _view(stored: bytes | None, app: str, query: str) -> GoalView:

@@ -68,9 +68,8 @@ class QueriesStage(Stage):
         for name in learner.changed:
             if model := learner.models.get(name):
                 state = model.snapshot()
-                view = msgspec.structs.replace(state.view, sessions=state.sessions)
                 writes.append(Write(query_key(*name), pack(state), state.last_ms, keep_ms))
-                writes.append(Write(goals_key(*name), pack(view), state.last_ms, keep_ms))
+                writes.append(Write(goals_key(*name), pack(model.for_serving()), state.last_ms, keep_ms))
             else:
                 first = learner.first_sights[name]
                 writes.append(Write(query_key(*name), pack(first), first.last_ms, keep_ms))

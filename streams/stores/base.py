@@ -75,6 +75,9 @@ class Store(Reader, Protocol):
     def commit(self, claim: Claim, offset: int, changes: Changes, outbox: bytes) -> None:
         """Writes state, offset and outbox together and moves the claim on, or raises `FencedError`."""
 
+    def put(self, write: Write) -> None:
+        """Writes a shared value that no task has made."""
+
     def clear_outbox(self, claim: Claim) -> None:
         """The last commit's outputs have been delivered. Does nothing if the claim is void."""
 

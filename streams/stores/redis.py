@@ -16,7 +16,7 @@ from redis.backoff import ExponentialBackoff, NoBackoff
 from redis.retry import Retry
 
 from streams.errors import FencedError, GoalstreamError, UnreachableError
-from streams.stores.base import FORMAT_VERSION, Address, Changes, Claim, check_format
+from streams.stores.base import FORMAT_VERSION, Address, Changes, Claim, Write, check_format
 
 _CLEAR_OUTBOX: Final = (
     "if redis.call('HGET', KEYS[1], 'token') == ARGV[1] then redis.call('HDEL', KEYS[1], 'outbox') end"
@@ -166,6 +166,10 @@ class RedisStore:
             if not self._commit(names, values):
                 raise FencedError(f"{task} has another owner, or its stored state has changed")
         claim.serial, claim.offset = claim.serial + 1, offset
+
+    def put(self, write: Write) -> None:
+        with self._keys.explained():
+            self._redis.set(self._keys.shared(write.key), write.value, px=write.keep_ms)
 
     def clear_outbox(self, claim: Claim) -> None:
         with self._keys.explained():

@@ -93,6 +93,10 @@ class SqliteStore:
             self._write("", changes.shared)
         claim.serial, claim.offset = claim.serial + 1, offset
 
+    def put(self, write: Write) -> None:
+        with self.transaction():
+            self._write("", [write])
+
     def clear_outbox(self, claim: Claim) -> None:
         with self.transaction():
             self._db.execute("UPDATE tasks SET outbox = x'' WHERE task = ? AND token = ?", (claim.task, claim.token))

@@ -51,7 +51,7 @@ def serve_kafka(
         topology = read_topology(kafka)
         store.check_layout(topology.stateful_partitions(), record=False)
     reader = RedisReader(redis.redis, prefix, server.read_timeout_ms)
-    service = Service(reader.fetch, topology, settings.session)
+    service = Service(reader.fetch, topology, settings)
     intake = KafkaIntake(kafka, settings, service)
 
     async def connect(_: web.Application) -> AsyncIterator[None]:

@@ -74,7 +74,10 @@ def test_without_redis_lists_come_back_in_the_engines_order(cluster, tmp_path):
         redis.__exit__(None, None, None)
         status, reply = call("/v1/rerank", request)
         assert (status, reply["degraded"], [result["id"] for result in reply["results"]]) == (200, True, ["a", "b"])
-        assert call("/v1/group", request) == (200, {"groups": [], "other": ["a", "b"], "degraded": True})
+        assert call("/v1/group", request) == (
+            200,
+            {"basis": "none", "groups": [], "other": ["a", "b"], "degraded": True},
+        )
         assert call("/v1/events", show(0))[1]["accepted"] == 1
         assert call("/healthz")[0] == 503
 

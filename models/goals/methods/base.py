@@ -1,7 +1,7 @@
 """What a goal method takes and gives."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,9 @@ from msgspec import Struct
 from river.base import Clusterer
 
 from models.goals.mixture.browsing import Browsing
+from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier
 from models.goals.settings import GoalSettings
+from models.goals.text_clusters import text_clusters
 from models.text.vectors import Vector
 
 Search = dict[Any, int]
@@ -47,8 +49,7 @@ class GoalMethod(Clusterer):
         return False
 
     @abstractmethod
-    def learn_one(self, x: Search, earlier: Sequence[int] = ()) -> None:
-        """`earlier` has the slots that the same session clicked on its earlier pages."""
+    def learn_one(self, x: Search, earlier: Earlier = NOTHING_EARLIER) -> None: ...
 
     @abstractmethod
     def fade(self, factor: float) -> None: ...
@@ -59,6 +60,11 @@ class GoalMethod(Clusterer):
 
     @abstractmethod
     def snapshot(self) -> bytes: ...
+
+    @staticmethod
+    def text_clusters(vectors: dict[int, Vector]) -> list[list[int]]:
+        """How it groups a list whose query has too few clicks."""
+        return text_clusters(vectors)
 
     def refresh(self, final: bool = False) -> None:
         """The macro step, which a method may skip while it has little to gain. A `final` one is never skipped."""

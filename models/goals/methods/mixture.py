@@ -1,7 +1,6 @@
 """The `mixture` method: a mixture of click models, with River's text clusters as its prior and its early answer."""
 
 import math
-from collections.abc import Sequence
 from operator import add
 from typing import Final
 
@@ -11,6 +10,7 @@ from models.goals.methods.base import NO_GOAL, Cluster, Context, GoalMethod, Sea
 from models.goals.mixture.model import Model
 from models.goals.mixture.refit import refit
 from models.goals.mixture.text_prior import TextPrior
+from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier
 from models.goals.window import MAX_PAGES, StoredWindow, Window
 
 FIRST_FIT: Final = 8
@@ -55,7 +55,7 @@ class MixtureMethod(GoalMethod):
         rested = state.since_fit >= max(_MIN_PAGES_BETWEEN_FITS, state.fitted_on / 16)
         return state.surprise > _SURPRISE_LIMIT and rested
 
-    def learn_one(self, x: Search, earlier: Sequence[int] = ()) -> None:
+    def learn_one(self, x: Search, earlier: Earlier = NOTHING_EARLIER) -> None:
         if not any(x.values()):
             return
         state, page = self._state, self._window.add(x, earlier)
@@ -93,7 +93,10 @@ class MixtureMethod(GoalMethod):
         state = self._state
         if state.model is None:
             return self._text_clusters()
-        clusters = [Cluster(sessions, {}) for sessions in state.sessions[1:-1]]
+        # Users who clicked only what no goal explains still had some goal.
+        weights = state.model.weights[1:-1]
+        unexplained = state.sessions[0] / (sum(weights) or 1)
+        clusters = [Cluster(own + unexplained * w, {}) for own, w in zip(state.sessions[1:-1], weights, strict=True)]
         for slot, goal in state.model.goal_of.items():
             clusters[goal - 1].members[slot] = state.clicks[slot]
         return clusters

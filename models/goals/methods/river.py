@@ -1,19 +1,19 @@
 """The `river` method: River's TextClust on each feedback session's pseudo-document."""
 
-from collections.abc import Sequence
 from typing import Final
 
 import msgspec
 
-from models.goals.methods.base import Cluster, Context, GoalMethod, Search, clicked_slots
+from models.goals.methods.base import Cluster, Context, GoalMethod, Search
 from models.goals.micro_clusters import Micro, MicroClusters, centre_cosine, merged
-from models.goals.pseudo_documents import clicked_document, identity_term, result_document
-from models.text.vectors import Vector, strongest
+from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier, Space, identity_term
+from models.text.vectors import dot, strongest, unit
 
 _RADIUS: Final = 0.75
 _MERGE_COSINE: Final = 0.33
 _MAX_MICRO_CLUSTERS: Final = 24
 _TERMS_A_CLUSTER: Final = 50
+_MIN_TEXT_COSINE: Final = 0.1
 _FADED_AWAY: Final = 0.1
 _STRAY_SESSIONS: Final = 2.0
 
@@ -24,21 +24,19 @@ class RiverMethod(GoalMethod):
     def __init__(self, context: Context | None = None, state: bytes = b"") -> None:
         super().__init__(context, state)
         self._river = MicroClusters(_RADIUS, msgspec.msgpack.decode(state, type=list[Micro]) if state else [])
-        self._documents: dict[int, Vector] = {}
-        self._documents_of: dict[int, Vector] | None = None
+        self._space: Space | None = None
 
-    def learn_one(self, x: Search, earlier: Sequence[int] = ()) -> None:
-        vectors = self.context.vectors()
-        if vectors is not self._documents_of:
-            self._documents, self._documents_of = {}, vectors
-        slots = [slot for slot in clicked_slots(x) if slot in vectors]
-        for slot in slots:
-            if slot not in self._documents:
-                self._documents[slot] = result_document(slot, vectors[slot])
-        if slots:
-            self._river.learn(clicked_document([self._documents[slot] for slot in slots]))
-            if len(self._river) > 2 * _MAX_MICRO_CLUSTERS:
-                self.fade(1.0)
+    def learn_one(self, x: Search, earlier: Earlier = NOTHING_EARLIER) -> None:
+        clicked = [position for position, hit in enumerate(x.values()) if hit]
+        if not clicked:
+            return
+        if self._space is None or self._space.vectors is not self.context.vectors():
+            self._space = Space(self.context.vectors(), self.context.settings)
+        space = self._space
+        document = space.document(space.feedback(list(x), clicked, earlier))
+        self._river.learn({space.terms[column]: float(document[column]) for column in document.nonzero()[0]})
+        if len(self._river) > 2 * _MAX_MICRO_CLUSTERS:
+            self.fade(1.0)
 
     def fade(self, factor: float) -> None:
         heaviest = sorted(self._river.micros(), key=lambda micro: -micro[0])[:_MAX_MICRO_CLUSTERS]
@@ -52,8 +50,11 @@ class RiverMethod(GoalMethod):
     def clusters(self) -> list[Cluster]:
         macros = [m for m in merged(self._river.micros(), centre_cosine, _MERGE_COSINE) if m[0] > _STRAY_SESSIONS]
         clusters = [Cluster(weight, {}) for weight, _ in macros]
-        for slot in self.context.vectors() if macros else ():
+        for slot, vector in self.context.vectors().items() if macros else ():
             clicks = [terms.get(identity_term(slot), 0.0) for _, terms in macros]
+            if not any(clicks):
+                # The clicked-and-skipped form drops any term that only one of several clicked results has.
+                clicks = [max(0.0, dot(vector, unit(terms)) - _MIN_TEXT_COSINE) for _, terms in macros]
             if most := max(clicks):
                 clusters[clicks.index(most)].members[slot] = most
         return [cluster for cluster in clusters if cluster.members]

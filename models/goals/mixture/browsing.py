@@ -1,13 +1,11 @@
 """How an app's users browse, whatever they are looking for. Learned across its queries."""
 
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
-from numpy.typing import NDArray
 
-Floats: TypeAlias = NDArray[np.float64]
-Ints: TypeAlias = NDArray[np.intp]
+from models.arrays import Floats
 
 RANKS: Final = 30
 """Results further down are taken to be looked at as often as the last of these."""
@@ -54,6 +52,7 @@ class Browsing(Struct, array_like=True, dict=True):
 
     def __post_init__(self) -> None:
         self._habits: Habits | None = None
+        self._attention: list[float] = []
 
     def add(self, tally: Tally, of_sessions: float, new_sessions: float) -> None:
         """A query is fitted again and again, so its tally counts only for the sessions that are new."""
@@ -65,12 +64,17 @@ class Browsing(Struct, array_like=True, dict=True):
     def include(self, tally: Tally, weight: float = 1.0, keep: float = 1.0) -> None:
         flat = np.concatenate([part.ravel() for part in tally])
         self.totals = (np.array(self.totals) * keep + flat * weight).tolist()
-        self._habits = None
+        self._habits, self._attention = None, []
 
     def habits(self) -> Habits:
         if self._habits is None:
             self._habits = self._estimate()
         return self._habits
+
+    def attention(self) -> list[float]:
+        if not self._attention:
+            self._attention = self.habits().attention.tolist()
+        return self._attention
 
     def _estimate(self) -> Habits:
         totals = np.array(self.totals)

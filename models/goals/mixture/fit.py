@@ -11,15 +11,17 @@ from typing import Final
 
 import numpy as np
 
-from models.goals.mixture.browsing import RANKS, Floats, Habits, Ints, Tally
+from models.arrays import Floats, Ints
+from models.goals.mixture.browsing import RANKS, Habits, Tally
 from models.goals.mixture.sample import Sample
 
 UNWANTED: Final = 0
 """The group of results that belong to no goal, and of users who want nothing on the page."""
 MAX_CLICK_CHANCE: Final = 0.95
 _STOP_RANGE: Final = 0.01, 0.995
-_STOP_PRIOR: Final = 30.0
-_WEIGHT_PRIOR: Final = 0.3
+_STOP_PRIOR: Final = 60.0
+_WEIGHT_PRIOR: Final = 0.1
+_IDLE_DISCOUNT: Final = 0.8
 _SIZE_PRIOR: Final = 8.0
 
 
@@ -79,6 +81,8 @@ class Fit:
         sizes = np.append(self.members.sum(0), 0)
         usual = _SIZE_PRIOR * sizes / max(sizes.sum(), 1)
         weights = (self.sessions + _WEIGHT_PRIOR + usual) / (self._population + _SIZE_PRIOR)
+        # Users who want nothing and careless clicks by the rest explain the same pages. Most users want something.
+        weights[UNWANTED] *= _IDLE_DISCOUNT
         return Fit(evidence, self.groups, weights, np.minimum(appeal, MAX_CLICK_CHANCE / evidence.habits.wanted))
 
     def looks(self) -> Floats:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import gammaln
 
-from models.goals.mixture.browsing import Floats
+from models.arrays import Floats
 
 _TEXT_WEIGHT: Final = 10.5
 NEUTRAL_AFFINITY: Final = 0.05

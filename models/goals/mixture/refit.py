@@ -1,15 +1,15 @@
 """The mixture's macro step: from a window of pages and the last model to a new one."""
 
-from collections import defaultdict
 from typing import Final, NamedTuple
 
 import numpy as np
 
-from models.goals.mixture.browsing import Floats, Habits, Ints, Tally
+from models.arrays import Floats, Ints
+from models.goals.mixture.browsing import Habits, Tally
 from models.goals.mixture.fit import UNWANTED, Evidence, Fit, own_stops
 from models.goals.mixture.model import Model
 from models.goals.mixture.prior import Prior
-from models.goals.mixture.sample import Pattern, Sample
+from models.goals.mixture.sample import Sample
 from models.goals.mixture.search import climb, log_posterior, regrouped, resumed, start_from
 from models.goals.mixture.text_prior import TextPrior
 from models.goals.window import Window
@@ -35,10 +35,7 @@ class Refit(NamedTuple):
 
 def refit(window: Window, text: TextPrior, habits: Habits, last: Model | None, afresh: bool) -> Refit | None:
     """Climbs from the last model and, if `afresh`, from new starts too. None if the window has nothing to go on."""
-    patterns: defaultdict[Pattern, float] = defaultdict(float)
-    for page, weight in window:
-        patterns[page.shown, page.clicked] += weight
-    sample = Sample(patterns, text.vectors)
+    sample = Sample(window.patterns(), text.vectors)
     if not len(sample.weight):
         return None
     evidence = Evidence(sample, habits, np.array(last.stops) if last else habits.stops)
@@ -104,10 +101,13 @@ def _first_guess(evidence: Evidence) -> Ints:
 def _links(window: Window, slots: list[int]) -> Floats:
     column, links = {slot: number for number, slot in enumerate(slots)}, np.zeros((len(slots), len(slots)))
     for page, weight in window:
-        if page.earlier:
+        if page.earlier.clicked:
             now = [page.shown[position] for position in page.clicked]
             pairs = [
-                (column[a], column[b]) for a in page.earlier for b in now if a != b and a in column and b in column
+                (column[a], column[b])
+                for a in page.earlier.clicked
+                for b in now
+                if a != b and a in column and b in column
             ]
             for pair in pairs:
                 links[pair] += weight / len(pairs)

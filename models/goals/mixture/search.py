@@ -4,7 +4,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from models.goals.mixture.browsing import Floats, Ints
+from models.arrays import Floats, Ints
 from models.goals.mixture.fit import MAX_CLICK_CHANCE, UNWANTED, Evidence, Fit
 from models.goals.mixture.model import Model
 from models.goals.mixture.prior import Prior

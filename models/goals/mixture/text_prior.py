@@ -4,7 +4,7 @@ from typing import Final
 
 import numpy as np
 
-from models.goals.mixture.browsing import Floats, Ints
+from models.arrays import Floats, Ints
 from models.goals.mixture.prior import NEUTRAL_AFFINITY
 from models.goals.text_clusters import text_clusters
 from models.text.vectors import Vector, dot_products

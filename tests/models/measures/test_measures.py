@@ -14,7 +14,7 @@ from models.simulation.users import Audience
 def test_cap_by_hand():
     score = cap("abaabba", [2, 4, 6])
     assert score == pytest.approx(((1 / 2 + 2 / 4) / 2, 2 / 3))
-    assert score.cap() == pytest.approx(0.5 * (1 / 3) ** 0.7)
+    assert score.cap(0.7) == pytest.approx(0.5 * (1 / 3) ** 0.7)
     assert cap("aaaa", [1, 3]) == (0.5, 0)
 
 

@@ -53,7 +53,7 @@ def test_the_demo_corpus_gives_its_true_goals_and_shares(live):
 def test_there_are_no_goals_while_there_is_too_little_data(live):
     live.send(*searches(0, [CARS] * 4)).finish()
     assert (live.goals("jaguar")["goals"], live.goals("jaguar")["sessions"]) == ([], 4)
-    assert live.group(query="jaguar", results=CARS) == {"groups": [], "other": ids(CARS)}
+    assert live.group(query="jaguar", results=CARS)["basis"] == "text"
 
 
 def test_ids_alone_are_enough(live):

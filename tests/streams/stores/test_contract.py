@@ -68,6 +68,11 @@ def test_an_owner_that_is_ahead_of_a_restored_store_is_refused(store):
     assert visible(store)[0] == b"resident1"
 
 
+def test_a_shared_value_can_be_put_without_a_claim(store):
+    store.put(Write("model", b"weights", 0, 60_000))
+    assert store.fetch([Address("shared", key="model")]) == [b"weights"]
+
+
 def test_a_delivered_outbox_is_not_found_again(store):
     claim = store.claim("a")
     store.commit(claim, 1, changes(), b"sent")

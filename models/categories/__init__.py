@@ -1,0 +1,1 @@
+"""Classifies results into a taxonomy, with linear SVMs learned from labelled pages."""

@@ -1,0 +1,76 @@
+"""A trained taxonomy: plain arrays to store, and the classifier that they make."""
+
+from typing import Final, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from models.arrays import Floats, Ints
+from models.categories.features import page_features
+
+MODEL_FORMAT: Final = 1
+
+Path = tuple[str, ...]
+"""A category and those above it, from the top."""
+
+
+class StoredFacet(Struct, gc=False):
+    """One SVM for each category, trained against its siblings. Weights are sparse rows, one for each feature."""
+
+    format: int
+    categories: list[Path]
+    intercepts: list[float]
+    features: bytes
+    idf: bytes
+    row_starts: bytes
+    columns: bytes
+    weights: bytes
+
+
+class Verdict(NamedTuple):
+    path: Path
+    margins: tuple[float, ...]
+    """One for each level of the path."""
+
+
+def facet_name(name: str) -> str:
+    return " ".join(name.casefold().split())
+
+
+def weighted(numbers: Ints, counts: Floats, features: Ints, idf: Floats) -> tuple[Ints, Floats]:
+    """A page's known features as positions in `features`, with their TF-IDF weights at unit length."""
+    rows = np.minimum(np.searchsorted(features, numbers), len(features) - 1)
+    known = features[rows] == numbers
+    values = counts[known] * idf[rows[known]]
+    return rows[known], values / (np.linalg.norm(values) or 1)
+
+
+class Facet:
+    def __init__(self, stored: StoredFacet) -> None:
+        self.categories = stored.categories
+        self._intercepts = np.array(stored.intercepts)
+        self._features = np.frombuffer(stored.features, "<u4").astype(np.intp)
+        self._idf = np.frombuffer(stored.idf, "<f2").astype(float)
+        self._row_starts = np.frombuffer(stored.row_starts, "<u4").astype(np.intp)
+        self._columns = np.frombuffer(stored.columns, "<u2")
+        self._weights = np.frombuffer(stored.weights, "<f2")
+        self._children: dict[Path, list[int]] = {}
+        for column, path in enumerate(stored.categories):
+            self._children.setdefault(path[:-1], []).append(column)
+
+    def classify(self, title: str, snippet: str, url: str = "") -> Verdict | None:
+        """Takes the best category at each level, from the top down. None for a page with nothing known in it."""
+        rows, values = weighted(*page_features(title, snippet, url), self._features, self._idf)
+        if not len(rows):
+            return None
+        starts, lengths = self._row_starts[rows], self._row_starts[rows + 1] - self._row_starts[rows]
+        cells = np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+        products = self._weights[cells] * np.repeat(values, lengths)
+        margins = (np.bincount(self._columns[cells], products, len(self.categories)) + self._intercepts).tolist()
+        verdict = Verdict((), ())
+        while children := self._children.get(verdict.path):
+            best = max(children, key=margins.__getitem__)
+            if not self.categories[best][-1]:
+                break  # Pages like this one were filed in the category itself.
+            verdict = Verdict(self.categories[best], (*verdict.margins, margins[best]))
+        return verdict

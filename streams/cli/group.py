@@ -1,0 +1,98 @@
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import click
+import msgspec
+from rich.text import Text
+from rich.tree import Tree
+
+from models.grouping.orders import INNER_ORDERS, ORDERS
+from models.keys import normal_query
+from models.text.terms import plain
+from streams.cli.console import out, printable
+from streams.cli.options import build, settings_options
+from streams.cli.stores import open_state, state_options
+from streams.errors import BadRecordError, GoalstreamError
+from streams.formats import native
+from streams.formats.files import read_records
+from streams.formats.validate import distinct
+from streams.serving.browse import known_results
+from streams.serving.group import Group, GroupReply
+from streams.serving.requests import GroupRequest
+from streams.serving.service import Service
+from streams.settings import PipelineSettings
+from streams.stores.base import Address
+
+_BASIS = {
+    "clicks": "by the goals learned from its clicks",
+    "text": "by text alone: it has too few clicks",
+    "categories": "by category",
+    "none": "by nothing: it has too few clicks, and no results with similar text",
+}
+
+
+@click.command()
+@click.argument("query")
+@click.argument("file", required=False)
+@click.option("--order", type=click.Choice(ORDERS), help="The order of groups.  [default: session]")
+@click.option("--within", type=click.Choice(INNER_ORDERS), help="The order inside a group.  [default: engine]")
+@click.option("--tree", is_flag=True, help="Show sub-goals, or subcategories.")
+@click.option("--facet", help="Group by this trained facet, not by goal.")
+@click.option("--session", help="The session that the list is for.")
+@click.option("--seed", type=click.IntRange(0, 10**9), help="For the random order.")
+@click.option("--app", default=native.DEFAULT_APP, show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print the reply of /v1/group.")
+@state_options
+@settings_options(PipelineSettings)
+def group(query: str, file: str | None, as_json: bool, **values: Any) -> None:
+    """Group a result list, as /v1/group does.
+
+    FILE holds the results, as a JSON array or JSON lines. Without it, the results that the query is known to have
+    shown are grouped. With FILE and no state, they are grouped by their text.
+    """
+    query = printable(query)
+    with open_state(values, optional=bool(file)) as (store, topology):
+
+        async def fetch(addresses: Sequence[Address]) -> list[bytes | None]:
+            return store.fetch(addresses)
+
+        results = _read(file) if file else known_results(store, topology, values["app"], normal_query(query))
+        if not (file or results):
+            raise GoalstreamError(f"no results are known for {query!r}: give a FILE of them")
+        choices = {name: values[name] for name in ("app", "session", "order", "within", "tree", "facet", "seed")}
+        service = Service(fetch, topology, build(PipelineSettings, values))
+        reply = asyncio.run(service.group(GroupRequest(query, results, **choices)))
+    if as_json:
+        click.echo(msgspec.json.encode(reply))
+    else:
+        _print(query, reply, {name: native.text_of(result.title) or name for name, result in distinct(results).items()})
+
+
+def _read(file: str) -> list[native.ResultIn]:
+    results, decoder = [], msgspec.json.Decoder(native.ResultIn, strict=False)
+    for line, raw in read_records(file):
+        try:
+            results.append(native.decode(decoder, raw))
+            native.result_id(results[-1], len(results) - 1)
+        except BadRecordError as error:
+            raise GoalstreamError(f"{file} line {line}: {error}") from None
+        if len(results) > native.MAX_RESULTS:
+            raise GoalstreamError(f"{file} has over {native.MAX_RESULTS:,} results")
+    return results
+
+
+def _print(query: str, reply: GroupReply, titles: dict[str, str]) -> None:
+    def add(parent: Tree, one: Group) -> None:
+        share = "" if one.share is None else f" ({one.share:.0%})"
+        branch = parent.add(Text(printable(one.label) + share, "bold cyan"))
+        for child in one.children:
+            add(branch, child)
+        for name in one.results:
+            if not any(name in child.results for child in one.children):
+                branch.add(Text(printable(plain(titles[str(name)])), no_wrap=True, overflow="ellipsis"))
+
+    tree = Tree(Text(f'"{query}", grouped {_BASIS[reply.basis]}'), guide_style="dim")
+    for one in [*reply.groups, *([Group("", "Other", reply.other)] if reply.other else [])]:
+        add(tree, one)
+    out.print(tree)

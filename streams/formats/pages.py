@@ -1,0 +1,104 @@
+"""Pages labelled with categories, as CSV or JSON."""
+
+import csv
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, Final
+
+import msgspec
+
+from models.categories.model import Path, facet_name
+from models.categories.training import LabelledPage
+from streams.errors import BadRecordError, GoalstreamError
+from streams.formats import native
+from streams.formats.files import open_text, records_of
+from streams.formats.validate import MAX_SNIPPET_CHARS, MAX_TITLE_CHARS
+
+_NOT_FACETS: Final = frozenset(["title", "snippet", "description", "url", "id", "type", "app", "domain", "links"])
+_ROW: Final = msgspec.json.Decoder(dict[str, Any])
+_HEADER_WITHIN_LINES: Final = 20
+
+_Row = tuple[int, dict[str, Any]]
+
+
+def read_labelled_pages(path: str, facets: Sequence[str] = ()) -> dict[str, list[LabelledPage]]:
+    """The pages of each facet. With no `facets`, every column that is not a page's own text is one."""
+    wanted, pages = {facet_name(facet) for facet in facets}, defaultdict(list)
+    with open_text(path) as stream:
+        content = stream.read()
+    is_json = content.lstrip()[:1] in (b"{", b"[")
+    for line, row in _json_rows(path, content) if is_json else _csv_rows(path, content):
+        title, snippet, url = (str(row.get(name) or "") for name in ("title", "snippet", "url"))
+        text = title[:MAX_TITLE_CHARS], (snippet or str(row.get("description") or ""))[:MAX_SNIPPET_CHARS], url
+        for name in wanted or row.keys() - _NOT_FACETS:
+            labels = row.get(name)
+            for category in filter(None, map(_path, labels if isinstance(labels, list) else [labels])):
+                if not any(part.strip() for part in text[:2]):
+                    raise GoalstreamError(f"{path} line {line}: a page needs a `title` or a `snippet`")
+                pages[name].append(LabelledPage(*text, category))
+    if not pages or wanted - pages.keys():
+        missing = ", ".join(sorted(wanted - pages.keys())) or "beside `title`, `snippet` and `url`"
+        raise GoalstreamError(f"{path} has no column of categories: {missing}")
+    return dict(sorted(pages.items()))
+
+
+def _path(label: object) -> Path:
+    """Levels are parted by ">" or, if there is none, by "/"."""
+    text = "" if label is None or isinstance(label, dict) else str(label)
+    return tuple(filter(None, (" ".join(part.split()) for part in text.split(">" if ">" in text else "/"))))
+
+
+def _json_rows(path: str, content: bytes) -> Iterator[_Row]:
+    for line, raw in records_of(io.BytesIO(content)):
+        try:
+            row = native.decode(_ROW, raw)
+        except BadRecordError as error:
+            raise GoalstreamError(f"{path} line {line}: {error}") from None
+        if isinstance(row.get("results"), list):
+            yield from ((line, page) for page in _of_labelled_list(row))
+        else:
+            yield line, {facet_name(name): value for name, value in row.items()}
+
+
+def _of_labelled_list(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A query's results, as `evaluate goals` takes them: the query is the category, and subtopics are below it."""
+    names = row.get("subtopics") if isinstance(row.get("subtopics"), dict) else {}
+    for result in (result for result in row["results"] if isinstance(result, dict)):
+        below = [str((names or {}).get(str(key), key)).replace(">", " ") for key in result.get("subtopics") or [""]]
+        text = {name: result.get(name) for name in ("title", "snippet", "url")}
+        if text["title"] or text["snippet"]:
+            yield {**text, "topic": [f"{row.get('query')} > {name}" for name in below]}
+
+
+def _csv_rows(path: str, content: bytes) -> Iterator[_Row]:
+    try:
+        lines = io.StringIO(content.decode(), newline="").readlines()
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise GoalstreamError(f"{path} line {line} is not UTF-8: save the file as CSV UTF-8") from None
+    above, delimiter = _find_header(path, lines)
+    reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        names = list(map(facet_name, next(reader)))
+        if repeated := sorted({name for name in names if name and names.count(name) > 1}):
+            raise GoalstreamError(f"{path} has two columns named {repeated[0]}")
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise GoalstreamError(f"{path} line {above + reader.line_num} has more cells than the header")
+            if list(map(facet_name, cells)) != names:
+                yield above + reader.line_num, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    except csv.Error as error:
+        raise GoalstreamError(f"{path} line {above + reader.line_num}: {error}") from None
+
+
+def _find_header(path: str, lines: list[str]) -> tuple[int, str]:
+    """The first line that has a `title` or `snippet` column beside another, and what parts them."""
+    for number, line in enumerate(islice(lines, _HEADER_WITHIN_LINES)):
+        for delimiter in ",;\t|":
+            names = [facet_name(re.sub(r"[\"']", "", cell)) for cell in line.split(delimiter)]
+            if sum(map(bool, names)) > 1 and {"title", "snippet", "description"}.intersection(names):
+                return number, delimiter
+    raise GoalstreamError(f"{path} has no header with a `title` or `snippet` column and a column of categories")
