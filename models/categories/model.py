@@ -15,10 +15,12 @@ Path = tuple[str, ...]
 
 
 class StoredFacet(Struct, gc=False):
-    """One SVM for each category, trained against its siblings. Weights are sparse rows, one for each feature."""
+    """One SVM for each category. Weights are sparse rows, one for each feature."""
 
     format: int
     categories: list[Path]
+    joint_levels: int
+    """Down to here a category was trained against its whole level, and below against its siblings only."""
     intercepts: list[float]
     features: bytes
     idf: bytes
@@ -57,9 +59,12 @@ class Facet:
         self._children: dict[Path, list[int]] = {}
         for column, path in enumerate(stored.categories):
             self._children.setdefault(path[:-1], []).append(column)
+        column_of, depth = {path: n for n, path in enumerate(stored.categories)}, stored.joint_levels
+        paths = [path for path in stored.categories if len(path) == depth] or [()]
+        self._joint_paths = {path: [column_of[path[:level]] for level in range(1, depth + 1)] for path in paths}
 
     def classify(self, title: str, snippet: str, url: str = "") -> Verdict | None:
-        """Takes the best category at each level, from the top down. None for a page with nothing known in it."""
+        """The best path from the top down. None for a page with nothing known in it."""
         rows, values = weighted(*page_features(title, snippet, url), self._features, self._idf)
         if not len(rows):
             return None
@@ -67,10 +72,11 @@ class Facet:
         cells = np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
         products = self._weights[cells] * np.repeat(values, lengths)
         margins = (np.bincount(self._columns[cells], products, len(self.categories)) + self._intercepts).tolist()
-        verdict = Verdict((), ())
-        while children := self._children.get(verdict.path):
-            best = max(children, key=margins.__getitem__)
-            if not self.categories[best][-1]:
-                break  # Pages like this one were filed in the category itself.
-            verdict = Verdict(self.categories[best], (*verdict.margins, margins[best]))
-        return verdict
+        # A subcategory's strong claim can overrule a close call between the categories above it.
+        path = max(self._joint_paths, key=lambda path: sum(margins[column] for column in self._joint_paths[path]))
+        columns = self._joint_paths[path]
+        while children := self._children.get(path):
+            columns = [*columns, max(children, key=margins.__getitem__)]
+            path = self.categories[columns[-1]]
+        named = tuple(filter(None, path))
+        return Verdict(named, tuple(margins[column] for column in columns[: len(named)]))

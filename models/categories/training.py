@@ -1,7 +1,9 @@
 """Learns a facet's SVMs from labelled pages, and measures them on pages that they have not seen."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from random import Random
 from typing import Any, Final, NamedTuple
 
@@ -14,6 +16,7 @@ from models.categories.features import page_features
 from models.categories.model import MODEL_FORMAT, Facet, Path, StoredFacet, weighted
 
 MAX_CATEGORIES: Final = 20_000
+_MAX_RIVALS: Final = 100
 _MIN_WEIGHT: Final = 0.01
 
 
@@ -34,17 +37,25 @@ def train(pages: Sequence[LabelledPage]) -> StoredFacet:
     matrix = sparse.csr_matrix((*cells, starts), (len(pages), len(features)))
 
     categories, intercepts, blocks = list[Path](), list[float](), []
-    for parent, members in _pages_by_parent(pages).items():
-        # A page filed in a category that has children belongs to its nameless child.
-        names = [(*pages[n].path, "")[len(parent)] for n in members]
-        classes, weights, offsets = _one_against_the_rest(matrix[members], names)
-        categories += [(*parent, name) for name in classes]
-        intercepts += offsets.tolist()
-        blocks.append(sparse.csr_matrix(np.where(np.abs(weights) < _MIN_WEIGHT, 0, weights)))
+    levels = _labels_by_level(pages)
+    joint_levels = len(list(takewhile(lambda labels: len(set(labels.values())) <= _MAX_RIVALS, levels)))
+    for depth, labels in enumerate(levels):
+        contests = defaultdict[Path, dict[int, Path]](dict)
+        for number, path in labels.items():
+            contests[() if depth < joint_levels else path[:-1]][number] = path
+        for contest in contests.values():
+            classes, weights, offsets = _one_against_the_rest(matrix[list(contest)], list(contest.values()))
+            categories += classes
+            intercepts += offsets.tolist()
+            blocks.append(sparse.csr_matrix(np.where(np.abs(weights) < _MIN_WEIGHT, 0, weights)))
     by_feature = sparse.vstack(blocks).T.tocsr()
     arrays = features.astype("<u4"), idf, by_feature.indptr.astype("<u4"), by_feature.indices.astype("<u2")
     return StoredFacet(
-        MODEL_FORMAT, categories, intercepts, *(a.tobytes() for a in (*arrays, by_feature.data.astype("<f2")))
+        MODEL_FORMAT,
+        categories,
+        joint_levels,
+        intercepts,
+        *(a.tobytes() for a in (*arrays, by_feature.data.astype("<f2"))),
     )
 
 
@@ -68,20 +79,21 @@ def cross_validate(pages: Sequence[LabelledPage], folds: int, progress: Callable
     return [sum(hits[level]) / len(hits[level]) for level in sorted(hits)]
 
 
-def _pages_by_parent(pages: Sequence[LabelledPage]) -> dict[Path, list[int]]:
-    parents = {page.path[:level] for page in pages for level in range(len(page.path))}
-    members: dict[Path, list[int]] = {parent: [] for parent in sorted(parents)}
-    for number, page in enumerate(pages):
-        for level in range(len(page.path) + 1):
-            if page.path[:level] in members:
-                members[page.path[:level]].append(number)
-    return members
+def _labels_by_level(pages: Sequence[LabelledPage]) -> list[dict[int, Path]]:
+    """Each page's category at each level. One that is filed higher up belongs to nameless categories below that."""
+    depth = max(len(page.path) for page in pages)
+    padded = [page.path + ("",) * (depth - len(page.path)) for page in pages]
+    return [{number: path[:level] for number, path in enumerate(padded)} for level in range(1, depth + 1)]
 
 
-def _one_against_the_rest(matrix: Any, names: list[str]) -> tuple[list[str], Floats, Floats]:
-    if len(set(names)) == 1:
-        return names[:1], np.zeros((1, matrix.shape[1])), np.ones(1)
-    svm = LinearSVC(class_weight="balanced", random_state=0, max_iter=5000).fit(matrix, names)
-    if len(svm.classes_) == 2:
-        return svm.classes_.tolist(), np.vstack([-svm.coef_, svm.coef_]), np.append(-svm.intercept_, svm.intercept_)
-    return svm.classes_.tolist(), svm.coef_, svm.intercept_
+def _one_against_the_rest(matrix: Any, labels: list[Path]) -> tuple[list[Path], Floats, Floats]:
+    classes = sorted(set(labels))
+    if len(classes) == 1:
+        return classes, np.zeros((1, matrix.shape[1])), np.ones(1)
+    number = {path: n for n, path in enumerate(classes)}
+    svm = LinearSVC(C=2, class_weight="balanced", random_state=0, max_iter=5000)
+    with warnings.catch_warnings(action="ignore"):  # It warns of categories that have a single page.
+        svm.fit(matrix, [number[path] for path in labels])
+    if len(classes) == 2:
+        return classes, np.vstack([-svm.coef_, svm.coef_]), np.append(-svm.intercept_, svm.intercept_)
+    return classes, svm.coef_, svm.intercept_

@@ -10,7 +10,7 @@ from models.clustering.distributions import merge_similar
 from models.goals.methods.periodic import PeriodicMethod, Sessions
 
 _KEYWORDS_A_RESULT: Final = 6
-DIVERGENCE_LIMIT: Final = 0.6
+_DIVERGENCE_LIMIT: Final = 0.6
 
 
 class DistributionalMethod(PeriodicMethod):
@@ -20,5 +20,5 @@ class DistributionalMethod(PeriodicMethod):
         keywords = documents[:, dictionary] + 1e-12
         strongest = keywords.argmax(1)
         shares = (np.unique(strongest)[:, None] == strongest) * weights
-        merged = np.array([shares[group].sum(0) for group in merge_similar(shares @ keywords, DIVERGENCE_LIMIT)])
+        merged = np.array([shares[group].sum(0) for group in merge_similar(shares @ keywords, _DIVERGENCE_LIMIT)])
         return np.asarray(merged @ documents / merged.sum(1, keepdims=True))
