@@ -10,8 +10,8 @@ from models.arrays import Floats
 from models.goals.settings import GoalSettings
 from models.text.vectors import Vector, dense, strongest, unit
 
-_IDENTITY_WEIGHT: Final = 0.6
-_TERMS_A_RESULT: Final = 12
+_IDENTITY_WEIGHT: Final = 0.45
+_TERMS_A_RESULT: Final = 30
 _SKIP_PENALTY: Final = 0.5
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import logging
 import os
 import sys
@@ -55,6 +56,8 @@ def main() -> None:
     # These log every retry. What finally fails is raised, and printed once below.
     for library in ("kafka", "aiokafka"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A terminal may lack characters that users' text has.
     try:
         goalstream(prog_name="goalstream")
     except GoalstreamError as error:

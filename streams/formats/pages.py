@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, Final
@@ -12,6 +12,7 @@ import msgspec
 
 from models.categories.model import Path, facet_name
 from models.categories.training import LabelledPage
+from models.keys import normal_query
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native
 from streams.formats.files import open_text, records_of
@@ -42,7 +43,14 @@ def read_labelled_pages(path: str, facets: Sequence[str] = ()) -> dict[str, list
     if not pages or wanted - pages.keys():
         missing = ", ".join(sorted(wanted - pages.keys())) or "beside `title`, `snippet` and `url`"
         raise GoalstreamError(f"{path} has no column of categories: {missing}")
-    return dict(sorted(pages.items()))
+    return {name: _spelt_alike(some) for name, some in sorted(pages.items())}
+
+
+def _spelt_alike(pages: list[LabelledPage]) -> list[LabelledPage]:
+    """Names that differ only as queries may are one category, under its commonest spelling."""
+    commonest = Counter(name for page in pages for name in page.path).most_common()
+    spelling = {normal_query(name): name for name, _ in reversed(commonest)}
+    return [page._replace(path=tuple(spelling[normal_query(name)] for name in page.path)) for page in pages]
 
 
 def _path(label: object) -> Path:

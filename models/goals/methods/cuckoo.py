@@ -1,4 +1,4 @@
-"""The `cuckoo` method: cuckoo search over k-means solutions, scored by Balanced BIC. It needs no clicks to judge K."""
+"""The `cuckoo` method: cuckoo search over k-means solutions, scored by Balanced BIC."""
 
 from typing import Final
 
@@ -23,7 +23,9 @@ class CuckooMethod(PeriodicMethod):
         points = (space.results @ documents.T * weights) @ documents
         points = points[points.any(1)] / np.linalg.norm(points[points.any(1)], axis=1, keepdims=True)
         sides = _sides(points, random)
-        return np.array([points[sides == side].mean(0) for side in np.unique(sides)])
+        found = np.array([points[sides == side].mean(0) for side in np.unique(sides)])
+        # Balanced BIC is undefined for one cluster, so CAP is asked whether one would do.
+        return self.best_by_cap([points.mean(0, keepdims=True), found], space)
 
     @staticmethod
     def text_clusters(vectors: dict[int, Vector]) -> list[list[int]]:

@@ -12,7 +12,7 @@ from models.text.vectors import dot, strongest, unit
 _RADIUS: Final = 0.75
 _MERGE_COSINE: Final = 0.33
 _MAX_MICRO_CLUSTERS: Final = 24
-_TERMS_A_CLUSTER: Final = 50
+_TERMS_A_CLUSTER: Final = 60
 _MIN_TEXT_COSINE: Final = 0.1
 _FADED_AWAY: Final = 0.1
 _STRAY_SESSIONS: Final = 2.0

@@ -90,8 +90,9 @@ def test_folds_measure_each_level_on_pages_that_were_not_trained_on(tmp_path):
         ("Our pages\r\n\r\n" + as_csv(PAGES) + ",,,,\r\n\r\n").encode(),
         as_csv([page | {"Subject": page["Subject"].replace(" > ", "/")} for page in PAGES]).encode(),
         json.dumps(PAGES, indent=1).encode(),
+        as_csv(PAGES).replace("article", "ARTICLE ", 1).encode(),
     ],
-    ids=["commas", "semicolons", "tabs in UTF-16", "a title and empty rows", "slashes", "array"],
+    ids=["commas", "semicolons", "tabs in UTF-16", "a title and empty rows", "slashes", "array", "case"],
 )
 def test_pages_as_people_save_them(tmp_path, content):
     (tmp_path / "saved").write_bytes(content)
