@@ -14,6 +14,7 @@ class PageClick(Struct, array_like=True, gc=False):
     """Index into the impression's results."""
     time_ms: int
     satisfied: bool
+    dwell_ms: int = 0
 
 
 class PastPage(Struct, array_like=True, gc=False):
@@ -37,6 +38,7 @@ class Page(Struct, array_like=True, gc=False):
     clicks: list[PageClick]
     history: Sequence[PastPage] = ()
     """The session's latest pages, oldest first, as they stood when this one was shown."""
+    encodings: dict[int, bytes] | None = None
 
     def clicked_positions(self) -> list[int]:
         """Each clicked position once, in the order of first clicks."""

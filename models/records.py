@@ -67,6 +67,13 @@ class Count(Struct, frozen=True, gc=False):
     unsat: int = 0
 
 
+class Boosts(Struct, frozen=True, gc=False):
+    """Factors to multiply the engine's scores by."""
+
+    urls: dict[str, float] = {}
+    domains: dict[str, float] = {}
+
+
 class RerankSignal(Record, gc=False):
     output = "rerank-signals"
 
@@ -74,6 +81,7 @@ class RerankSignal(Record, gc=False):
     version: int
     urls: dict[str, Count]
     domains: dict[str, Count]
+    boosts: Boosts = Boosts()
 
     def key(self) -> tuple[str, str]:
         return self.app, self.session

@@ -52,11 +52,11 @@ class Pipeline:
     Work is done inside `transaction`, which commits every stage or none.
     """
 
-    def __init__(
-        self, store: SqliteStore, settings: PipelineSettings, divert: Callable[[Page], None] | None = None
-    ) -> None:
-        """With `divert`, pages go there instead of to the queries stage."""
-        self._divert = divert
+    def __init__(self, store: SqliteStore, settings: PipelineSettings, learns: bool = True) -> None:
+        """Unless it `learns`, pages go no further than `on_page`."""
+        self.settings = settings
+        self.on_page: Callable[[Page], None] | None = None
+        self._learns = learns
         self.store = store
         self.service = Service(self._fetch, EMBEDDED, settings)
         self._wiring = Wiring(store, EMBEDDED, settings)
@@ -75,6 +75,7 @@ class Pipeline:
         with self.store.transaction():
             yield
             self.sessions.commit()
+            self.ranker.commit()
             self._commit_queries()
         self._ahead_of_store = False
 
@@ -99,25 +100,29 @@ class Pipeline:
         self.route.commit()  # The later stages read its text from the store.
         self.sessions.stage.process(envelope for _, envelope in envelopes)
         of_sessions, envelopes = self.sessions.stage.take_output(broadcast=True)
-        if self._divert:
+        if self.on_page:
             for closed in (closed for _, envelope in envelopes for closed in envelope.records):
-                self._divert(closed.page)
-        else:
-            self.queries.stage.process(envelope for _, envelope in envelopes)
+                self.on_page(closed.page)
+        self.queries.stage.process(envelope for _, envelope in envelopes if self._learns)
+        of_queries, envelopes = self.queries.stage.take_output(broadcast=True)
+        self.ranker.stage.process(envelope for _, envelope in envelopes)
+        if self.ranker.stage.changed:
+            self.ranker.commit()  # The sessions stage reads its weights from the store.
         if self.queries.stage.uncommitted > _QUERIES_BETWEEN_COMMITS:
             self._commit_queries()
-        return [*rejects, *of_sessions, *self.queries.stage.take_output().records]
+        return [*rejects, *of_sessions, *of_queries]
 
     def _commit_queries(self) -> None:
         self.queries.commit()
         self.store.expire(self.queries.stage.clock_ms)
 
     def _load(self) -> None:
-        route, sessions, queries = EMBEDDED.tasks()
+        route, sessions, queries, ranker = EMBEDDED.tasks()
         with self.store.transaction():
             self.route = self._wiring.route(route, kind=None)
             self.sessions = self._wiring.sessions(sessions)
             self.queries = self._wiring.queries(queries)
+            self.ranker = self._wiring.ranker(ranker)
 
     async def _fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
         return self.store.fetch(addresses)

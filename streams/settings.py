@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from models.goals.settings import GoalSettings
 from models.options import DAY, HOUR, MINUTE, SECOND, setting
+from models.ranking.settings import RankingSettings
 from models.session.rules import SessionRules
 
 
@@ -32,12 +33,13 @@ class PipelineSettings:
     clock: ClockSettings = field(default_factory=ClockSettings)
     retention: Retention = field(default_factory=Retention)
     goals: GoalSettings = field(default_factory=GoalSettings)
+    ranking: RankingSettings = field(default_factory=RankingSettings)
 
 
 @dataclass(frozen=True, slots=True)
 class KafkaSettings:
     kafka: str = setting("", "Kafka's bootstrap servers: HOST:PORT[,HOST:PORT...].")
-    group: str = setting("goalstream", "The workers' consumer group. It also names their two internal topics.")
+    group: str = setting("goalstream", "The workers' consumer group. It also names their internal topics.")
     topic_prefix: str = setting("", "Put before the name of every input and output topic.")
     impressions_topic: str = setting("impressions", "Input topic of impressions.")
     clicks_topic: str = setting("clicks", "Input topic of clicks, dwells, conversions and ends.")

@@ -29,6 +29,13 @@ class StoredFacet(Struct, gc=False):
     weights: bytes
 
 
+class LabelledPage(NamedTuple):
+    title: str
+    snippet: str
+    url: str
+    path: Path
+
+
 class Verdict(NamedTuple):
     path: Path
     margins: tuple[float, ...]

@@ -5,26 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from random import Random
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import numpy as np
 from scipy import sparse
-from sklearn.svm import LinearSVC
 
 from models.arrays import Floats
 from models.categories.features import page_features
-from models.categories.model import MODEL_FORMAT, Facet, Path, StoredFacet, weighted
+from models.categories.model import MODEL_FORMAT, Facet, LabelledPage, Path, StoredFacet, weighted
 
 MAX_CATEGORIES: Final = 20_000
 _MAX_RIVALS: Final = 100
 _MIN_WEIGHT: Final = 0.01
-
-
-class LabelledPage(NamedTuple):
-    title: str
-    snippet: str
-    url: str
-    path: Path
 
 
 def train(pages: Sequence[LabelledPage]) -> StoredFacet:
@@ -87,6 +79,8 @@ def _labels_by_level(pages: Sequence[LabelledPage]) -> list[dict[int, Path]]:
 
 
 def _one_against_the_rest(matrix: Any, labels: list[Path]) -> tuple[list[Path], Floats, Floats]:
+    from sklearn.svm import LinearSVC  # Here, because it takes a second, and `--help` should not.
+
     classes = sorted(set(labels))
     if len(classes) == 1:
         return classes, np.zeros((1, matrix.shape[1])), np.ones(1)

@@ -1,10 +1,11 @@
 """Learns many queries' goals, from pages as they close."""
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from models.encoders.base import Encoder
 from models.goals.mixture.browsing import Browsing
-from models.goals.query import FirstSight, QueryModel, QueryState
+from models.goals.query import AppWide, FirstSight, QueryModel, QueryState
 from models.goals.results import TextLookup
 from models.goals.settings import GoalSettings
 from models.pages import Page
@@ -20,8 +21,15 @@ def teaches(page: Page) -> bool:
 class GoalLearner:
     """Holds the queries that are in memory, least recently used first."""
 
-    def __init__(self, settings: GoalSettings, retention_ms: int, counts: Counter[str] | None = None) -> None:
+    def __init__(
+        self,
+        settings: GoalSettings,
+        retention_ms: int,
+        counts: Counter[str] | None = None,
+        encoder_of: Callable[[str], Encoder | None] = lambda _: None,
+    ) -> None:
         self._settings = settings
+        self._encoder_of = encoder_of
         self._retention_ms = retention_ms
         self._counts = Counter[str]() if counts is None else counts
         self.models: OrderedDict[QueryName, QueryModel] = OrderedDict()
@@ -33,7 +41,7 @@ class GoalLearner:
         if isinstance(stored, FirstSight):
             self.first_sights[name] = stored
         else:
-            self.models[name] = QueryModel(self._settings, self.browsing[name[0]], stored)
+            self.models[name] = QueryModel(self._settings, self._app(name[0]), stored)
 
     def learn(self, page: Page, time_ms: int, look_up: TextLookup) -> QueryModel | None:
         """Takes a page that teaches. Returns its query's model if the published goals have changed."""
@@ -55,6 +63,9 @@ class GoalLearner:
             if model.check(final=True):
                 yield model
 
+    def _app(self, app: str) -> AppWide:
+        return AppWide(self.browsing[app], lambda: self._encoder_of(app))
+
     def _model(self, name: QueryName, page: Page, time_ms: int, look_up: TextLookup) -> QueryModel | None:
         # A store drops expired state in its own time. What is learned must not depend on when.
         oldest_ms, model = time_ms - self._retention_ms, self.models.get(name)
@@ -68,5 +79,5 @@ class GoalLearner:
             self.first_sights[name] = FirstSight.of(page, time_ms)
             self.changed.add(name)
             return None
-        self.models[name] = QueryModel.start(self._settings, self.browsing[page.app], first, page, look_up)
+        self.models[name] = QueryModel.start(self._settings, self._app(page.app), first, page, look_up)
         return self.models[name]

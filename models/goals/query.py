@@ -1,11 +1,12 @@
 """Everything learned about one query, and when its goals are published."""
 
-from collections.abc import Sequence
-from typing import Final
+from collections.abc import Callable, Sequence
+from typing import Final, NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from models.encoders.base import Encoder
 from models.goals.describe import describe, differ
 from models.goals.methods.base import Context
 from models.goals.methods.registry import open_method
@@ -53,12 +54,21 @@ class QueryState(Struct, tag=1, array_like=True):
     method_state: bytes = b""
 
 
+class AppWide(NamedTuple):
+    """What an app's queries share."""
+
+    browsing: Browsing
+    encoder: Callable[[], Encoder | None]
+
+
 class QueryModel:
-    def __init__(self, settings: GoalSettings, browsing: Browsing, state: QueryState) -> None:
+    def __init__(self, settings: GoalSettings, app: AppWide, state: QueryState) -> None:
         self._settings = settings
         self.state = state
         results, query = state.results, state.view.query
-        context = Context(lambda: results.vectors(query), browsing, settings)
+        context = Context(
+            lambda: results.vectors(query), app.browsing, settings, lambda: results.embeddings(app.encoder())
+        )
         if state.method != settings.goal_method:
             # Another method starts afresh. The published goals stand until it can take over their ids.
             state.checked = state.learned + min(int(state.recent), _HANDOVER_SESSIONS)
@@ -67,11 +77,11 @@ class QueryModel:
 
     @classmethod
     def start(
-        cls, settings: GoalSettings, browsing: Browsing, first: FirstSight, page: Page, look_up: TextLookup
+        cls, settings: GoalSettings, app: AppWide, first: FirstSight, page: Page, look_up: TextLookup
     ) -> "QueryModel":
         """From a query's second clicked page, which gives back the text of what was clicked on the first."""
         view = GoalView(page.app, page.impression.query)
-        model = cls(settings, browsing, QueryState(first.last_ms, first.last_ms, ResultTable(), view, sessions=1))
+        model = cls(settings, app, QueryState(first.last_ms, first.last_ms, ResultTable(), view, sessions=1))
         clicked = [n for n, result in enumerate(page.impression.results) if _short(result) in first.clicked]
         model._learn(page, clicked, look_up)
         return model
@@ -80,9 +90,9 @@ class QueryModel:
         self.state.method_state = self.method.snapshot()
         return self.state
 
-    def for_serving(self) -> GoalView:
+    def for_serving(self, with_moves: bool = True) -> GoalView:
         """The published goals, with what changes too often to publish."""
-        return replace(self.state.view, sessions=self.state.sessions, usage=self.state.results.usage())
+        return replace(self.state.view, sessions=self.state.sessions, usage=self.state.results.usage(with_moves))
 
     def admits(self, page: Page, time_ms: int) -> bool:
         """Counts a page, and says whether its client may teach this query any more."""
@@ -121,6 +131,9 @@ class QueryModel:
         search = state.results.record(page.impression, clicked, look_up, self.method.context.browsing.attention())
         self.method.learn_one(search, self._earlier(page.history) if clicked and page.history else NOTHING_EARLIER)
         if clicked:
+            state.results.credit(
+                [page.impression.results[c.position] for c in page.clicks if c.satisfied and c.position in clicked]
+            )
             state.learned += 1
             state.recent += 1
 

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Final
 
+import numpy as np
 from msgspec import Struct
 
+from models.arrays import Floats
+from models.encoders.base import Encoder, Readable, unpacked
 from models.events import NO_TEXT, Impression, Text
 from models.text.terms import plain, terms
 from models.text.vectors import Vector, term_weights, tf_idf
@@ -29,6 +32,7 @@ class KnownResult(Struct, array_like=True, gc=False):
     snippet: str = ""
     shown: float = 0.0
     clicks: float = 0.0
+    satisfied: float = 0.0
     looks: float = 0.0
     """Showings, each counted by the attention that its rank gets."""
     moves: dict[int, float] = {}
@@ -40,13 +44,20 @@ class KnownResult(Struct, array_like=True, gc=False):
 
 
 class Usage(Struct, array_like=True, gc=False):
-    """How a query's clicked results are used. The first three run in parallel."""
+    """How a query's results are used: faded counts, in parallel lists."""
 
     results: list[str] = []
     clicks: list[float] = []
-    visit_rates: list[float] = []
-    """Clicks for each look, which takes out the effect of position."""
+    satisfied: list[float] = []
+    looks: list[float] = []
     moves: list[tuple[int, int, float]] = []
+
+    def visit_rates(self) -> dict[str, float]:
+        """Clicks for each look, which takes out the effect of position."""
+        return {
+            name: n / (looks + _PRIOR_LOOKS)
+            for name, n, looks in zip(self.results, self.clicks, self.looks, strict=True)
+        }
 
     def named_moves(self) -> list[tuple[str, str, float]]:
         return [(self.results[source], self.results[target], count) for source, target, count in self.moves]
@@ -100,25 +111,32 @@ class ResultTable(Struct, array_like=True, dict=True):
     def slots(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple([self.by_id[name].slot for name in names if name in self.by_id])
 
-    def usage(self) -> Usage:
-        clicked = {name: known for name, known in self.by_id.items() if known.clicks}
-        number = {known.slot: n for n, known in enumerate(clicked.values())}
-        return Usage(
-            list(clicked),
-            [known.clicks for known in clicked.values()],
-            [known.clicks / (known.looks + _PRIOR_LOOKS) for known in clicked.values()],
-            [
-                (number[k.slot], number[to], count)
-                for k in clicked.values()
-                for to, count in k.moves.items()
-                if to in number
-            ],
+    def credit(self, satisfied: Sequence[str]) -> None:
+        for name in self.by_id.keys() & satisfied:
+            self.by_id[name].satisfied += 1
+
+    def usage(self, with_moves: bool) -> Usage:
+        known = self.by_id.values()
+        usage = Usage(
+            list(self.by_id), [k.clicks for k in known], [k.satisfied for k in known], [k.looks for k in known]
         )
+        if with_moves:
+            number = {result.slot: n for n, result in enumerate(known)}
+            usage.moves = [(number[k.slot], number[to], n) for k in known for to, n in k.moves.items() if to in number]
+        return usage
+
+    def embeddings(self, encoder: Encoder | None) -> Floats | None:
+        if encoder is None:
+            return None
+        stored = [encoder.for_memory(Readable.of(name, k.title, k.snippet), "result") for name, k in self.by_id.items()]
+        blank = bytes(max(map(len, stored), default=0))
+        return np.array([unpacked(vector or blank) for vector in stored])
 
     def fade(self, factor: float) -> None:
         for known in self.by_id.values():
             known.shown *= factor
             known.clicks *= factor
+            known.satisfied *= factor
             known.looks *= factor
             if known.moves:
                 commonest = sorted(known.moves.items(), key=lambda move: -move[1])[:_MOVES_A_RESULT]

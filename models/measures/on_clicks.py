@@ -8,6 +8,7 @@ from typing import Final
 
 import numpy as np
 
+from models.encoders.base import Encoder
 from models.goals.learner import QueryName
 from models.goals.mixture.sample import Pattern
 from models.goals.settings import GoalSettings
@@ -44,7 +45,9 @@ class QueryScore:
     """Adjusted Rand index between the goals of the two halves, over results that both put in a goal."""
 
 
-def score_log(pages: Sequence[PageWithText], settings: GoalSettings) -> list[QueryScore]:
+def score_log(
+    pages: Sequence[PageWithText], settings: GoalSettings, encoder: Encoder | None = None
+) -> list[QueryScore]:
     """Scores each query that has enough clicked pages. They are cut into an earlier and a later half."""
     by_query: defaultdict[QueryName, list[PageWithText]] = defaultdict(list)
     for one in sorted(pages, key=lambda one: one.page.impression.time_ms):
@@ -52,7 +55,9 @@ def score_log(pages: Sequence[PageWithText], settings: GoalSettings) -> list[Que
     names = sorted((name for name in by_query if len(by_query[name]) >= MIN_SESSIONS), key=lambda n: -len(by_query[n]))
     earlier = {name: by_query[name][: len(by_query[name]) // 2] for name in names}
     later = {name: by_query[name][len(earlier[name]) :] for name in names}
-    first, second = (learned_goals([p for name in names for p in half[name]], settings) for half in (earlier, later))
+    first, second = (
+        learned_goals([p for name in names for p in half[name]], settings, encoder) for half in (earlier, later)
+    )
     gains = _gains([(first[name], earlier[name], later[name]) for name in names])
     return [
         QueryScore(

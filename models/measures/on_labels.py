@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from random import Random
 from statistics import mean
 
+from models.encoders.base import Encoder
 from models.events import NO_TEXT, Impression, Text
 from models.goals.methods.registry import method_class
 from models.goals.settings import GoalSettings
@@ -55,8 +56,8 @@ def simulate_clicks(topics: Sequence[Topic], audience: Audience, sessions: int, 
     return Simulation(topics, pages, wishes)
 
 
-def learned_views(simulation: Simulation, settings: GoalSettings) -> list[GoalView]:
-    views = learned_goals(simulation.pages, settings)
+def learned_views(simulation: Simulation, settings: GoalSettings, encoder: Encoder | None = None) -> list[GoalView]:
+    views = learned_goals(simulation.pages, settings, encoder)
     names = [("", normal_query(topic.query)) for topic in simulation.topics]
     return [views.get(name) or GoalView(*name) for name in names]
 

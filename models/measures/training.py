@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from models.encoders.base import Encoder
 from models.events import NEVER, Text
 from models.goals.learner import GoalLearner, QueryName
 from models.goals.settings import GoalSettings
@@ -22,8 +23,10 @@ class PageWithText(NamedTuple):
         return {name: self.texts.get(n, Text()) for n, name in enumerate(self.page.impression.results)}
 
 
-def learned_goals(pages: Iterable[PageWithText], settings: GoalSettings) -> dict[QueryName, GoalView]:
-    learner = GoalLearner(settings, NEVER)
+def learned_goals(
+    pages: Iterable[PageWithText], settings: GoalSettings, encoder: Encoder | None = None
+) -> dict[QueryName, GoalView]:
+    learner = GoalLearner(settings, NEVER, encoder_of=lambda _: encoder)
     for one in sorted(pages, key=lambda one: one.page.impression.time_ms):
         learner.learn(one.page, one.page.impression.time_ms, one.look_up)
     list(learner.finish())

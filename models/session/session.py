@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from models.events import NEVER, NO_TIME, Click, Event, identity
 from models.keys import fingerprint, next_version, record_id
-from models.pages import Page
+from models.pages import Page, PastPage
 from models.records import RerankSignal
 from models.session.rules import SessionRules
 from models.session.timeline import Timeline
@@ -24,6 +24,8 @@ class SessionState(Struct, array_like=True, gc=False):
     closed_events: tuple[tuple[int, int], ...] = ()
     """Fingerprint and time of each closed event that could come again without being late."""
     forget_ms: int = 0
+    encodings: dict[int, bytes] | None = None
+    """Of its queries and clicked results, if there are encoders."""
 
 
 class StoredSession(Struct, array_like=True, gc=False):
@@ -121,13 +123,18 @@ class Session:
             self._give_up_waiting(time_ms, effects)
 
     def counters_for_request(self, time_ms: int) -> Counters | None:
-        """The counters if a search at this time were the session's next event; None if it would start afresh."""
+        """The counters if a search at this time were the session's next event."""
+        visit = self._continued_at(time_ms)
+        return visit.counters(max(time_ms, self.timeline.latest_ms)) if visit else None
+
+    def history_for_request(self, time_ms: int) -> list[PastPage]:
+        visit = self._continued_at(time_ms)
+        return visit.history(max(time_ms, self.timeline.latest_ms + 1), len(visit.listings)) if visit else []
+
+    def _continued_at(self, time_ms: int) -> Visit | None:
+        """None if a search at this time would start afresh."""
         visit = self.timeline.current()
-        if visit is None:
-            return None
-        time_ms = max(time_ms, self.timeline.latest_ms)
-        ended = visit.closes_ms <= self.timeline.latest_ms + 1
-        return None if ended or time_ms >= visit.closes_ms else visit.counters(time_ms)
+        return visit if visit and max(time_ms, self.timeline.latest_ms + 1) < visit.closes_ms else None
 
     def _close_first_visit(self, effects: Effects) -> None:
         visit = self.timeline.visits.pop(0)
@@ -143,6 +150,8 @@ class Session:
             self._publish(visit, NEVER, effects)
             self._publish_current(effects)
         self._remember(visit.events, effects.clock_ms)
+        if not self.timeline.visits:
+            self.state.encodings = None
         self.state.forget_ms = max(self.state.forget_ms, visit.closes_ms + self.rules.late_after_ms)
 
     def _close_listing(self, visit: Visit, listing: Listing, effects: Effects) -> None:
@@ -150,7 +159,9 @@ class Session:
             state, shown = self.state, listing.impression
             state.closed_impressions += ((shown.id, shown.time_ms),)
             history = visit.history(shown.time_ms, listing.number) if listing.number else ()
-            effects.pages.append(Page(state.app, state.id, state.user, shown, visit.page_clicks(listing), history))
+            effects.pages.append(
+                Page(state.app, state.id, state.user, shown, visit.page_clicks(listing), history, state.encodings)
+            )
 
     def _is_closed(self, listing: Listing) -> bool:
         return (listing.impression.id, listing.impression.time_ms) in self.state.closed_impressions

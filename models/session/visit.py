@@ -130,42 +130,30 @@ class Visit:
 
     def satisfied(self, joined: JoinedClick, before_ms: int = NEVER) -> bool | None:
         """The verdict from events before a moment; None if nothing had ended the dwell by then."""
-        click = joined.click
         for conversion in self.conversions:
-            if conversion.result == click.result and conversion.time_ms < before_ms:
+            if conversion.result == joined.click.result and conversion.time_ms < before_ms:
                 return True
-        dwell_ms = click.dwell_ms
-        for report in joined.reports:
-            if report.time_ms < before_ms:
-                dwell_ms = max(report.dwell_ms, dwell_ms or 0)
-        if dwell_ms is None:
-            if joined.next_ms >= before_ms:
-                return None
-            dwell_ms = joined.next_ms - click.time_ms
-        return dwell_ms >= self.rules.satisfied_dwell_ms
+        dwell_ms = _dwell(joined, before_ms)
+        return None if dwell_ms is None else dwell_ms >= self.rules.satisfied_dwell_ms
 
     def page_clicks(self, listing: Listing) -> list[PageClick]:
         """Clicks as they stood when the list closed. Later events may have arrived early, and must not count."""
         closed_ms = min(listing.closes_ms, self.closes_ms)
-        return [
-            PageClick(joined.position, joined.click.time_ms, self.satisfied(joined, closed_ms) is not False)
-            for joined in listing.clicks
-        ]
+        return [self._judged(joined, closed_ms, self.rules.satisfied_dwell_ms) for joined in listing.clicks]
 
     def history(self, time_ms: int, pages: int) -> list[PastPage]:
         """The last of the first so many pages, as a search at this time would find them: it ends any running dwell."""
-        past = []
-        for listing in self.listings[max(pages - _HISTORY, 0) : pages]:
-            clicks = []
-            for joined in listing.clicks:
-                clicked_ms = joined.click.time_ms
-                if clicked_ms < time_ms:
-                    satisfied = self.satisfied(joined, time_ms)
-                    if satisfied is None:
-                        satisfied = time_ms - clicked_ms >= self.rules.satisfied_dwell_ms
-                    clicks.append(PageClick(joined.position, clicked_ms, satisfied))
-            past.append(PastPage(listing.impression, clicks))
-        return past
+        return [
+            PastPage(
+                listing.impression,
+                [
+                    self._judged(j, time_ms, time_ms - j.click.time_ms)
+                    for j in listing.clicks
+                    if j.click.time_ms < time_ms
+                ],
+            )
+            for listing in self.listings[max(pages - _HISTORY, 0) : pages]
+        ]
 
     def counters(self, next_event_ms: int | None = None) -> Counters:
         """Counts the judged clicks. `next_event_ms` ends a dwell that is still running.
@@ -197,6 +185,15 @@ class Visit:
                 self.recount()
         self._with_domains = len(self.clicks)
 
+    def _judged(self, joined: JoinedClick, before_ms: int, running_ms: int) -> PageClick:
+        """`running_ms` stands for a dwell that nothing had ended."""
+        dwell_ms = _dwell(joined, before_ms)
+        dwell_ms = running_ms if dwell_ms is None else dwell_ms
+        satisfied = dwell_ms >= self.rules.satisfied_dwell_ms or bool(
+            self.conversions and self.satisfied(joined, before_ms)
+        )
+        return PageClick(joined.position, joined.click.time_ms, satisfied, max(dwell_ms, 0))
+
     def _move_on(self, stamped_ms: int, time_ms: int) -> None:
         if self.clicks and self.clicks[-1].next_ms == NEVER:
             self.clicks[-1].next_ms = stamped_ms
@@ -210,6 +207,14 @@ class Visit:
             and impression.time_ms < earlier.closes_ms
             and (earlier.impression.query, earlier.impression.results) == (impression.query, impression.results)
         )
+
+
+def _dwell(joined: JoinedClick, before_ms: int) -> int | None:
+    dwell_ms = joined.click.dwell_ms
+    for report in joined.reports:
+        if report.time_ms < before_ms:
+            dwell_ms = max(report.dwell_ms, dwell_ms or 0)
+    return joined.next_ms - joined.click.time_ms if dwell_ms is None and joined.next_ms < before_ms else dwell_ms
 
 
 def _with(counters: Counters, joined: JoinedClick, satisfied: bool) -> Counters:

@@ -1,5 +1,4 @@
 import asyncio
-from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -12,7 +11,7 @@ from models.keys import normal_query
 from models.text.terms import plain
 from streams.cli.console import out, printable
 from streams.cli.options import build, settings_options
-from streams.cli.stores import open_state, state_options
+from streams.cli.stores import open_state, service_on, state_options
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native
 from streams.formats.files import read_records
@@ -20,9 +19,7 @@ from streams.formats.validate import distinct
 from streams.serving.browse import known_results
 from streams.serving.group import Group, GroupReply
 from streams.serving.requests import GroupRequest
-from streams.serving.service import Service
 from streams.settings import PipelineSettings
-from streams.stores.base import Address
 
 _BASIS = {
     "clicks": "by the goals learned from its clicks",
@@ -53,15 +50,11 @@ def group(query: str, file: str | None, as_json: bool, **values: Any) -> None:
     """
     query = printable(query)
     with open_state(values, optional=bool(file)) as (store, topology):
-
-        async def fetch(addresses: Sequence[Address]) -> list[bytes | None]:
-            return store.fetch(addresses)
-
         results = _read(file) if file else known_results(store, topology, values["app"], normal_query(query))
         if not (file or results):
             raise GoalstreamError(f"no results are known for {query!r}: give a FILE of them")
         choices = {name: values[name] for name in ("app", "session", "order", "within", "tree", "facet", "seed")}
-        service = Service(fetch, topology, build(PipelineSettings, values))
+        service = service_on(store, topology, build(PipelineSettings, values))
         reply = asyncio.run(service.group(GroupRequest(query, results, **choices)))
     if as_json:
         click.echo(msgspec.json.encode(reply))

@@ -15,11 +15,12 @@ from streams.errors import GoalstreamError
 _COMMANDS: Final = (
     "demo",
     "replay",
+    "serve",
     "goals",
     "group",
+    "ranker",
     "evaluate",
     "train",
-    "serve",
     "worker",
     "topics",
     "send",

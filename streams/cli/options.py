@@ -87,7 +87,7 @@ def option_name(field: dataclasses.Field[Any]) -> str:
 
 def shown_default(field: Any) -> Any:
     if not field.name.endswith("_ms"):
-        return field.default
+        return "" if field.default == () else field.default
     return next(f"{field.default // size}{unit}" for unit, size in _UNITS.items() if not field.default % size)
 
 
@@ -100,7 +100,9 @@ def _typed(field: dataclasses.Field[Any]) -> dict[str, Any]:
     elif field.type is int:
         kind = click.IntRange(min=1)
     elif field.type is float:
-        kind = click.FloatRange(0, 100)
+        kind = click.FloatRange(0, field.metadata["most"])
+    elif field.default == ():
+        return {"multiple": True}
     return {"type": kind, "default": shown_default(field)}
 
 
@@ -123,10 +125,11 @@ def _read_toml(context: click.Context, _: click.Parameter, path: Path | None) ->
     known = {"data", "out", "partitions", "replication"}
     known |= {option_name(field).replace("-", "_") for group in GROUPS for field in leaves(group)}
     known |= {parameter.name for parameter in context.command.params if parameter.name and parameter.envvar}
+    repeatable = {parameter.name for parameter in context.command.params if parameter.multiple}
     for key, value in lines.items():
         if key not in known:
             hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(key, known, 1))
             raise click.BadParameter(f"{path} has no use for {key}{hint}")
-        if isinstance(value, list):
-            lines[key] = ",".join(map(str, value))
-    context.default_map = {key: str(value) for key, value in lines.items()}
+        parts = list(map(str, value if isinstance(value, list) else [value]))
+        lines[key] = parts if key in repeatable else ",".join(parts)
+    context.default_map = lines

@@ -1,6 +1,6 @@
 """Opens the state that a command's options point to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -9,9 +9,10 @@ import click
 from streams.cli.options import FOLDER, Command, given_more_directly, option, settings_options
 from streams.embedded import make_folder
 from streams.errors import GoalstreamError
-from streams.settings import RedisSettings, Retention
+from streams.serving.service import Service
+from streams.settings import PipelineSettings, RedisSettings, Retention
 from streams.stages.topology import EMBEDDED, Topology
-from streams.stores.base import Store
+from streams.stores.base import Address, Store
 from streams.stores.redis import RedisStore
 from streams.stores.sqlite import FILE_NAME, SqliteStore
 
@@ -42,3 +43,10 @@ def open_state(
             yield store, Topology({}, **store.partitions())
     else:
         raise click.UsageError("Give --data DIR or --redis URL.")
+
+
+def service_on(store: Store, topology: Topology, settings: PipelineSettings) -> Service:
+    async def fetch(addresses: Sequence[Address]) -> list[bytes | None]:
+        return store.fetch(addresses)
+
+    return Service(fetch, topology, settings)

@@ -28,7 +28,7 @@ class OutputFiles:
 
     def write_to(self, output: str, values: Sequence[object]) -> None:
         file = self._files[output]
-        with _explained(file.name):
+        with explained(file.name):
             file.write(_JSON.encode_lines(values))
             file.flush()
 
@@ -40,21 +40,21 @@ def output_files(folder: Path | None, outputs: Sequence[str], *, append: bool = 
     drafts = paths if append else {output: path.with_suffix(".part") for output, path in paths.items()}
     with ExitStack() as cleanup:
         files: dict[str, IO[bytes]] = {}
-        with _explained(folder):
+        with explained(folder):
             for output, draft in drafts.items():
                 draft.parent.mkdir(parents=True, exist_ok=True)
                 if not append:
                     cleanup.callback(draft.unlink, missing_ok=True)
                 files[output] = cleanup.enter_context(draft.open("ab" if append else "wb"))
         yield OutputFiles(files)
-        with _explained(folder):
+        with explained(folder):
             for output, draft in drafts.items():
                 files[output].close()
                 draft.replace(paths[output])
 
 
 @contextmanager
-def _explained(where: object) -> Iterator[None]:
+def explained(where: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:

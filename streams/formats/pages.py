@@ -10,8 +10,7 @@ from typing import Any, Final
 
 import msgspec
 
-from models.categories.model import Path, facet_name
-from models.categories.training import LabelledPage
+from models.categories.model import LabelledPage, Path, facet_name
 from models.keys import normal_query
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native

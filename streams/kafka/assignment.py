@@ -115,7 +115,9 @@ class Assignment:
             return self._wiring.route(TaskId("route", number, topic), self._kinds[topic])
         if topic == self._kafka.stage_topic("sessions"):
             return self._wiring.sessions(TaskId("sessions", number))
-        return self._wiring.queries(TaskId("queries", number))
+        if topic == self._kafka.stage_topic("queries"):
+            return self._wiring.queries(TaskId("queries", number))
+        return self._wiring.ranker(TaskId("ranker", number))
 
     async def _first_offset(self, partition: TP, first: int, end: int) -> int:
         # The catalogue is wanted whole, however old it is.

@@ -11,7 +11,6 @@ from streams.kafka.wire import CONTROL_HEADER, OUTBOX, decode_close, decode_enve
 from streams.settings import KafkaSettings
 from streams.stages.base import pack
 from streams.stages.route import RouteStage
-from streams.stages.sessions import SessionsStage
 from streams.stages.task import Task
 from streams.wall import wall_ms
 
@@ -23,6 +22,7 @@ class OwnedPartition:
         self.task = task
         self.lock = asyncio.Lock()
         """Held from a change of state to the delivery of its outputs."""
+        self._stage = task.claim.task.partition("/")[0]
         self._kafka = kafka
         self._producer = producer
 
@@ -40,16 +40,14 @@ class OwnedPartition:
         if isinstance(task.stage, RouteStage):
             _route(task.stage, records)
         else:
-            name = "sessions" if isinstance(task.stage, SessionsStage) else "queries"
-            task.stage.process([decode_envelope(name, record.value) for record in records])
+            task.stage.process([decode_envelope(self._stage, record.value) for record in records])
         task.offset = fetched.end
         await self.flush()
 
     async def flush(self, broadcast: bool = False) -> None:
         """Commits state, offset and outputs as one; then sends the outputs; then strikes them off."""
         task = self.task
-        next_stage = "sessions" if isinstance(task.stage, RouteStage) else "queries"
-        outgoing = messages(task.stage.take_output(broadcast), self._kafka, next_stage)
+        outgoing = messages(task.stage.take_output(broadcast), self._kafka, self._stage)
         if broadcast and not outgoing:
             return
         task.commit(pack(outgoing) if outgoing else b"")

@@ -13,9 +13,9 @@ from models.records import OUTPUTS
 from streams.errors import GoalstreamError, UnreachableError
 from streams.formats.native import INPUTS
 from streams.settings import KafkaSettings
-from streams.stages.topology import Topology
+from streams.stages.topology import NEXT_STAGE, Topology
 
-STAGES: Final = ("sessions", "queries")
+STAGES: Final = tuple(NEXT_STAGE.values())
 MAX_MESSAGE_BYTES: Final = 32 * 1024 * 1024
 """A reject quotes its record and a signal lists a whole session, so ours can outgrow Kafka's usual megabyte."""
 _RETENTION_MS: Final = 7 * DAY
@@ -70,8 +70,8 @@ def create_topics(settings: KafkaSettings, partitions: int, replication: int | N
 
 def read_topology(settings: KafkaSettings) -> Topology:
     counts = require_topics(settings, [*_input_topics(settings), *_written_topics(settings)])
-    sessions, queries = (counts[settings.stage_topic(stage)] for stage in STAGES)
-    return Topology({name: counts[name] for name in _input_topics(settings)}, sessions, queries)
+    stages = {stage: counts[settings.stage_topic(stage)] for stage in STAGES}
+    return Topology({name: counts[name] for name in _input_topics(settings)}, **stages)
 
 
 def require_topics(settings: KafkaSettings, names: list[str]) -> dict[str, int]:

@@ -11,7 +11,8 @@ from streams.formats import native
 from streams.formats.validate import Item, check_not_late, reject, validate
 from streams.settings import KafkaSettings
 from streams.stages.base import Output, pack
-from streams.stages.messages import ClosedPage, Envelope, Routed
+from streams.stages.messages import ClosedPage, Envelope, Routed, Sampled
+from streams.stages.topology import NEXT_STAGE
 from streams.stages.watermarks import Close
 from streams.stores.base import FORMAT_VERSION, check_format
 
@@ -20,6 +21,7 @@ _ENVELOPE_BYTES: Final = 500_000
 _ENVELOPES: Final[dict[str, msgspec.msgpack.Decoder[Any]]] = {
     "sessions": msgspec.msgpack.Decoder(Envelope[Routed]),
     "queries": msgspec.msgpack.Decoder(Envelope[ClosedPage]),
+    "ranker": msgspec.msgpack.Decoder(Envelope[Sampled]),
 }
 _json: Final = msgspec.json.Encoder().encode
 
@@ -41,9 +43,9 @@ class _CloseRecord(msgspec.Struct, tag="close", tag_field="type"):
     format: int = FORMAT_VERSION
 
 
-def messages(output: Output, settings: KafkaSettings, next_stage: str) -> list[Message]:
+def messages(output: Output, settings: KafkaSettings, stage: str) -> list[Message]:
     onward = [
-        Message(settings.stage_topic(next_stage), None, value, partition)
+        Message(settings.stage_topic(NEXT_STAGE[stage]), None, value, partition)
         for partition, envelope in output.envelopes
         for value in _encode_envelope(envelope)
     ]

@@ -11,6 +11,7 @@ import faust
 from aiokafka.errors import IllegalStateError, KafkaError
 from faust.types import TP
 
+from streams.encoders.library import Encoders
 from streams.errors import GoalstreamError
 from streams.formats.times import time_ms
 from streams.kafka import slices
@@ -29,6 +30,8 @@ _STOP_TIMEOUT_S: Final = 15
 def run_worker(kafka: KafkaSettings, redis: RedisSettings, worker: WorkerSettings, settings: PipelineSettings) -> None:
     """Runs until SIGTERM or SIGINT. On any failure it raises, for a supervisor to start it again."""
     start = worker.start if worker.start in ("earliest", "latest") else time_ms(worker.start, "--start")
+    # Before joining the group: a first download must not hold up a rebalance.
+    Encoders([*settings.ranking.encoder, *filter(None, [settings.goals.goal_encoder])])
     with closing(RedisStore(redis.redis, redis.redis_prefix or kafka.group, settings.retention.longest_ms)) as store:
         store.ping()
         topology = read_topology(kafka)

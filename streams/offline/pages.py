@@ -1,11 +1,13 @@
 """Collects a log's clicked pages, for measuring."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from models.events import Text
 from models.goals.learner import teaches
 from models.measures.training import PageWithText
 from models.pages import Page
+from models.ranking.settings import RankingSettings
 from streams.embedded import Pipeline, open_store
 from streams.formats.files import Log
 from streams.offline.replay import Report, replay
@@ -26,4 +28,6 @@ def clicked_pages(
 
     with open_store(None) as store:
         reader = TextReader(store)
-        return pages, replay(log, Pipeline(store, settings, divert=keep), progress=progress)
+        pipeline = Pipeline(store, replace(settings, ranking=RankingSettings()), learns=False)
+        pipeline.on_page = keep
+        return pages, replay(log, pipeline, progress=progress)

@@ -1,28 +1,25 @@
 """Runs a log through the embedded pipeline."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
-from models.records import OUTPUTS, Record, Reject, Source
+from models.events import Impression
+from models.records import OUTPUTS, Record, Reject
 from streams.embedded import Pipeline
-from streams.errors import BadRecordError
-from streams.formats import native
 from streams.formats.files import Log
-from streams.formats.outputs import OutputFiles, output_files
-from streams.formats.validate import validate
-from streams.serving.requests import RerankRequest
-from streams.serving.rerank import rerank
+from streams.formats.outputs import output_files
+from streams.formats.validate import SessionEvent
+from streams.offline.shadow import OnSearch, before_each_search
+from streams.serving.rerank import Known, Listed, rerank
 from streams.stages.base import summary
 from streams.wall import wall_ms
 
 SHADOW: Final = "shadow-rankings"
 _BATCH: Final = 500
 _REJECTS_SHOWN: Final = 5
-
-_Batch = list[tuple[Source, bytes]]
 
 
 @dataclass
@@ -41,6 +38,7 @@ def replay(
     *,
     keep_open: bool = False,
     shadow: bool = False,
+    on_search: OnSearch | None = None,
     progress: Callable[[int], None] = lambda _: None,
 ) -> Report:
     """One transaction: a replay that fails or is interrupted leaves the state and earlier outputs as they were."""
@@ -52,40 +50,21 @@ def replay(
             report.first_rejects += [record for record in records if isinstance(record, Reject)]
             del report.first_rejects[_REJECTS_SHOWN:]
 
+    def rank_in_shadow(search: SessionEvent, listed: Listed, known: Known) -> None:
+        assert isinstance(search.event, Impression)
+        reply = rerank(listed, known, pipeline.settings.ranking)
+        files.write_to(
+            SHADOW, [{"impression": search.event.id, "results": [str(result.id) for result in reply.results]}]
+        )
+
+    on_search = rank_in_shadow if shadow else on_search
     with output_files(out, (*OUTPUTS, SHADOW) if shadow else OUTPUTS) as files, pipeline.transaction():
         pipeline.route.stage.clock_limit_ms = log.clock_limit_ms
         for batch in log.batches(_BATCH):
-            for part in _ranked_in_shadow(batch, pipeline, files) if shadow else [batch]:
+            for part in before_each_search(batch, pipeline, on_search) if on_search else [batch]:
                 keep(pipeline.feed(part, wall_ms()))
             progress(done := done + len(batch))
         if not keep_open:
             keep(pipeline.close(log.last_ms))
     report.counts = pipeline.counts - before
     return report
-
-
-def _ranked_in_shadow(batch: _Batch, pipeline: Pipeline, files: OutputFiles) -> Iterator[_Batch]:
-    """Yields the batch in parts, and ranks each impression when all before it has been fed and nothing after."""
-    start, rankings = 0, []
-    for index, (_, raw) in enumerate(batch):
-        try:
-            shown = native.decode_event(raw)
-            validate(shown, wall_ms())
-        except BadRecordError:
-            continue
-        if isinstance(shown, native.ImpressionIn):
-            yield batch[start:index]
-            start, sessions = index, pipeline.sessions.stage
-            request = RerankRequest(
-                shown.query,
-                native.decode_results(shown.results),
-                shown.session,
-                shown.app,
-                shown.time,
-                shown.offset,
-                shown.sort,
-            )
-            reply = rerank(request, sessions.session(native.app_of(shown.app), str(shown.session)), sessions.clock_ms)
-            rankings.append({"impression": shown.id, "results": [result.id for result in reply.results]})
-    yield batch[start:]
-    files.write_to(SHADOW, rankings)

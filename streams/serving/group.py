@@ -86,7 +86,7 @@ def _merit(within: str | None, names: list[str], known: Known) -> dict[str, floa
     """What results are sorted by inside a group. Ties keep the engine's order."""
     usage = known.view.usage
     if within == "visits":
-        return dict(zip(usage.results, usage.visit_rates, strict=True))
+        return usage.visit_rates()
     if within == "pagerank":
         links = [(name, target, 1.0) for name, item in known.catalogue.items() for target in item.links]
         return pagerank(names, links or usage.named_moves())

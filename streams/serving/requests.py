@@ -5,7 +5,7 @@ from typing import Any, Final
 import msgspec
 
 from models.grouping.orders import INNER_ORDERS, ORDERS
-from streams.formats.native import OptionalName, Query, Rank, ResultIn, Results, Time
+from streams.formats.native import Name, OptionalName, Query, Rank, ResultIn, Results, Time
 
 
 class RerankRequest(msgspec.Struct, gc=False):
@@ -17,6 +17,8 @@ class RerankRequest(msgspec.Struct, gc=False):
     offset: Rank | None = None
     sort: Any = None
     explain: bool | None = None
+    pinned: list[Name] | None = None
+    page_start: Rank | None = None
 
 
 class GroupRequest(msgspec.Struct, gc=False):

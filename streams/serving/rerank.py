@@ -1,40 +1,140 @@
-"""Answers a re-rank request from a session's state."""
+"""Answers a re-rank request from what has been read of the store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from models.ranking.cautious import contributions
+from models.arrays import Floats
+from models.encoders.base import Encoder, Readable
+from models.events import NO_TIME, Text
+from models.goals.view import GoalView
+from models.pages import PastPage
+from models.ranking.controls import held_out, limited_order
+from models.ranking.features import Situation
+from models.ranking.popularity import Popularity, result_key
+from models.ranking.ranker import RankerView, with_app_rates
+from models.ranking.semantic import all_features, feature_table
+from models.ranking.settings import RankingSettings
 from models.session.session import Session
-from streams.formats.native import is_sorted, result_id
+from streams.formats.native import ResultIn, app_of, is_sorted, result_id, text_of
 from streams.formats.times import time_ms
+from streams.formats.validate import domain, readable
 from streams.serving.requests import RerankRequest, id_as_sent
+
+
+class Explained(Struct, gc=False):
+    value: float
+    contribution: float
 
 
 class Ranked(Struct, omit_defaults=True, gc=False):
     id: str | int
     score: float
     engine_rank: int
-    explain: dict[str, float] | None = None
+    shadow_rank: int | None = None
+    explain: dict[str, Explained] | None = None
 
 
 class RerankReply(Struct, omit_defaults=True, gc=False):
     arm: str
-    """`goalstream`, or `engine` if the list was left alone whatever the session had done."""
+    """`goalstream` if the order is ours. It is the engine's under `holdout`, `shadow` and `engine`."""
     results: list[Ranked]
     degraded: bool = False
 
 
-def rerank(request: RerankRequest, session: Session | None, clock_ms: int, degraded: bool = False) -> RerankReply:
-    at_ms = clock_ms if request.time is None else time_ms(request.time)
-    hands_off = degraded or is_sorted(request.sort)
-    counters = None if hands_off or session is None else session.counters_for_request(at_ms)
-    urls = counters.urls if counters else {}
-    ranked: dict[str, Ranked] = {}
-    for index, result in enumerate(request.results):
-        name, rank = result_id(result, index), (request.offset or 0) + index + 1
-        if name not in ranked:
-            parts = contributions(rank, urls.get(name))
-            ranked[name] = Ranked(
-                id_as_sent(name, result), sum(parts.values()), rank, parts if request.explain else None
+@dataclass
+class Known:
+    """What the store holds about a request."""
+
+    query: GoalView
+    mode: str
+    session: Session | None = None
+    clock_ms: int = NO_TIME
+    ranker: RankerView = field(default_factory=RankerView)
+    popularity: Popularity = field(default_factory=Popularity)
+    catalogue: dict[str, Text] = field(default_factory=dict)
+    encoders: Sequence[Encoder] = ()
+
+
+class Listed:
+    """A request's results, each once, in the engine's order."""
+
+    def __init__(self, request: RerankRequest) -> None:
+        self.request = request
+        self.time_ms = None if request.time is None else time_ms(request.time)
+        self.results: dict[str, ResultIn] = {}
+        self.ranks: list[int] = []
+        for index, result in enumerate(request.results):
+            if self.results.setdefault(result_id(result, index), result) is result:
+                self.ranks.append((request.offset or 0) + index + 1)
+
+    def history(self, known: Known) -> Sequence[PastPage]:
+        at_ms = known.clock_ms if self.time_ms is None else self.time_ms
+        return known.session.history_for_request(at_ms) if known.session else ()
+
+    def in_engine_order(self, arm: str, degraded: bool = False) -> RerankReply:
+        pairs = zip(self.results.items(), self.ranks, strict=True)
+        return RerankReply(arm, [Ranked(id_as_sent(*pair), 1 / rank, rank) for pair, rank in pairs], degraded)
+
+
+def request_features(listed: Listed, known: Known, history: Sequence[PastPage]) -> Floats:
+    names, items = list(listed.results), known.catalogue
+
+    def domains() -> list[str]:
+        return [domain(result) or items.get(name, Text()).domain for name, result in listed.results.items()]
+
+    def readables() -> list[Readable]:
+        texts = (readable(r) if r.title or r.snippet else items.get(name, Text()) for name, r in listed.results.items())
+        return [Readable.of(name, text.title, text.snippet) for name, text in zip(names, texts, strict=True)]
+
+    memory = (known.session and known.session.state.encodings) or {}
+    matrix = all_features(
+        Situation(names, listed.ranks, domains, history, known.query), known.encoders, readables, memory
+    )
+    return with_app_rates(matrix, known.popularity, list(map(result_key, names)))
+
+
+def rerank(listed: Listed, known: Known, settings: RankingSettings) -> RerankReply:
+    request = listed.request
+    if known.mode == "off" or is_sorted(request.sort) or not listed.ranks:
+        return listed.in_engine_order("engine")
+    if known.mode == "on" and held_out(app_of(request.app), text_of(request.session), settings.holdout):
+        return listed.in_engine_order("holdout")
+    table, history = feature_table(settings.encoder), listed.history(known)
+    matrix = request_features(listed, known, history)
+    parts = matrix * known.ranker.serving_weights(table)
+    scores = parts.sum(1).round(9).tolist()
+    reply = listed.in_engine_order("shadow")
+    for row, ranked in enumerate(reply.results if request.explain else ()):
+        columns = zip(table, matrix[row].tolist(), parts[row].tolist(), strict=True)
+        ranked.explain = {
+            name: Explained(value, part) for name, value, part in columns if value or name == "engine_rank"
+        }
+    order = limited_order(scores, settings.max_move, _fixed_places(listed, known.query.query, history))
+    if known.mode == "shadow":
+        for place, row in enumerate(order):
+            reply.results[row].shadow_rank = (request.offset or 0) + place + 1
+        return reply
+    for ranked, score in zip(reply.results, scores, strict=True):
+        ranked.score = score
+    return RerankReply(
+        "engine" if known.ranker.guard.trust == "engine" else "goalstream", [reply.results[row] for row in order]
+    )
+
+
+def _fixed_places(listed: Listed, query: str, history: Sequence[PastPage]) -> dict[int, int]:
+    """Results that earlier pages of this list have shown stay where they were, and pinned ones where they are."""
+    request, row_of = listed.request, {name: row for row, name in enumerate(listed.results)}
+    offset, places = request.offset or 0, dict[int, int]()
+    for past in reversed(history if request.page_start else ()):
+        for place, name in enumerate(past.impression.results, past.impression.offset - offset):
+            earlier = past.impression.query == query and 0 <= place < min(
+                (request.page_start or 0) - offset, len(row_of)
             )
-    results = sorted(ranked.values(), key=lambda result: -result.score)
-    return RerankReply("engine" if hands_off else "goalstream", results, degraded)
+            if earlier and name in row_of and row_of[name] not in places.values():
+                places.setdefault(place, row_of[name])
+    for row in (row_of[name] for name in map(str, request.pinned or ()) if name in row_of):
+        if row not in places.values():
+            places.setdefault(row, row)
+    return places

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from models.events import Event
 from models.pages import Page
+from models.ranking.ranker import Example
 from models.records import Source
 from streams.stages.watermarks import Mark, Watermark
 
@@ -37,6 +38,13 @@ class ClosedPage(Struct, array_like=True, gc=False):
     seq: int
     clock_ms: int
     page: Page
+
+
+class Sampled(Struct, array_like=True, gc=False):
+    """An example on its way to its app's ranker."""
+
+    seq: int
+    example: Example
 
 
 class Envelope(Struct, Generic[R], array_like=True, gc=False):

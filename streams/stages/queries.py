@@ -1,25 +1,38 @@
-"""The queries stage: feeds pages to the goal learner, and moves its state to and from the store."""
+"""The queries stage: makes the ranker's examples, feeds pages to the goal learner, and stores what that learns."""
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Final
+from typing import Any, Final
 
 import msgspec
 
+from models.arrays import Floats
+from models.encoders.base import Encoder
 from models.events import NEVER
 from models.goals.learner import GoalLearner, QueryName, teaches
 from models.goals.mixture.browsing import Browsing
 from models.goals.query import FirstSight, QueryModel, QueryState
+from models.goals.view import GoalView
+from models.pages import Page
+from models.ranking.examples import Sampler, example, outcome
+from streams.encoders.library import Encoders
 from streams.settings import PipelineSettings
 from streams.stages.base import Stage, Status, pack
-from streams.stages.messages import ClosedPage, Envelope, Inbox
+from streams.stages.examples import page_features
+from streams.stages.messages import ClosedPage, Envelope, Hop, Inbox, Sampled
 from streams.stages.texts import TextReader
 from streams.stages.topology import TaskId, Topology, browsing_key, goals_key, query_key
-from streams.stages.watermarks import Watermark
+from streams.stages.watermarks import Mark, Watermark
 from streams.stores.base import Address, Changes, Reader, Write
 
 _STORED_QUERY: Final = msgspec.msgpack.Decoder(FirstSight | QueryState)
 _MODELS_IN_MEMORY: Final = 500
+
+
+class _State(msgspec.Struct, array_like=True, gc=False):
+    inbox: Inbox
+    sampler: Sampler
+    examples_sent: int = 0
 
 
 class QueriesStage(Stage):
@@ -33,9 +46,16 @@ class QueriesStage(Stage):
         self._settings = settings
         self._store = store
         self._texts = TextReader(store)
-        self._inbox = msgspec.msgpack.decode(state, type=Inbox) if state else Inbox(Watermark())
+        self._topology = topology
+        self._encoders = Encoders(settings.ranking.encoder)
+        self._goal_encoders = Encoders([name] if (name := settings.goals.goal_encoder) else [])
+        self._hop: Hop[Sampled] = Hop(self._task, topology.ranker)
+        self._state = msgspec.msgpack.decode(state, type=_State) if state else _State(Inbox(Watermark()), Sampler())
+        self._inbox = self._state.inbox
         self._inbox.watermark.expect([str(source) for source in topology.session_tasks()])
-        self._learner = GoalLearner(settings.goals, settings.retention.query_retention_ms, self.counts)
+        self._learner = GoalLearner(
+            settings.goals, settings.retention.query_retention_ms, self.counts, self._goal_encoder
+        )
         self._browsing_stored: dict[str, float] = {}
 
     @property
@@ -47,6 +67,16 @@ class QueriesStage(Stage):
         """How many queries are held in memory until the next commit."""
         return len(self._learner.changed)
 
+    def view(self, app: str, query: str) -> GoalView:
+        """What serving would read of a query, were it committed now."""
+        self._load({(app, query)})
+        model = self._learner.models.get((app, query))
+        return model.for_serving() if model else GoalView(app, query)
+
+    def attention(self, app: str) -> list[float]:
+        self._load({(app, "")})
+        return self._learner.browsing[app].attention()
+
     def process(self, envelopes: Iterable[Envelope[ClosedPage]]) -> None:
         self._texts.refresh()
         watermark, idle_after_ms = self._inbox.watermark, self._settings.clock.idle_after_ms
@@ -57,6 +87,7 @@ class QueriesStage(Stage):
                 page = closed.page
                 # Its own time, so that a backlog fades as it would have live; but a wrong clock must age nothing.
                 time_ms = min(page.impression.time_ms, closed.clock_ms or NEVER)
+                self._send_example(page, time_ms)
                 if model := self._learner.learn(page, time_ms, partial(self._texts.texts, page.app, page.impression)):
                     self._publish(model, closed.clock_ms)
             if envelope.mark and watermark.update(envelope.source, envelope.mark, idle_after_ms):
@@ -78,7 +109,32 @@ class QueriesStage(Stage):
                 self._browsing_stored[app] = browsing.sessions
                 writes.append(Write(browsing_key(app), pack(browsing), self.clock_ms, keep_ms))
         self._free_memory()
-        return Changes(pack(self._inbox), self._status(), owned=writes)
+        self._state.sampler.forget_full(self.clock_ms)
+        return Changes(pack(self._state), self._status(), owned=writes)
+
+    def _take_envelopes(self, broadcast: bool) -> list[tuple[int, Envelope[Any]]]:
+        return self._hop.take(Mark(self.clock_ms, close=self._inbox.watermark.closed), broadcast)
+
+    def _send_example(self, page: Page, time_ms: int) -> None:
+        """Before the query learns from the page: afterwards its click rates would give the answer away."""
+        app, state = page.app, self._state
+        if state.sampler.takes(app, time_ms, self._settings.ranking.example_every_ms):
+
+            def features() -> Floats:
+                model = self._learner.models.get((app, page.impression.query))
+                view = model.for_serving(with_moves=False) if model else GoalView(app, page.impression.query)
+                return page_features(page, view, self._texts, self._encoders.current(app, self._store))
+
+            made = example(page, self._learner.browsing[app].attention(), features)
+        elif page.impression.arm:
+            made = outcome(page)
+        else:
+            return
+        self._hop.add(self._topology.ranker_partition(app), Sampled(state.examples_sent, made))
+        state.examples_sent += 1
+
+    def _goal_encoder(self, app: str) -> Encoder | None:
+        return next(iter(self._goal_encoders.current(app, self._store)), None)
 
     def _free_memory(self) -> None:
         learner = self._learner

@@ -14,6 +14,7 @@ from streams.formats.validate import check_not_late, reject
 from streams.settings import PipelineSettings
 from streams.stages.base import Stage, Status, pack
 from streams.stages.messages import ClosedPage, Envelope, Hop, Inbox, Routed
+from streams.stages.signals import SignalWork
 from streams.stages.texts import TextReader
 from streams.stages.topology import TaskId, Topology, session_key
 from streams.stages.watermarks import Mark, Watermark
@@ -37,7 +38,7 @@ class _State(msgspec.Struct, array_like=True, gc=False):
 
 
 class SessionsStage(Stage):
-    """Its output depends only on the envelopes that it has read, so a second reading repeats it exactly."""
+    """Boosts aside, its output depends only on the envelopes it has read, so a second reading repeats it."""
 
     def __init__(
         self,
@@ -57,6 +58,8 @@ class SessionsStage(Stage):
         self._watermark = self._state.inbox.watermark
         self._watermark.expect([str(source) for source in topology.route_tasks()])
         self._texts = TextReader(store)
+        self._work = SignalWork(store, topology, settings.ranking, self._texts)
+        self._encodes = bool(settings.ranking.encoder)
         self._effects = Effects(self.counts, self._texts.domain_of)
         self._effects.clock_ms = self.clock_ms
         self._hop: Hop[ClosedPage] = Hop(str(task), topology.queries)
@@ -81,6 +84,7 @@ class SessionsStage(Stage):
     def process(self, envelopes: Iterable[Envelope[Routed]]) -> None:
         watermark = self._watermark
         self._texts.refresh()
+        self._work.refresh()
         for envelope in envelopes:
             room_ms = watermark.room(envelope.source)
             for routed in self._state.inbox.fresh(envelope):
@@ -131,6 +135,8 @@ class SessionsStage(Stage):
         session.state.user = routed.user or session.state.user
         in_order = event.time_ms > session.timeline.latest_ms
         session.add(event, self._effects)
+        if self._encodes:
+            self._work.encode(session)
         self._changed.add(name)
         # A joined click in time order can only put closing off.
         if not (in_order and isinstance(event, Click) and not session.timeline.waiting):
@@ -187,5 +193,6 @@ class SessionsStage(Stage):
         self._effects.pages.clear()
 
     def _send_signals(self) -> None:
+        self._work.boost(self._effects.signals)
         self._records += self._effects.signals
         self._effects.signals.clear()

@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 from streams.settings import PipelineSettings
 from streams.stages.base import Stage, Status, read_status
 from streams.stages.queries import QueriesStage
+from streams.stages.ranker import RankerStage
 from streams.stages.route import RouteStage
 from streams.stages.sessions import SessionsStage
 from streams.stages.topology import TaskId, Topology
@@ -52,8 +53,15 @@ class Wiring:
 
     def queries(self, task: TaskId) -> Task[QueriesStage]:
         claim, status = self._claim(task)
-        stage = QueriesStage(task, self._topology, self._settings, claim.state, status, self._store)
-        return Task(stage, claim, self._store)
+        return Task(
+            QueriesStage(task, self._topology, self._settings, claim.state, status, self._store), claim, self._store
+        )
+
+    def ranker(self, task: TaskId) -> Task[RankerStage]:
+        claim, status = self._claim(task)
+        return Task(
+            RankerStage(task, self._topology, self._settings, claim.state, status, self._store), claim, self._store
+        )
 
     def _claim(self, task: TaskId) -> tuple[Claim, Status]:
         claim = self._store.claim(str(task))

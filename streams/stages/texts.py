@@ -6,6 +6,7 @@ from typing import Final
 
 import msgspec
 
+from models.domains import registrable_domain
 from models.events import NO_TEXT, Impression, Text
 from models.keys import digest
 from streams.formats.native import ResultIn
@@ -30,8 +31,9 @@ def _text_key(text_hash: int) -> str:
     return f"t:{text_hash:x}"
 
 
-def _catalogue_key(app: str) -> str:
-    return f"c:{digest(app)}"
+def catalogue_address(app: str) -> Address:
+    """Set if the app has any items."""
+    return Address("shared", key=f"c:{digest(app)}")
 
 
 class TextWriter:
@@ -63,7 +65,7 @@ class TextWriter:
         # An item has no time of its own.
         keep_ms = self._retention.item_retention_ms
         self._write(item_address(item.app, item.id).key, pack(item.text), wall_ms, keep_ms)
-        self._write(_catalogue_key(item.app), b"1", wall_ms, keep_ms)
+        self._write(catalogue_address(item.app).key, b"1", wall_ms, keep_ms)
 
     def take_writes(self) -> list[Write]:
         writes, self._writes = self._writes, {}
@@ -90,9 +92,19 @@ class TextReader:
         if not self._catalogued(app):
             return ""
         if (app, item) not in self._domains:
-            text = read_text(self._store.fetch([item_address(app, item)])[0])
-            self._domains[app, item] = text.domain if text else ""
+            self._domains[app, item] = self.items(app, [item]).get(item, Text()).domain
         return self._domains[app, item]
+
+    def items(self, app: str, names: Sequence[str]) -> dict[str, Text]:
+        stored = (
+            self._store.fetch([item_address(app, name) for name in names]) if names and self._catalogued(app) else []
+        )
+        return {name: text for name, raw in zip(names, stored, strict=False) if (text := read_text(raw))}
+
+    def domains(self, app: str, impression: Impression) -> list[str]:
+        pairs = list(zip(impression.results, impression.domains, strict=True))
+        items = self.items(app, [name for name, domain in pairs if domain == ""])
+        return [registrable_domain(name) if d is None else d or items.get(name, Text()).domain for name, d in pairs]
 
     def texts(self, app: str, impression: Impression, positions: Sequence[int]) -> dict[int, Text]:
         """The text at these positions: the list's own, or else the catalogue's."""
@@ -107,5 +119,5 @@ class TextReader:
 
     def _catalogued(self, app: str) -> bool:
         if app not in self._has_catalogue:
-            self._has_catalogue[app] = bool(self._store.fetch([Address("shared", key=_catalogue_key(app))])[0])
+            self._has_catalogue[app] = bool(self._store.fetch([catalogue_address(app)])[0])
         return self._has_catalogue[app]

@@ -9,13 +9,14 @@ from models.keys import digest
 from streams.stores.base import Address
 
 EMBEDDED_INPUT: Final = "events"
+NEXT_STAGE: Final = {"route": "sessions", "sessions": "queries", "queries": "ranker"}
 GOALS_PREFIX: Final = "g:"
 
 
 class TaskId(NamedTuple):
     """One partition of one stage: the unit that is owned, committed and moved between workers."""
 
-    stage: Literal["route", "sessions", "queries"]
+    stage: Literal["route", "sessions", "queries", "ranker"]
     partition: int
     topic: str = ""
     """For a route task, the input topic."""
@@ -30,10 +31,11 @@ class Topology:
     """The number of partitions of each input topic."""
     sessions: int = 1
     queries: int = 1
+    ranker: int = 1
 
     def stateful_partitions(self) -> dict[str, int]:
         """The counts that decide where state is kept, and so can never change."""
-        return {"sessions": self.sessions, "queries": self.queries}
+        return {"sessions": self.sessions, "queries": self.queries, "ranker": self.ranker}
 
     def route_tasks(self) -> list[TaskId]:
         return [TaskId("route", n, topic) for topic, count in self.inputs.items() for n in range(count)]
@@ -45,13 +47,20 @@ class Topology:
         return [TaskId("queries", n) for n in range(self.queries)]
 
     def tasks(self) -> list[TaskId]:
-        return [*self.route_tasks(), *self.session_tasks(), *self.query_tasks()]
+        rankers = (TaskId("ranker", n) for n in range(self.ranker))
+        return [*self.route_tasks(), *self.session_tasks(), *self.query_tasks(), *rankers]
 
     def session_partition(self, app: str, session: str) -> int:
         return _partition(app, session, self.sessions)
 
     def query_partition(self, app: str, query: str) -> int:
         return _partition(app, query, self.queries)
+
+    def ranker_partition(self, app: str) -> int:
+        return _partition(app, "", self.ranker)
+
+    def weights_address(self, app: str) -> Address:
+        return Address("owned", str(TaskId("ranker", self.ranker_partition(app))), weights_key(app))
 
     def session_address(self, app: str, session: str) -> Address:
         task = TaskId("sessions", self.session_partition(app, session))
@@ -81,6 +90,24 @@ def goals_key(app: str, query: str) -> str:
 
 def browsing_key(app: str) -> str:
     return f"b:{digest(app)}"
+
+
+def ranker_key(app: str) -> str:
+    return f"r:{digest(app)}"
+
+
+def weights_key(app: str) -> str:
+    """The part of the ranker that serving reads."""
+    return f"w:{digest(app)}"
+
+
+def popularity_key(app: str) -> str:
+    return f"p:{digest(app)}"
+
+
+def switch_address(app: str) -> Address:
+    """Only an operator writes it."""
+    return Address("shared", key=f"s:{digest(app)}")
 
 
 def _partition(app: str, name: str, partitions: int) -> int:

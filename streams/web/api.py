@@ -37,6 +37,7 @@ class Api:
                 web.post("/v1/group", self._group),
                 web.get("/v1/goals", self._goals),
                 web.get("/v1/sessions/{id:.+}", self._session),
+                web.get("/v1/ranker", self._ranker),
                 web.get("/healthz", self._health),
             ]
         )
@@ -68,6 +69,9 @@ class Api:
 
     async def _session(self, request: web.Request) -> web.Response:
         return _json(await self._service.session(native.app_of(request.query.get("app")), request.match_info["id"]))
+
+    async def _ranker(self, request: web.Request) -> web.Response:
+        return _json(await self._service.ranker(native.app_of(request.query.get("app"))))
 
     async def _health(self, _: web.Request) -> web.Response:
         status = await self._service.status()

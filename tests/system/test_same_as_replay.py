@@ -87,7 +87,7 @@ def test_a_worker_frozen_past_its_timeout_and_woken(cluster, log):
     sleeper, other = cluster.start_workers(2)
     cluster.send(log.halves[0])
     sleeper.send_signal(signal.SIGSTOP)
-    cluster.wait_until(lambda: other.log.read_text().endswith("Working on 20 partitions\n"), "the takeover")
+    cluster.wait_until(lambda: other.log.read_text().endswith("Working on 24 partitions\n"), "the takeover")
     sleeper.send_signal(signal.SIGCONT)
     cluster.send(log.halves[1], "--close")
     assert_same_as_replay(cluster, log)

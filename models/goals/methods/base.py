@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 from river.base import Clusterer
 
+from models.arrays import Floats
 from models.goals.mixture.browsing import Browsing
 from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier
 from models.goals.settings import GoalSettings
@@ -34,6 +35,8 @@ class Context:
     browsing: Browsing = field(default_factory=Browsing)
     """Shared by an app's queries."""
     settings: GoalSettings = field(default_factory=GoalSettings)
+    embeddings: Callable[[], Floats | None] = lambda: None
+    """A row for each of the vectors, if there is an encoder."""
 
 
 class GoalMethod(Clusterer):

@@ -127,7 +127,7 @@ class MixtureMethod(GoalMethod):
     def _text_prior(self) -> TextPrior:
         vectors = self.context.vectors()
         if self._text is None or self._text.vectors is not vectors:
-            self._text = TextPrior(vectors)
+            self._text = TextPrior(vectors, self.context.embeddings())
         return self._text
 
     def _text_clusters(self) -> list[Cluster]:

@@ -3,10 +3,9 @@
 from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import gammaln
 
-from models.arrays import Floats
+from models.arrays import Flags, Floats
 
 _TEXT_WEIGHT: Final = 10.5
 NEUTRAL_AFFINITY: Final = 0.05
@@ -43,7 +42,7 @@ class Prior:
             score = score + _loyalty(singles, pairs[1])
         return np.where(singles[0] > 0.5, score, 0.0)
 
-    def resembles_goal(self, members: Floats) -> NDArray[np.bool_]:
+    def resembles_goal(self, members: Floats) -> Flags:
         """For each result, whether its text is closer to the rest of its goal than no text would be."""
         others = members @ members.sum(0) - 1
         return np.asarray(((self.pairs[0] @ members) * members).sum(1) > NEUTRAL_AFFINITY * others + 1e-9)

@@ -1,17 +1,17 @@
 """Models that are trained offline: kept in the store, and picked up by running servers."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable
 from typing import Final, Generic, TypeVar
 
 import msgspec
 
+from models.events import NEVER
 from models.keys import digest
 from models.options import DAY
 from streams.errors import GoalstreamError
 from streams.stores.base import Address, Store, Write
 
 M = TypeVar("M")
-Fetch = Callable[[Sequence[Address]], Awaitable[list[bytes | None]]]
 
 _KEEP_MS: Final = 3650 * DAY
 _MODELS_IN_MEMORY: Final = 32
@@ -49,23 +49,33 @@ def decode_model(raw: bytes, kind: type[M], known_format: int) -> M:
     return msgspec.msgpack.decode(raw, type=kind)
 
 
-class TrainedModels(Generic[M]):
-    """A request reads the small version along with whatever else it needs. The model is read when that changes."""
+def copies(store: Store, kind: str, app: str, name: str) -> list[Write]:
+    """What would put this model into another store."""
+    addresses = [_model_address(kind, app, name), version_address(kind, app, name)]
+    return [
+        Write(address.key, raw, NEVER, 0) for address, raw in zip(addresses, store.fetch(addresses), strict=True) if raw
+    ]
 
-    def __init__(self, kind: str, fetch: Fetch, load: Callable[[bytes], M]) -> None:
+
+class TrainedModels(Generic[M]):
+    """A reader fetches the small version along with whatever else it needs, and the model only when that changes."""
+
+    def __init__(self, kind: str, load: Callable[[bytes, bytes], M]) -> None:
+        """`load` takes a stored model and its version."""
         self._kind = kind
-        self._fetch = fetch
         self._load = load
         self._loaded: dict[tuple[str, str], tuple[bytes, M]] = {}
 
-    async def get(self, app: str, name: str, version: bytes | None) -> M | None:
+    def get(self, app: str, name: str, version: bytes | None) -> M | None:
         held = self._loaded.get((app, name))
-        if held and held[0] == version:
-            return held[1]
-        raw = version and (await self._fetch([_model_address(self._kind, app, name)]))[0]
-        if not (version and raw):
-            return None
+        return held[1] if held and held[0] == version else None
+
+    def wanted(self, app: str, name: str, version: bytes) -> Address | None:
+        """Where the model is, unless this version is in memory."""
+        return None if self.get(app, name, version) else _model_address(self._kind, app, name)
+
+    def load(self, app: str, name: str, version: bytes, raw: bytes | None) -> None:
         if len(self._loaded) >= _MODELS_IN_MEMORY:
-            self._loaded.clear()
-        self._loaded[app, name] = version, self._load(raw)
-        return self._loaded[app, name][1]
+            del self._loaded[next(iter(self._loaded))]
+        if raw:
+            self._loaded[app, name] = version, self._load(raw, version)

@@ -1,0 +1,1 @@
+"""Turns queries and results into vectors whose dot product is their likeness."""

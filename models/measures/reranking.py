@@ -1,0 +1,113 @@
+"""Judges re-ranking on a log: what each order would have done with the clicks that were made."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from models.arrays import Floats
+from models.measures.rankings import average_precision, ndcg, reciprocal_rank
+from models.pages import Page
+from models.ranking.controls import limited_order
+from models.ranking.examples import engine_ranks
+from models.ranking.features import Feature
+from models.ranking.popularity import Popularity
+from models.ranking.ranker import Example, Ranker, RankerState
+
+MEASURES: Final = ("map", "mrr", "ndcg", "unsatisfied_clicks", "success_position", "time_to_success_s")
+_DRAWS: Final = 1000
+_SECONDS_A_RESULT: Final = 1.5
+
+PageName = tuple[str, str, str, int]
+"""An app, a session, and an impression's id and time."""
+
+
+class Step(NamedTuple):
+    """A list to rank, in the engine's order, or an example to learn from."""
+
+    app: str
+    matrix: Floats
+    what: PageName | Example
+
+
+@dataclass(frozen=True)
+class Comparison:
+    engine: float
+    gain: float
+    """Ours less the engine's."""
+    low: float
+    high: float
+    """A paired 95% bootstrap interval over sessions."""
+    count: int
+
+
+def page_name(page: Page) -> PageName:
+    return page.app, page.session, page.impression.id, page.impression.time_ms
+
+
+def orders(
+    steps: Sequence[Step], table: Mapping[str, Feature], groups: Collection[str], max_move: int
+) -> dict[PageName, list[int]]:
+    """What rankers that see only these groups of features would have served, each learning as it goes."""
+    seen = np.array([feature.group == "position" or feature.group in groups for feature in table.values()])
+    rankers = defaultdict[str, Ranker](lambda: Ranker(table, max_move, RankerState(), Popularity()))
+    served = {}
+    for app, matrix, what in steps:
+        if isinstance(what, Example):
+            rankers[app].learn(matrix * seen, what)
+        else:
+            scores = (matrix * seen) @ rankers[app].view().serving_weights(table)
+            served[what] = limited_order(scores.tolist(), max_move)
+    return served
+
+
+def compare(pages: Sequence[Page], served: Mapping[PageName, list[int]]) -> dict[str, Comparison]:
+    """For each measure that the pages allow."""
+    sessions: defaultdict[tuple[str, str], list[Page]] = defaultdict(list)
+    for page in sorted(pages, key=lambda page: page.impression.time_ms):
+        sessions[page.app, page.session].append(page)
+    totals: defaultdict[str, list[Floats]] = defaultdict(list)
+    for session in sessions.values():
+        sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(3))
+        engine = [np.argsort(engine_ranks(page.impression), kind="stable") for page in session]
+        ours = [
+            order[served[name]] if (name := page_name(p)) in served else order
+            for p, order in zip(session, engine, strict=True)
+        ]
+        before, after = (_measures(session, [order.tolist() for order in some]) for some in (engine, ours))
+        for (measure, theirs), (_, mine) in zip(before, after, strict=True):
+            sums[measure] += (1, theirs, mine - theirs)
+        for measure, row in sums.items():
+            totals[measure].append(row)
+    return {measure: _bootstrap(np.array(totals[measure])) for measure in MEASURES if measure in totals}
+
+
+def _measures(session: list[Page], shown_as: list[list[int]]) -> Iterator[tuple[str, float]]:
+    """The last three are estimates: a user reads down to the first good result, and repeats the bad clicks above it."""
+    passed, succeeded = 0, False
+    for page, order in zip(session, shown_as, strict=True):
+        satisfied = {click.position for click in page.clicks if click.satisfied}
+        if not satisfied:
+            passed += len(order)
+            continue
+        good = [position in satisfied for position in order]
+        above = order[: good.index(True)]
+        yield from (("map", average_precision(good)), ("mrr", reciprocal_rank(good)), ("ndcg", ndcg(good)))
+        yield "unsatisfied_clicks", sum(click.position in above for click in page.clicks)
+        if not succeeded:
+            succeeded = True
+            yield "success_position", passed + len(above)
+            wasted_ms = sum(click.dwell_ms for click in page.clicks if click.position in above)
+            searching_ms = page.impression.time_ms - session[0].impression.time_ms
+            yield "time_to_success_s", (searching_ms + wasted_ms) / 1000 + _SECONDS_A_RESULT * (len(above) + 1)
+
+
+def _bootstrap(rows: Floats) -> Comparison:
+    random, (count, engine, gain) = np.random.default_rng(0), rows.sum(0)
+    draws = np.array(
+        [np.bincount(random.integers(len(rows), size=len(rows)), minlength=len(rows)) @ rows for _ in range(_DRAWS)]
+    )
+    low, high = np.quantile(draws[:, 2] / draws[:, 0], [0.025, 0.975]).tolist()
+    return Comparison(float(engine / count), float(gain / count), low, high, int(count))

@@ -1,0 +1,55 @@
+"""Makes the ranker's examples from pages."""
+
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from msgspec import Struct
+
+from models.arrays import Floats
+from models.events import Impression
+from models.pages import Page
+from models.ranking.popularity import result_key
+from models.ranking.ranker import Example
+
+_BURST: Final = 3000
+MAX_RESULTS: Final = 100
+
+
+class Sampler(Struct, array_like=True, gc=False):
+    """A token bucket for each app, in event time. A quiet app's every page is an example; a busy one needs few."""
+
+    full_at_ms: dict[str, int] = {}
+
+    def takes(self, app: str, time_ms: int, every_ms: int) -> bool:
+        full_at_ms = max(self.full_at_ms.get(app, 0), time_ms)
+        if full_at_ms - time_ms >= _BURST * every_ms:
+            return False
+        self.full_at_ms[app] = full_at_ms + every_ms
+        return True
+
+    def forget_full(self, clock_ms: int) -> None:
+        self.full_at_ms = {app: at_ms for app, at_ms in self.full_at_ms.items() if at_ms > clock_ms - 86_400_000}
+
+
+def engine_ranks(impression: Impression) -> list[int]:
+    """A result that names no `engine_rank` is where the engine put it."""
+    told = impression.engine_ranks or [None] * len(impression.results)
+    return [rank or impression.offset + position for position, rank in enumerate(told, 1)]
+
+
+def outcome(page: Page) -> Example:
+    good = sorted({click.position for click in page.clicks if click.satisfied})
+    return Example(page.app, page.impression.arm, good, offset=page.impression.offset)
+
+
+def example(page: Page, attention: Sequence[float], features: Callable[[], Floats]) -> Example:
+    """Of the top of a page."""
+    made, shown = outcome(page), page.impression
+    size = min(len(shown.results), MAX_RESULTS)
+    made.good = [position for position in made.good if position < size]
+    made.keys = list(map(result_key, shown.results[:size]))
+    made.attention = [attention[min(position, len(attention) - 1)] for position in range(size)]
+    made.engine_ranks = engine_ranks(shown)[:size]
+    if 0 < len(made.good) < size:
+        made.features = features()[:size].astype("<f4").tobytes()
+    return made

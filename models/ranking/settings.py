@@ -1,0 +1,19 @@
+"""What users can set about re-ranking."""
+
+from dataclasses import dataclass
+from typing import Final
+
+from models.options import SECOND, setting
+
+MODES: Final = ("on", "shadow", "off")
+
+
+@dataclass(frozen=True, slots=True)
+class RankingSettings:
+    rerank: str = setting("on", "In shadow, replies keep the engine's order and say what ours would be.", choices=MODES)
+    max_move: int = setting(10, "No result moves more places than this.")
+    holdout: float = setting(0.0, "The share of sessions that keep the engine's order, to compare with.", most=1)
+    encoder: tuple[str, ...] = setting((), "Adds semantic features: xcode, dssm, cdssm, minilm or minilm:MODEL.")
+    example_every_ms: int = setting(
+        2 * SECOND, "Past an app's first 3,000, a partition learns from one page this often."
+    )

@@ -1,0 +1,1 @@
+"""Opens the encoders that the settings name."""

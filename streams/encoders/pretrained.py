@@ -1,0 +1,97 @@
+"""The `minilm` encoder: a pretrained sentence encoder in ONNX, from a model hub or a folder."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+from typing import Final
+
+import numpy as np
+import onnxruntime
+from filelock import FileLock
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, Truncation
+
+from models.arrays import Floats, Ints
+from models.encoders.base import Encoder, Readable, Role, normalised
+from streams.errors import GoalstreamError
+
+DEFAULT_MODEL: Final = "Xenova/all-MiniLM-L6-v2"
+_MODEL_FILES: Final = ("onnx/model.onnx", "model.onnx")
+_MAX_TOKENS: Final = 96
+_TOKENS_A_RUN: Final = 512
+
+log: Final = logging.getLogger(__name__)
+
+
+class Pretrained(Encoder):
+    """The network runs only in the stream. A request adds up vectors that it gave each token beforehand."""
+
+    def __init__(self, name: str, model: str) -> None:
+        network = _find_network(model)
+        with network.open("rb") as file:
+            super().__init__(name, hashlib.file_digest(file, "sha256").hexdigest()[:16])
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._network = onnxruntime.InferenceSession(network, options, providers=["CPUExecutionProvider"])
+        folder = network.parent.parent if network.parent.name == "onnx" else network.parent
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.padding, tokenizer.truncation = None, Truncation(_MAX_TOKENS)
+        self._tokenizer = tokenizer.compile()
+        self._by_token = self._token_table()
+
+    def quick(self, text: Readable, role: Role) -> Floats:
+        numbers = self._tokenizer.encode(_sentence(text), add_special_tokens=False).ids
+        return normalised(self._by_token[numbers].sum(0, dtype=float))
+
+    def thorough(self, text: Readable, role: Role) -> Floats:
+        if not _sentence(text):
+            return self.quick(text, role)
+        return normalised(self._run(np.array([self._tokenizer.encode(_sentence(text)).ids]))[0].astype(float))
+
+    def _run(self, numbers: Ints) -> Floats:
+        given = {
+            "input_ids": numbers,
+            "attention_mask": np.ones_like(numbers),
+            "token_type_ids": np.zeros_like(numbers),
+        }
+        inputs = {wanted.name: given[wanted.name].astype(np.int64) for wanted in self._network.get_inputs()}
+        return np.asarray(self._network.run(None, inputs)[0].mean(1))
+
+    def _token_table(self) -> Floats:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "goalstream")
+        path = cache / f"tokens-{self.version}.npy"
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / "tokens.lock"):
+            if not path.exists():
+                log.info("Preparing %s; this happens once and takes about a minute", self.name)
+                np.save(draft := path.with_suffix(".part.npy"), self._encode_every_token())
+                draft.rename(path)
+        return np.asarray(np.load(path))
+
+    def _encode_every_token(self) -> Floats:
+        marks, size = self._tokenizer.encode("").ids, self._tokenizer.get_vocab_size()
+        alone = np.array([[*marks[:1], number, *marks[1:]] for number in range(size)])
+        table = np.vstack([self._run(alone[first : first + _TOKENS_A_RUN]) for first in range(0, size, _TOKENS_A_RUN)])
+        # What all tokens have in common would swamp a sum. Common tokens come first in a vocabulary, and say least.
+        rarity = np.log1p(np.arange(size) / 100) / np.log1p(size / 100)
+        return np.asarray((table - table.mean(0)) * rarity[:, None] ** 2, np.float16)
+
+
+def _sentence(text: Readable) -> str:
+    return ". ".join(filter(None, (text.title, text.snippet))) or text.url_words
+
+
+def _find_network(model: str) -> Path:
+    try:
+        folder = (
+            model
+            if Path(model).is_dir()
+            else snapshot_download(model, allow_patterns=["tokenizer.json", *_MODEL_FILES])
+        )
+    except Exception as error:
+        raise GoalstreamError(f"cannot fetch the model {model}: {str(error).splitlines()[0]}") from None
+    found = [Path(folder, name) for name in _MODEL_FILES if Path(folder, name).exists()]
+    if not (found and Path(folder, "tokenizer.json").exists()):
+        raise GoalstreamError(f"the model {model} needs tokenizer.json, and {' or '.join(_MODEL_FILES)}")
+    return found[0]
