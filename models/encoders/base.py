@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Final, Literal, NamedTuple
 
@@ -32,9 +32,15 @@ class Readable(NamedTuple):
         url_words = _URL_BREAKS.sub(" ", _URL_NOISE.sub("", result_id[:300])).strip() if "/" in result_id else ""
         return cls(plain(title), plain(snippet), url_words)
 
+    def sentence(self) -> str:
+        return ". ".join(filter(None, (self.title, self.snippet))) or self.url_words
+
 
 class Encoder(ABC):
     """Gives unit vectors, and zeros for no text. `query` and `results` are quick enough for a request."""
+
+    slow = False
+    """Whether `thorough` is too slow for a request, so that `quick` is only an estimate of it."""
 
     def __init__(self, name: str, version: str = "") -> None:
         self.name = name
@@ -59,6 +65,10 @@ class Encoder(ABC):
         """A byte a dimension; nothing for no text."""
         vector = self.thorough(text, role)
         return np.round(vector * (127 / np.abs(vector).max())).astype(np.int8).tobytes() if vector.any() else b""
+
+
+Prepared = Mapping[tuple[Encoder, Readable, Role], bytes]
+"""What the stream has already encoded."""
 
 
 def memory_key(encoder: Encoder, role: Role, name: str) -> int:

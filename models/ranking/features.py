@@ -19,7 +19,7 @@ class Feature(NamedTuple):
     spread: float
     """The standard deviation of its weight's prior."""
     start: float = 0.0
-    """Its weight before anything is learned."""
+    """Where learning starts from."""
 
 
 FEATURES: Final = {

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 _MEMORY_PAGES: Final = 500
 _ARM_MEMORY_PAGES: Final = 100_000
-_EARNED: Final = 1.0
+_EARNED: Final = 0.5
 _HARMFUL: Final = -2.0
 
 Trust = Literal["cautious", "learned", "engine"]

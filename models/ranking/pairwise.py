@@ -9,7 +9,7 @@ from msgspec import Struct
 from models.arrays import Flags, Floats
 from models.ranking.features import Feature
 
-_PAGE_WEIGHT: Final = 4.0
+_PAGE_WEIGHT: Final = 2.0
 _MEMORY_PAGES: Final = 5000
 
 

@@ -17,6 +17,7 @@ from models.ranking.popularity import Popularity
 ARMS: Final = ("goalstream", "holdout", "engine", "shadow")
 # Left free, the engine's order loses all its weight to features that echo it.
 _LEAST_ENGINE_WEIGHT: Final = 0.5
+_CAUTIOUS: Final = ("engine_rank", "repeated_unsat")
 _APP_RATES: Final = [COLUMN["app_sat_rate"], COLUMN["app_exposure"]]
 
 
@@ -49,7 +50,7 @@ class RankerView(Struct, gc=False):
         if self.guard.trust == "engine":
             return [float(name == "engine_rank") for name in table]
         learned = self.weights if self.guard.trust == "learned" else {}
-        return [learned.get(name, feature.start) for name, feature in table.items()]
+        return [learned.get(name, feature.start * (name in _CAUTIOUS)) for name, feature in table.items()]
 
 
 class RankerState(Struct, array_like=True, gc=False):

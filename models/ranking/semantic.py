@@ -1,14 +1,13 @@
 """How like each result is to what the session has searched for and clicked."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Final
+from collections.abc import Mapping, Sequence
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from models.arrays import Floats
-from models.encoders.base import Encoder, Readable, memory_key, unpacked
-from models.pages import PastPage
+from models.encoders.base import Encoder, Prepared, Readable, Role, memory_key, unpacked
 from models.ranking.features import FEATURES, Feature, Situation, features
 
 _NAMES: Final = (
@@ -19,36 +18,56 @@ _NAMES: Final = (
         for kind in ("url_url", "query_url", "by_dwell", "by_recency")
     ),
 )
-_SPREAD: Final = 0.2
+_LIKELY_TO_HELP: Final = ("query", "url_url_sat", "query_url_sat")
+_LIKELY_WEIGHT: Final = 0.15
+_SPREAD: Final = 0.15
 _RECENCY: Final = 0.6
 _LEAST_VARIATION: Final = 0.03
 
 
+class Semantics(NamedTuple):
+    encoders: Sequence[Encoder]
+    results: Sequence[Readable]
+    memory: Mapping[int, bytes]
+    """What the stream has encoded of the session's past."""
+    prepared: Prepared
+    waits: bool = False
+    """Whether to run a slow encoder on text that is not prepared."""
+
+
 def feature_table(encoders: Sequence[str]) -> dict[str, Feature]:
     """Every feature, in the order of the columns. An encoder's are a group of their own."""
-    return FEATURES | {f"{encoder}.{name}": Feature(encoder, _SPREAD) for encoder in encoders for name in _NAMES}
+    return FEATURES | {
+        f"{encoder}.{name}": Feature(encoder, _SPREAD, _LIKELY_WEIGHT * (name in _LIKELY_TO_HELP))
+        for encoder in encoders
+        for name in _NAMES
+    }
 
 
-def all_features(
-    situation: Situation,
-    encoders: Sequence[Encoder],
-    results: Callable[[], list[Readable]],
-    memory: Mapping[int, bytes],
-) -> Floats:
-    if not encoders:
+def all_features(situation: Situation, semantics: Semantics | None) -> Floats:
+    if semantics is None:
         return features(situation)
-    query, readable = situation.query.query, results()
     return np.hstack(
-        [features(situation), *(semantic_features(e, query, readable, situation.history, memory) for e in encoders)]
+        [features(situation), *(_of_encoder(encoder, situation, semantics) for encoder in semantics.encoders)]
     )
 
 
-def semantic_features(
-    encoder: Encoder, query: str, results: Sequence[Readable], history: Sequence[PastPage], memory: Mapping[int, bytes]
-) -> Floats:
-    """`memory` has what the stream has encoded of the session's past. Nothing slow happens here."""
-    vectors = encoder.results(results)
-    columns = [vectors @ encoder.query(query)]
+def _vectors(encoder: Encoder, texts: Sequence[Readable], role: Role, semantics: Semantics) -> Floats:
+    """Estimates and true vectors are not on one scale, so a list has all of one or all of the other."""
+    if encoder.slow:
+        stored = [semantics.prepared.get((encoder, text, role)) for text in texts]
+        if semantics.waits:
+            stored = [raw or encoder.for_memory(text, role) for raw, text in zip(stored, texts, strict=True)]
+        if any(stored) and all(raw or not text.sentence() for raw, text in zip(stored, texts, strict=True)):
+            blank = bytes(max(len(raw or b"") for raw in stored))
+            return np.array([unpacked(raw or blank) for raw in stored])
+    return encoder.results(texts) if role == "result" else np.array([encoder.query(texts[0].title)])
+
+
+def _of_encoder(encoder: Encoder, situation: Situation, semantics: Semantics) -> Floats:
+    history, memory = situation.history, semantics.memory
+    vectors = _vectors(encoder, semantics.results, "result", semantics)
+    columns = [vectors @ _vectors(encoder, [Readable(situation.query.query)], "query", semantics)[0]]
     for satisfied in (True, False):
         clicked, dwells, ages, queries = [], [], [], []
         for age, past in enumerate(reversed(history)):

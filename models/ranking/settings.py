@@ -14,6 +14,11 @@ class RankingSettings:
     max_move: int = setting(10, "No result moves more places than this.")
     holdout: float = setting(0.0, "The share of sessions that keep the engine's order, to compare with.", most=1)
     encoder: tuple[str, ...] = setting((), "Adds semantic features: xcode, dssm, cdssm, minilm or minilm:MODEL.")
+    unseen_text: str = setting(
+        "estimate",
+        "What a request does with text that minilm has not yet met in the stream.",
+        choices=("estimate", "encode"),
+    )
     example_every_ms: int = setting(
         2 * SECOND, "Past an app's first 3,000, a partition learns from one page this often."
     )

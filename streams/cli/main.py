@@ -50,6 +50,7 @@ def goalstream() -> None:
 def main() -> None:
     # Our matrices are tiny: BLAS threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Open sessions are many, long-lived and free of cycles, so frequent collections find nothing.
     gc.set_threshold(1_000_000, 20, 100)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)

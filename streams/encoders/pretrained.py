@@ -27,6 +27,8 @@ log: Final = logging.getLogger(__name__)
 class Pretrained(Encoder):
     """The network runs only in the stream. A request adds up vectors that it gave each token beforehand."""
 
+    slow = True
+
     def __init__(self, name: str, model: str) -> None:
         network = _find_network(model)
         with network.open("rb") as file:
@@ -41,13 +43,13 @@ class Pretrained(Encoder):
         self._by_token = self._token_table()
 
     def quick(self, text: Readable, role: Role) -> Floats:
-        numbers = self._tokenizer.encode(_sentence(text), add_special_tokens=False).ids
+        numbers = self._tokenizer.encode(text.sentence(), add_special_tokens=False).ids
         return normalised(self._by_token[numbers].sum(0, dtype=float))
 
     def thorough(self, text: Readable, role: Role) -> Floats:
-        if not _sentence(text):
+        if not text.sentence():
             return self.quick(text, role)
-        return normalised(self._run(np.array([self._tokenizer.encode(_sentence(text)).ids]))[0].astype(float))
+        return normalised(self._run(np.array([self._tokenizer.encode(text.sentence()).ids]))[0].astype(float))
 
     def _run(self, numbers: Ints) -> Floats:
         given = {
@@ -76,10 +78,6 @@ class Pretrained(Encoder):
         # What all tokens have in common would swamp a sum. Common tokens come first in a vocabulary, and say least.
         rarity = np.log1p(np.arange(size) / 100) / np.log1p(size / 100)
         return np.asarray((table - table.mean(0)) * rarity[:, None] ** 2, np.float16)
-
-
-def _sentence(text: Readable) -> str:
-    return ". ".join(filter(None, (text.title, text.snippet))) or text.url_words
 
 
 def _find_network(model: str) -> Path:

@@ -41,7 +41,9 @@ def record(log: Log, settings: PipelineSettings, trained: list[Write], progress:
         assert isinstance(search.event, Impression)
         if listed.ranks and not is_sorted(listed.request.sort):
             name = search.app, search.session, search.event.id, search.event.time_ms
-            recording.steps.append(Step(search.app, request_features(listed, known, listed.history(known)), name))
+            recording.steps.append(
+                Step(search.app, request_features(listed, known, listed.history(known), settings.ranking), name)
+            )
 
     def on_learned(example: Example, matrix: Floats) -> None:
         recording.steps.append(Step(example.app, matrix, example))

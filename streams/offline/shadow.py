@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from models.events import Impression
+from models.events import NEVER, Impression
 from models.records import Source
 from streams.embedded import Pipeline
 from streams.encoders.library import Encoders
@@ -11,6 +11,7 @@ from streams.formats import native
 from streams.formats.validate import SessionEvent, validate
 from streams.serving.requests import RerankRequest
 from streams.serving.rerank import Known, Listed
+from streams.stages.encodings import read_prepared
 from streams.stages.texts import TextReader
 from streams.wall import wall_ms
 
@@ -45,7 +46,7 @@ def _known(pipeline: Pipeline, search: SessionEvent, listed: Listed) -> Known:
     """From the stages' memory, which is ahead of the store."""
     assert isinstance(search.event, Impression)
     app, ranking, ranker = search.app, pipeline.settings.ranking, pipeline.ranker.stage.ranker(search.app)
-    return Known(
+    known = Known(
         pipeline.queries.stage.view(app, search.event.query),
         "on",
         pipeline.sessions.stage.session(app, search.session),
@@ -55,3 +56,5 @@ def _known(pipeline: Pipeline, search: SessionEvent, listed: Listed) -> Known:
         TextReader(pipeline.store).items(app, list(listed.results)),
         Encoders(ranking.encoder).current(app, pipeline.store),
     )
+    known.prepared = read_prepared(pipeline.store, known.wanted_encodings(listed), NEVER)
+    return known

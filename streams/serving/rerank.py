@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from models.arrays import Floats
-from models.encoders.base import Encoder, Readable
+from models.encoders.base import Encoder, Prepared, Readable
 from models.events import NO_TIME, Text
 from models.goals.view import GoalView
 from models.pages import PastPage
@@ -14,13 +14,14 @@ from models.ranking.controls import held_out, limited_order
 from models.ranking.features import Situation
 from models.ranking.popularity import Popularity, result_key
 from models.ranking.ranker import RankerView, with_app_rates
-from models.ranking.semantic import all_features, feature_table
+from models.ranking.semantic import Semantics, all_features, feature_table
 from models.ranking.settings import RankingSettings
 from models.session.session import Session
 from streams.formats.native import ResultIn, app_of, is_sorted, result_id, text_of
 from streams.formats.times import time_ms
 from streams.formats.validate import domain, readable
 from streams.serving.requests import RerankRequest, id_as_sent
+from streams.stages.encodings import Wanted, wanted_encodings
 
 
 class Explained(Struct, gc=False):
@@ -55,6 +56,11 @@ class Known:
     popularity: Popularity = field(default_factory=Popularity)
     catalogue: dict[str, Text] = field(default_factory=dict)
     encoders: Sequence[Encoder] = ()
+    prepared: Prepared = field(default_factory=dict)
+
+    def wanted_encodings(self, listed: "Listed") -> Wanted:
+        results = listed.readables(self.catalogue) if any(encoder.slow for encoder in self.encoders) else ()
+        return wanted_encodings(self.query.app, self.encoders, self.query.query, results)
 
 
 class Listed:
@@ -73,25 +79,29 @@ class Listed:
         at_ms = known.clock_ms if self.time_ms is None else self.time_ms
         return known.session.history_for_request(at_ms) if known.session else ()
 
+    def readables(self, items: dict[str, Text]) -> list[Readable]:
+        texts = {
+            name: readable(r) if r.title or r.snippet else items.get(name, Text()) for name, r in self.results.items()
+        }
+        return [Readable.of(name, text.title, text.snippet) for name, text in texts.items()]
+
     def in_engine_order(self, arm: str, degraded: bool = False) -> RerankReply:
         pairs = zip(self.results.items(), self.ranks, strict=True)
         return RerankReply(arm, [Ranked(id_as_sent(*pair), 1 / rank, rank) for pair, rank in pairs], degraded)
 
 
-def request_features(listed: Listed, known: Known, history: Sequence[PastPage]) -> Floats:
-    names, items = list(listed.results), known.catalogue
+def request_features(listed: Listed, known: Known, history: Sequence[PastPage], settings: RankingSettings) -> Floats:
+    names, items, semantics = list(listed.results), known.catalogue, None
 
     def domains() -> list[str]:
         return [domain(result) or items.get(name, Text()).domain for name, result in listed.results.items()]
 
-    def readables() -> list[Readable]:
-        texts = (readable(r) if r.title or r.snippet else items.get(name, Text()) for name, r in listed.results.items())
-        return [Readable.of(name, text.title, text.snippet) for name, text in zip(names, texts, strict=True)]
-
-    memory = (known.session and known.session.state.encodings) or {}
-    matrix = all_features(
-        Situation(names, listed.ranks, domains, history, known.query), known.encoders, readables, memory
-    )
+    if known.encoders:
+        memory = (known.session.state.encodings if known.session else None) or {}
+        semantics = Semantics(
+            known.encoders, listed.readables(items), memory, known.prepared, settings.unseen_text == "encode"
+        )
+    matrix = all_features(Situation(names, listed.ranks, domains, history, known.query), semantics)
     return with_app_rates(matrix, known.popularity, list(map(result_key, names)))
 
 
@@ -102,7 +112,7 @@ def rerank(listed: Listed, known: Known, settings: RankingSettings) -> RerankRep
     if known.mode == "on" and held_out(app_of(request.app), text_of(request.session), settings.holdout):
         return listed.in_engine_order("holdout")
     table, history = feature_table(settings.encoder), listed.history(known)
-    matrix = request_features(listed, known, history)
+    matrix = request_features(listed, known, history, settings)
     parts = matrix * known.ranker.serving_weights(table)
     scores = parts.sum(1).round(9).tolist()
     reply = listed.in_engine_order("shadow")

@@ -7,7 +7,7 @@ from typing import Final
 import msgspec
 
 from models.categories.model import MODEL_FORMAT, Facet, StoredFacet, facet_name
-from models.events import Text
+from models.events import NEVER, Text
 from models.goals.view import GoalView
 from models.keys import normal_query
 from models.ranking.popularity import Popularity
@@ -23,6 +23,7 @@ from streams.serving.report import ranker_report
 from streams.serving.requests import GroupRequest, RerankRequest
 from streams.settings import PipelineSettings
 from streams.stages.base import Status, read_status
+from streams.stages.encodings import prepared
 from streams.stages.sessions import STORED_SESSION
 from streams.stages.signals import add_boosts, booster_for, ranker_addresses, read_ranker
 from streams.stages.texts import catalogue_address, item_address, read_text
@@ -37,7 +38,7 @@ Fetch = Callable[[Sequence[Address]], Awaitable[list[bytes | None]]]
 
 
 class Service:
-    """Only reads, and in one round trip unless a model has changed.
+    """Only reads, and in one round trip unless a model has changed or an encoder is slow.
 
     If the store fails, lists come back in the engine's order: search must not break.
     """
@@ -122,7 +123,7 @@ class Service:
         if stale := encoders.stale(app, versions):
             encoders.load(app, stale, await self._fetch([address for _, _, address in stale]))
         ranker, mode = read_ranker(weights, switch, self._settings.ranking)
-        return reranking.Known(
+        known = reranking.Known(
             _view(view, app, query),
             mode,
             self._open(session),
@@ -132,6 +133,9 @@ class Service:
             catalogue,
             encoders.of(app, versions),
         )
+        if wanted := known.wanted_encodings(listed):
+            known.prepared = prepared(wanted, await self._fetch(list(wanted.values())), NEVER)
+        return known
 
     async def _popularity_of(self, app: str, version: int) -> Popularity:
         held_version, popularity = self._popularity.get(app) or (0, Popularity())

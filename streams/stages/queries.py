@@ -47,7 +47,6 @@ class QueriesStage(Stage):
         self._store = store
         self._texts = TextReader(store)
         self._topology = topology
-        self._encoders = Encoders(settings.ranking.encoder)
         self._goal_encoders = Encoders([name] if (name := settings.goals.goal_encoder) else [])
         self._hop: Hop[Sampled] = Hop(self._task, topology.ranker)
         self._state = msgspec.msgpack.decode(state, type=_State) if state else _State(Inbox(Watermark()), Sampler())
@@ -123,7 +122,7 @@ class QueriesStage(Stage):
             def features() -> Floats:
                 model = self._learner.models.get((app, page.impression.query))
                 view = model.for_serving(with_moves=False) if model else GoalView(app, page.impression.query)
-                return page_features(page, view, self._texts, self._encoders.current(app, self._store))
+                return page_features(page, view, self._store, self._texts, self._settings.ranking)
 
             made = example(page, self._learner.browsing[app].attention(), features)
         elif page.impression.arm:

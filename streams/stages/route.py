@@ -5,18 +5,21 @@ from typing import Any
 
 import msgspec
 
+from models.encoders.base import Readable
 from models.events import NEVER, Impression
 from models.records import Source
+from streams.encoders.library import built_in
 from streams.errors import BadRecordError
 from streams.formats import native
-from streams.formats.validate import Item, reject, validate
+from streams.formats.validate import Item, readable, reject, validate
 from streams.settings import PipelineSettings
 from streams.stages.base import Stage, Status, pack
+from streams.stages.encodings import EncodingWriter
 from streams.stages.messages import Envelope, Hop, Routed
 from streams.stages.texts import TextWriter
 from streams.stages.topology import TaskId, Topology
 from streams.stages.watermarks import Close, Mark, PartitionClock
-from streams.stores.base import Changes
+from streams.stores.base import Changes, Reader
 
 
 class _State(msgspec.Struct, array_like=True, gc=False):
@@ -35,6 +38,7 @@ class RouteStage(Stage):
         settings: PipelineSettings,
         state: bytes,
         status: Status,
+        store: Reader,
         kind: str | None,
     ) -> None:
         """`kind` is the input that this partition's topic carries, or None if it carries all of them."""
@@ -44,6 +48,8 @@ class RouteStage(Stage):
         self._kind = kind
         self._state = msgspec.msgpack.decode(state, type=_State) if state else _State(PartitionClock())
         self._texts = TextWriter(settings.retention)
+        self._encodings = EncodingWriter(store, list(map(built_in, settings.ranking.encoder)))
+        self._item_retention_ms = settings.retention.item_retention_ms
         self._hop: Hop[Routed] = Hop(str(task), topology.sessions)
         self.clock_limit_ms = NEVER
 
@@ -74,12 +80,15 @@ class RouteStage(Stage):
             if isinstance(valid, Item):
                 self.counts["items"] += 1
                 self._texts.add_item(valid, wall_ms)
+                if self._encodings.encoders:
+                    text = Readable.of(valid.id, valid.text.title, valid.text.snippet)
+                    self._encodings.add_item(app, text, wall_ms, self._item_retention_ms)
                 continue
             event = valid.event
             state.heard_ms, state.idle_as_of_ms = wall_ms, 0
             clock.observe(event.time_ms, valid.session, self.clock_limit_ms)
-            if valid.listed and isinstance(event, Impression) and any(event.texts):
-                self._texts.add_texts(event, valid.listed, clock.time_ms)
+            if valid.listed and isinstance(event, Impression):
+                self._store_text(app, event, valid.listed)
             routed = Routed(offset, clock.time_ms, app, valid.session, valid.user, event, source, raw)
             self._hop.add(self._topology.session_partition(app, valid.session), routed)
 
@@ -96,7 +105,16 @@ class RouteStage(Stage):
         self._state.close = max(self._state.close, close)
 
     def take_changes(self) -> Changes:
-        return Changes(pack(self._state), self._status(), shared=self._texts.take_writes())
+        return Changes(
+            pack(self._state), self._status(), shared=self._texts.take_writes() + self._encodings.take_writes()
+        )
+
+    def _store_text(self, app: str, shown: Impression, listed: list[native.ResultIn]) -> None:
+        if any(shown.texts):
+            self._texts.add_texts(shown, listed, self._state.clock.time_ms)
+        if self._encodings.encoders:
+            texts = zip(shown.results, map(readable, listed), strict=True)
+            self._encodings.add(app, shown.query, [Readable.of(n, t.title, t.snippet) for n, t in texts], shown.time_ms)
 
     def _take_envelopes(self, broadcast: bool) -> list[tuple[int, Envelope[Any]]]:
         state = self._state

@@ -43,7 +43,9 @@ class Wiring:
 
     def route(self, task: TaskId, kind: str | None) -> Task[RouteStage]:
         claim, status = self._claim(task)
-        return Task(RouteStage(task, self._topology, self._settings, claim.state, status, kind), claim, self._store)
+        return Task(
+            RouteStage(task, self._topology, self._settings, claim.state, status, self._store, kind), claim, self._store
+        )
 
     def sessions(self, task: TaskId) -> Task[SessionsStage]:
         claim, status = self._claim(task)
