@@ -19,6 +19,7 @@ from streams.stages.watermarks import Close
 from streams.stores.base import Address
 from streams.stores.sqlite import SqliteStore
 
+_RECORDS_BETWEEN_WEIGHTS: Final = 2000
 _QUERIES_BETWEEN_COMMITS: Final = 5000
 
 
@@ -57,6 +58,7 @@ class Pipeline:
         self.settings = settings
         self.on_page: Callable[[Page], None] | None = None
         self._learns = learns
+        self._weights_due = 0
         self.store = store
         self.service = Service(self._fetch, EMBEDDED, settings)
         self._wiring = Wiring(store, EMBEDDED, settings)
@@ -106,8 +108,9 @@ class Pipeline:
         self.queries.stage.process(envelope for _, envelope in envelopes if self._learns)
         of_queries, envelopes = self.queries.stage.take_output(broadcast=True)
         self.ranker.stage.process(envelope for _, envelope in envelopes)
-        if self.ranker.stage.changed:
-            self.ranker.commit()  # The sessions stage reads its weights from the store.
+        if self.ranker.stage.changed and self.route.offset >= self._weights_due:
+            self.ranker.commit()  # The sessions stage reads the weights for its boosts from the store.
+            self._weights_due = self.route.offset + _RECORDS_BETWEEN_WEIGHTS
         if self.queries.stage.uncommitted > _QUERIES_BETWEEN_COMMITS:
             self._commit_queries()
         return [*rejects, *of_sessions, *of_queries]

@@ -18,8 +18,7 @@ _NAMES: Final = (
         for kind in ("url_url", "query_url", "by_dwell", "by_recency")
     ),
 )
-_LIKELY_TO_HELP: Final = ("query", "url_url_sat", "query_url_sat")
-_LIKELY_WEIGHT: Final = 0.15
+_QUERY_START: Final = 0.3
 _SPREAD: Final = 0.15
 _RECENCY: Final = 0.6
 _LEAST_VARIATION: Final = 0.03
@@ -38,7 +37,7 @@ class Semantics(NamedTuple):
 def feature_table(encoders: Sequence[str]) -> dict[str, Feature]:
     """Every feature, in the order of the columns. An encoder's are a group of their own."""
     return FEATURES | {
-        f"{encoder}.{name}": Feature(encoder, _SPREAD, _LIKELY_WEIGHT * (name in _LIKELY_TO_HELP))
+        f"{encoder}.{name}": Feature(encoder, _SPREAD, _QUERY_START * (name == "query"))
         for encoder in encoders
         for name in _NAMES
     }
@@ -86,6 +85,6 @@ def _of_encoder(encoder: Encoder, situation: Situation, semantics: Semantics) ->
     # Encoders differ in scale, so likeness is measured against the rest of the list.
     matrix, has_text = np.column_stack(columns), np.abs(vectors).sum(1) > 0
     if not has_text.any():
-        return 0 * matrix
+        return np.zeros(matrix.shape)
     scaled = (matrix - matrix[has_text].mean(0)) / np.maximum(matrix[has_text].std(0), _LEAST_VARIATION)
     return np.asarray(scaled * has_text[:, None])
