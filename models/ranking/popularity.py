@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Final
 
 import numpy as np
@@ -44,5 +45,5 @@ class Popularity:
             self._counts = {key: [0.8 * satisfied, 0.8 * looks] for key, (satisfied, looks) in kept}
 
     def snapshot(self) -> bytes:
-        rows = [(0, self._satisfied, self._looks), *((key, *counts) for key, counts in self._counts.items())]
-        return np.array(rows, float).tobytes()
+        counts = np.fromiter(chain([self._satisfied, self._looks], *self._counts.values()), float).reshape(-1, 2)
+        return np.column_stack([[0, *self._counts], counts]).tobytes()

@@ -21,7 +21,7 @@ from streams.stores.base import Address, Changes, Reader, Write
 
 _APPS_IN_MEMORY: Final = 50
 # The popularity table can reach 500 KB, so a large one is written less often. A crash loses only its latest counts.
-_RESULTS_AN_UNWRITTEN_PAGE: Final = 500
+_RESULTS_AN_UNWRITTEN_PAGE: Final = 50
 
 
 class RankerStage(Stage):
