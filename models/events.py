@@ -35,6 +35,10 @@ class Impression(Struct, tag=0, array_like=True, gc=False):
     sorted_or_filtered: bool = False
     arm: str = ""
     engine_ranks: list[int | None] | None = None
+    as_sent: list[str] | None = None
+    """The ids with their tracking parameters, if any had some."""
+    provisional: bool = False
+    """Its session is a guess, which a revision may take back."""
 
 
 class Click(Struct, tag=1, array_like=True, gc=False):
@@ -58,6 +62,13 @@ class Conversion(Struct, tag=3, array_like=True, gc=False):
 
 class End(Struct, tag=4, array_like=True, gc=False):
     time_ms: int
+
+
+class Revision(Struct, tag=5, array_like=True, gc=False):
+    """All of a session's lists under one id, in the place of those that it was sent before."""
+
+    id: str
+    impressions: list[Impression]
 
 
 Event: TypeAlias = Impression | Click | Dwell | Conversion | End

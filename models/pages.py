@@ -39,6 +39,8 @@ class Page(Struct, array_like=True, gc=False):
     history: Sequence[PastPage] = ()
     """The session's latest pages, oldest first, as they stood when this one was shown."""
     encodings: dict[int, bytes] | None = None
+    continued: bool = False
+    """The user went on to the list's next page, so a lack of clicks here is no failed search."""
 
     def clicked_positions(self) -> list[int]:
         """Each clicked position once, in the order of first clicks."""
@@ -48,7 +50,7 @@ class Page(Struct, array_like=True, gc=False):
 def feedback_session(page: Page, clock_ms: int) -> FeedbackSession:
     """The results of a clicked page, down to the lowest one clicked."""
     shown, positions = page.impression, page.clicked_positions()
-    results = list(map(FeedbackResult, shown.results[: max(positions) + 1]))
+    results = list(map(FeedbackResult, (shown.as_sent or shown.results)[: max(positions) + 1]))
     for order, position in enumerate(positions, 1):
         results[position].clicked = True
         results[position].click_order = order

@@ -13,6 +13,7 @@ from models.records import Record, Source
 from streams.errors import GoalstreamError
 from streams.serving.service import Service
 from streams.settings import PipelineSettings
+from streams.stages.base import added_up
 from streams.stages.task import Wiring
 from streams.stages.topology import EMBEDDED
 from streams.stages.watermarks import Close
@@ -67,7 +68,7 @@ class Pipeline:
 
     @property
     def counts(self) -> Counter[str]:
-        return self.route.stage.counts + self.sessions.stage.counts + self.queries.stage.counts
+        return added_up(task.stage.counts for task in (self.route, self.join, self.sessions, self.queries))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -76,6 +77,7 @@ class Pipeline:
         self._ahead_of_store = True
         with self.store.transaction():
             yield
+            self.join.commit()
             self.sessions.commit()
             self.ranker.commit()
             self._commit_queries()
@@ -98,31 +100,36 @@ class Pipeline:
         return self._pass_on()
 
     def _pass_on(self) -> list[Record]:
-        rejects, envelopes = self.route.stage.take_output(broadcast=True)
+        of_route = self.route.stage.take_output(broadcast=True)
         self.route.commit()  # The later stages read its text from the store.
-        self.sessions.stage.process(envelope for _, envelope in envelopes)
-        of_sessions, envelopes = self.sessions.stage.take_output(broadcast=True)
+        self.join.stage.process(of_route.to("join"))
+        of_join = self.join.stage.take_output(broadcast=True)
+        self.sessions.stage.process([*of_join.to("sessions"), *of_route.to("sessions")])
+        of_sessions = self.sessions.stage.take_output(broadcast=True)
         if self.on_page:
-            for closed in (closed for _, envelope in envelopes for closed in envelope.records):
+            for closed in (closed for envelope in of_sessions.to("queries") for closed in envelope.records):
                 self.on_page(closed.page)
-        self.queries.stage.process(envelope for _, envelope in envelopes if self._learns)
-        of_queries, envelopes = self.queries.stage.take_output(broadcast=True)
-        self.ranker.stage.process(envelope for _, envelope in envelopes)
+        self.queries.stage.process(of_sessions.to("queries") if self._learns else ())
+        of_queries = self.queries.stage.take_output(broadcast=True)
+        self.ranker.stage.process(of_queries.to("ranker"))
+        if len(self.join.stage.changed) > _QUERIES_BETWEEN_COMMITS:
+            self.join.commit()
         if self.ranker.stage.changed and self.route.offset >= self._weights_due:
             self.ranker.commit()  # The sessions stage reads the weights for its boosts from the store.
             self._weights_due = self.route.offset + _RECORDS_BETWEEN_WEIGHTS
         if self.queries.stage.uncommitted > _QUERIES_BETWEEN_COMMITS:
             self._commit_queries()
-        return [*rejects, *of_sessions, *of_queries]
+        return [*of_route.records, *of_join.records, *of_sessions.records, *of_queries.records]
 
     def _commit_queries(self) -> None:
         self.queries.commit()
         self.store.expire(self.queries.stage.clock_ms)
 
     def _load(self) -> None:
-        route, sessions, queries, ranker = EMBEDDED.tasks()
+        route, join, sessions, queries, ranker = EMBEDDED.tasks()
         with self.store.transaction():
             self.route = self._wiring.route(route, kind=None)
+            self.join = self._wiring.join(join)
             self.sessions = self._wiring.sessions(sessions)
             self.queries = self._wiring.queries(queries)
             self.ranker = self._wiring.ranker(ranker)

@@ -1,11 +1,13 @@
 """Settings, in groups. `streams/cli/options.py` makes an option, a variable and a TOML line of each field."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from models.goals.settings import GoalSettings
 from models.options import DAY, HOUR, MINUTE, SECOND, setting
 from models.ranking.settings import RankingSettings
 from models.session.rules import SessionRules
+from streams.errors import GoalstreamError
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +27,40 @@ class Retention:
         return max(self.query_retention_ms, self.item_retention_ms, 30 * DAY)
 
 
+@dataclass(frozen=True)
+class FormatSettings:
+    map: tuple[str, ...] = setting((), "OURS=THEIRS: the column or field that holds one of ours, such as time=ts.")
+    click_actions: str = setting("click,click_through,item_click", "The actions that are clicks on a result.")
+    conversion_actions: str = setting("add_to_cart,purchase", "The actions that are conversions.")
+    date_order: str = setting(
+        "auto", "Whether a sheet's 01/02/2026 has the day or the month first.", choices=("auto", "dmy", "mdy")
+    )
+
+    def __post_init__(self) -> None:
+        if not all(ours and theirs for ours, theirs in self.mapping.items()):
+            raise GoalstreamError("--map takes OURS=THEIRS, such as time=timestamp")
+
+    @cached_property
+    def mapping(self) -> dict[str, str]:
+        pairs = (pair.partition("=") for some in self.map for pair in some.split(","))
+        return {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
+
+    def is_click(self, action: str) -> bool:
+        return _is_among(action, self.click_actions)
+
+    def is_conversion(self, action: str) -> bool:
+        return _is_among(action, self.conversion_actions)
+
+
+def _is_among(action: str, names: str) -> bool:
+    return action.casefold() in map(str.strip, names.casefold().split(","))
+
+
 @dataclass(frozen=True, slots=True)
 class PipelineSettings:
     """What `replay`, `serve` and `worker` share."""
 
+    formats: FormatSettings = field(default_factory=FormatSettings)
     session: SessionRules = field(default_factory=SessionRules)
     clock: ClockSettings = field(default_factory=ClockSettings)
     retention: Retention = field(default_factory=Retention)
@@ -80,4 +112,8 @@ class WorkerSettings:
 class ServerSettings:
     host: str = setting("127.0.0.1", "The address to listen on. The API has no authentication.")
     port: int = setting(8000, "The port to listen on.")
+    allow_origin: tuple[str, ...] = setting(
+        (), "A site whose pages may send events, such as https://shop.example; * for any."
+    )
+    stall_after_ms: int = setting(2 * MINUTE, "/healthz fails once a worker's task has made no commit for this long.")
     read_timeout_ms: int = setting(250, "Without Redis's answer by then, lists come back in the engine's order.")

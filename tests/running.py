@@ -123,5 +123,6 @@ def serving(folder, *options):
         except urllib.error.HTTPError as error:
             return error.code, json.load(error)
 
+    call.address = f"http://127.0.0.1:{port}"
     with running([GOALSTREAM, "serve", "--port", port, *options], folder / "serve.log", port):
         yield call

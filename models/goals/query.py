@@ -23,6 +23,7 @@ _REMEMBERED_SESSIONS: Final = 2000
 _CHECKS_A_MEMORY: Final = 16
 _EARLIER_RESULTS: Final = 10
 _HANDOVER_SESSIONS: Final = 200
+_RESUME_SESSIONS: Final = 40
 
 
 class FirstSight(Struct, tag=0, array_like=True, gc=False):
@@ -106,10 +107,15 @@ class QueryModel:
         state = self.state
         state.last_ms = max(state.last_ms, time_ms)
         if state.last_ms - state.faded_ms > self._settings.goal_half_life_ms / _CHECKS_A_MEMORY:
+            before = state.recent
             self._fade()
+            if state.recent < before / 4:
+                # After a long pause the first few sessions outweigh the past, but are too few to overrule it.
+                state.checked = max(state.checked, state.learned + min(int(before), _RESUME_SESSIONS))
         self._learn(page, page.clicked_positions(), look_up)
         # Looks get rarer as evidence grows, so that a busy query costs little.
-        due = state.learned - state.checked >= max(1.0, state.recent / _CHECKS_A_MEMORY) or self.method.surprised
+        since = state.learned - state.checked
+        due = since >= max(1.0, state.recent / _CHECKS_A_MEMORY) or (since > 0 and self.method.surprised)
         return due and self.check()
 
     def check(self, final: bool = False) -> bool:

@@ -39,7 +39,9 @@ def engine_ranks(impression: Impression) -> list[int]:
 
 def outcome(page: Page) -> Example:
     good = sorted({click.position for click in page.clicks if click.satisfied})
-    return Example(page.app, page.impression.arm, good, offset=page.impression.offset)
+    return Example(
+        page.app, "" if page.continued and not good else page.impression.arm, good, offset=page.impression.offset
+    )
 
 
 def example(page: Page, attention: Sequence[float], features: Callable[[], Floats]) -> Example:

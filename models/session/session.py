@@ -3,8 +3,9 @@
 from collections import Counter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from models.events import NEVER, NO_TIME, Click, Event, identity
+from models.events import NEVER, NO_TIME, Click, Event, Revision, identity
 from models.keys import fingerprint, next_version, record_id
 from models.pages import Page, PastPage
 from models.records import RerankSignal
@@ -40,10 +41,12 @@ class Effects:
         self.counts = counts
         self.domain_of = domain_of
         self.clock_ms = NO_TIME
+        self.first_orphans: dict[str, Click] = {}
         self.pages: list[Page] = []
         self.signals: list[RerankSignal] = []
 
-    def orphan(self, cause: str) -> None:
+    def orphan(self, cause: str, click: Click) -> None:
+        self.first_orphans.setdefault(cause, click)
         self.counts["orphan_clicks"] += 1
         self.counts[f"orphan_clicks.{cause}"] += 1
 
@@ -78,10 +81,21 @@ class Session:
 
     def add(self, event: Event, effects: Effects) -> None:
         if self.state.closed_impressions and isinstance(event, Click) and self._page_has_gone(event):
-            effects.orphan("impression_closed")
+            effects.orphan("impression_closed", event)
             self._remember([event], effects.clock_ms)
             return
         self.timeline.add(event)
+        self._publish_current(effects)
+
+    def revise(self, revision: Revision, effects: Effects) -> None:
+        """A list whose page has gone stays as it was."""
+        closed, oldest_ms = self.state.closed_impressions, effects.clock_ms - 2 * self.rules.late_after_ms
+        fresh = [i for i in revision.impressions if (i.id, i.time_ms) not in closed and i.time_ms >= oldest_ms]
+        more = self.timeline.replace(
+            revision.id, [replace(shown, domains=list(shown.domains)) for shown in fresh], closed
+        )
+        effects.counts["impressions"] += more
+        effects.counts["merged"] -= more
         self._publish_current(effects)
 
     def due_ms(self) -> int:
@@ -140,8 +154,8 @@ class Session:
         visit = self.timeline.visits.pop(0)
         for listing in visit.listings:
             self._close_listing(visit, listing, effects)
-        for cause in visit.orphans:
-            effects.orphan(cause)
+        for cause, click in visit.orphans:
+            effects.orphan(cause, click)
         if visit.repeats:
             effects.counts["impressions"] -= visit.repeats
             effects.counts["duplicates"] += visit.repeats
@@ -158,9 +172,21 @@ class Session:
         if not self._is_closed(listing):
             state, shown = self.state, listing.impression
             state.closed_impressions += ((shown.id, shown.time_ms),)
+            if listing.is_typing(self.rules.typing_pause_ms):
+                effects.counts["typing_impressions"] += 1
+                return
             history = visit.history(shown.time_ms, listing.number) if listing.number else ()
             effects.pages.append(
-                Page(state.app, state.id, state.user, shown, visit.page_clicks(listing), history, state.encodings)
+                Page(
+                    state.app,
+                    state.id,
+                    state.user,
+                    shown,
+                    visit.page_clicks(listing),
+                    history,
+                    state.encodings,
+                    listing.is_continued(),
+                )
             )
 
     def _is_closed(self, listing: Listing) -> bool:
@@ -168,7 +194,7 @@ class Session:
 
     def _page_has_gone(self, click: Click) -> bool:
         visit = self.timeline.visit_at(click.time_ms)
-        listing = visit and visit.listing(click.impression)
+        listing = visit and visit.listing(click.impression, click.result)
         return bool(listing and self._is_closed(listing))
 
     def _give_up_waiting(self, through_ms: int, effects: Effects) -> None:
@@ -176,7 +202,7 @@ class Session:
         while waiting and waiting[0].time_ms <= through_ms:
             click = waiting.pop(0)
             was_shown = any(shown == click.impression for shown, _ in self.state.closed_impressions)
-            effects.orphan("impression_closed" if was_shown else "impression_unknown")
+            effects.orphan("impression_closed" if was_shown else "impression_unknown", click)
             self._remember([click], effects.clock_ms)
 
     def _remember(self, events: list[Event], clock_ms: int) -> None:
@@ -197,6 +223,8 @@ class Session:
         state = self.state
         visit.find_domains(state.app, effects.domain_of, again=next_event_ms is not None)
         counters = visit.counters(next_event_ms)
+        if not counters.urls and visit.listings[0].impression.provisional:
+            return
         if counters is not state.published and counters != state.published:
             state.published = counters
             state.version = next_version(state.version, self.timeline.latest_ms)
@@ -206,9 +234,9 @@ class Session:
 def signal(state: SessionState, clock_ms: int) -> RerankSignal:
     counters = state.published or Counters(NO_TIME, {}, {})
     signal_id = record_id("signal", state.app, state.id, state.version)
-    return RerankSignal(
-        signal_id, state.app, max(clock_ms, 0), state.id, state.version, counters.urls, counters.domains
-    )
+    urls, as_sent = counters.urls, counters.as_sent
+    urls = {as_sent.get(name, name): count for name, count in urls.items()} if as_sent else urls
+    return RerankSignal(signal_id, state.app, max(clock_ms, 0), state.id, state.version, urls, counters.domains)
 
 
 def _dwell(click: Click) -> int:

@@ -1,6 +1,6 @@
 """A session id's open events, laid out in time order and cut into visits."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from models.events import NO_TIME, Click, Conversion, Dwell, Event, Impression, identity
 from models.session.rules import SessionRules
@@ -39,6 +39,15 @@ class Timeline:
         else:
             self._lay_out([*self.events(), event])
 
+    def replace(self, impression_id: str, impressions: list[Impression], kept: Collection[tuple[str, int]]) -> int:
+        """Swaps the lists of this id for those, but for the `kept`. Returns by how many there are more."""
+        events = self.events()
+        others = [
+            e for e in events if not isinstance(e, Impression) or e.id != impression_id or (e.id, e.time_ms) in kept
+        ]
+        self._lay_out([*others, *impressions])
+        return len(others) + len(impressions) - len(events)
+
     def find(self, event: Event) -> Event | None:
         """An earlier delivery of this event."""
         if event.time_ms > self.latest_ms:
@@ -71,7 +80,7 @@ class Timeline:
         self.latest_ms = time_ms = event.time_ms
         visit = self.visit_at(time_ms)
         if isinstance(event, Click):
-            listing = visit and visit.listing(event.impression)
+            listing = visit and visit.listing(event.impression, event.result)
             if visit and listing:
                 visit.events.append(event)
                 visit.click(event, listing)

@@ -35,6 +35,20 @@ class Listing(Struct, gc=False):
     number: int
     """How many lists came before it."""
     closes_ms: int = NEVER
+    next: Impression | None = None
+
+    def is_continued(self) -> bool:
+        return (
+            self.next is not None
+            and self.next.query == self.impression.query
+            and self.next.offset > self.impression.offset
+        )
+
+    def is_typing(self, pause_ms: int) -> bool:
+        if self.next is None or self.next.time_ms - self.impression.time_ms > pause_ms or self.clicks:
+            return False
+        query, later = self.impression.query, self.next.query
+        return query != later and (later.startswith(query[:-1]) or query.startswith(later))
 
 
 class Counters(Struct, array_like=True, gc=False):
@@ -42,6 +56,8 @@ class Counters(Struct, array_like=True, gc=False):
     """Tells one visit from the next."""
     urls: dict[str, Count]
     domains: dict[str, Count]
+    as_sent: dict[str, str] | None = None
+    """For each URL that came with tracking parameters, how it was spelt when it was first clicked."""
 
 
 class Visit:
@@ -70,17 +86,20 @@ class Visit:
         self.clicks: list[JoinedClick] = []
         self.conversions: tuple[Conversion, ...] = ()
         self.unmatched_dwells: tuple[Dwell, ...] = ()
-        self.orphans: tuple[str, ...] = ()
+        self.orphans: tuple[tuple[str, Click], ...] = ()
         self.repeats = 0
         self._counters: Counters | None = None
         self._counted = self._with_domains = 0
 
-    def listing(self, impression_id: str) -> Listing | None:
-        """The latest list shown under this id."""
+    def listing(self, impression_id: str, result: str | None = None) -> Listing | None:
+        """The latest list shown under this id that has the result, or else the latest."""
+        latest = None
         for listing in reversed(self.listings):
             if listing.impression.id == impression_id:
-                return listing
-        return None
+                if result is None or result in listing.impression.results:
+                    return listing
+                latest = latest or listing
+        return latest
 
     def show(self, impression: Impression) -> None:
         time_ms = impression.time_ms
@@ -88,6 +107,7 @@ class Visit:
             if self._is_resend(impression):
                 self.repeats += 1
                 return
+            self.listings[-1].next = impression
             self.listings[-1].closes_ms = time_ms + self.rules.impression_timeout_ms
         self._move_on(time_ms, time_ms)
         self.listings.append(Listing(impression, [], len(self.listings)))
@@ -96,10 +116,10 @@ class Visit:
         # A browser's clock can stamp a click before the list that it was made on.
         time_ms = max(click.time_ms, listing.impression.time_ms)
         if time_ms >= listing.closes_ms:
-            self.orphans += ("impression_closed",)
+            self.orphans += (("impression_closed", click),)
             return
         if click.result not in listing.impression.results:
-            self.orphans += ("result_not_shown",)
+            self.orphans += (("result_not_shown", click),)
             return
         self._move_on(click.time_ms, time_ms)
         if listing.closes_ms != NEVER:
@@ -153,6 +173,7 @@ class Visit:
                 ],
             )
             for listing in self.listings[max(pages - _HISTORY, 0) : pages]
+            if not listing.is_typing(self.rules.typing_pause_ms)
         ]
 
     def counters(self, next_event_ms: int | None = None) -> Counters:
@@ -220,7 +241,10 @@ def _dwell(joined: JoinedClick, before_ms: int) -> int | None:
 def _with(counters: Counters, joined: JoinedClick, satisfied: bool) -> Counters:
     domain = joined.impression.domains[joined.position]
     domains = _plus(counters.domains, domain, satisfied) if domain else counters.domains
-    return Counters(counters.started_ms, _plus(counters.urls, joined.click.result, satisfied), domains)
+    name, as_sent, spellings = joined.click.result, counters.as_sent, joined.impression.as_sent
+    if spellings and name not in counters.urls:
+        as_sent = {**(as_sent or {}), name: spellings[joined.position]}
+    return Counters(counters.started_ms, _plus(counters.urls, name, satisfied), domains, as_sent)
 
 
 def _plus(counts: dict[str, Count], name: str, satisfied: bool) -> dict[str, Count]:

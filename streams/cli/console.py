@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -13,9 +13,19 @@ from rich.text import Text
 
 from streams.formats.files import Log
 from streams.offline.replay import Report
-from streams.settings import ClockSettings
+from streams.settings import PipelineSettings
 from streams.wall import wall_ms
 
+_ALWAYS_SHOWN: Final = (
+    "records",
+    "impressions",
+    "clicks",
+    "duplicates",
+    "rejected",
+    "orphan_clicks",
+    "feedback_sessions",
+)
+_DETAILS: Final = {"skipped": "skipped_by_action", "rejected": "rejected_by_kind", "orphan_clicks": "orphans_by_cause"}
 _LOG_LINE_EVERY_S: Final = 10
 
 # Users' text is printed as it is, never read as Rich's markup.
@@ -43,9 +53,9 @@ def progress(doing: str, total: int | None = None) -> Iterator[Callable[[int], N
     yield report
 
 
-def open_log(files: Sequence[str], clock: ClockSettings) -> Log:
+def open_log(files: Sequence[str], settings: PipelineSettings) -> Log:
     with progress("Reading") as report:
-        return Log(files, wall_ms() + clock.future_after_ms, report)
+        return Log(files, wall_ms() + settings.clock.future_after_ms, settings.formats, report)
 
 
 def printable(text: str) -> str:
@@ -53,7 +63,20 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
+def print_counts(summary: Mapping[str, Any]) -> None:
+    for name, count in summary.items():
+        if isinstance(count, int) and (count or name in _ALWAYS_SHOWN):
+            parts = ", ".join(f"{n:,} {printable(part)}" for part, n in summary.get(_DETAILS.get(name, ""), {}).items())
+            out.print(f"{count:>11,}  {name.replace('_', ' ')}" + (f" ({parts})" if parts else ""), soft_wrap=True)
+
+
 def print_rejects(report: Report, folder: Path | None = None) -> None:
+    """And says so if nothing could be learned."""
+    if report.counts["skipped"] and not report.counts["clicks"]:
+        skipped = ", ".join(
+            f"{n:,} {name[8:]}" for name, n in report.counts.most_common() if name.startswith("skipped.")
+        )
+        err.print(printable(f"Found no clicks, and skipped {skipped} events. Name the clicks with --click-actions."))
     for reject in report.first_rejects:
         err.print(printable(f"Rejected {reject.source.file} line {reject.source.line}: {reject.reason}"))
     if more := report.counts["rejected"] - len(report.first_rejects):

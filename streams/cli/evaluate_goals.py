@@ -81,7 +81,7 @@ def _on_labels(files: Sequence[str], methods: Sequence[str], audiences: Sequence
 
 
 def _on_clicks(files: Sequence[str], methods: Sequence[str], settings: PipelineSettings) -> list[Row]:
-    with open_log(files, settings.clock) as log, progress("Replaying", len(log)) as report:
+    with open_log(files, settings) as log, progress("Replaying", len(log)) as report:
         pages, replayed = clicked_pages(log, settings, report)
     print_rejects(replayed)
     rows = []

@@ -37,7 +37,7 @@ def rerank(files: tuple[str, ...], folder: Path | None, apps: tuple[str, ...], a
     if trainable:
         with open_state(values, optional=True) as (store, _):
             trained = [write for app in apps for name in trainable for write in copies(store, "encoder", app, name)]
-    with open_log(files, settings.clock) as log, progress("Replaying", len(log)) as report:
+    with open_log(files, settings) as log, progress("Replaying", len(log)) as report:
         recording = record(log, settings, trained, report)
     print_rejects(recording.report)
     if not any(click.satisfied for page in recording.pages for click in page.clicks):

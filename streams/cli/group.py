@@ -15,7 +15,6 @@ from streams.cli.stores import open_state, service_on, state_options
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native
 from streams.formats.files import read_records
-from streams.formats.validate import distinct
 from streams.serving.browse import known_results
 from streams.serving.group import Group, GroupReply
 from streams.serving.requests import GroupRequest
@@ -59,7 +58,9 @@ def group(query: str, file: str | None, as_json: bool, **values: Any) -> None:
     if as_json:
         click.echo(msgspec.json.encode(reply))
     else:
-        _print(query, reply, {name: native.text_of(result.title) or name for name, result in distinct(results).items()})
+        _print(
+            query, reply, {(name := native.sent_id(result)): native.text_of(result.title) or name for result in results}
+        )
 
 
 def _read(file: str) -> list[native.ResultIn]:

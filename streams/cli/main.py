@@ -14,6 +14,7 @@ from streams.errors import GoalstreamError
 
 _COMMANDS: Final = (
     "demo",
+    "check",
     "replay",
     "serve",
     "goals",
@@ -25,6 +26,7 @@ _COMMANDS: Final = (
     "topics",
     "send",
     "tail",
+    "schema",
 )
 
 

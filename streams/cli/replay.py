@@ -4,10 +4,9 @@ from typing import Any
 
 import click
 
-from streams.cli.console import open_log, out, print_rejects, progress
+from streams.cli.console import open_log, print_counts, print_rejects, progress
 from streams.cli.options import FOLDER, build, option, settings_options
 from streams.embedded import Pipeline, open_store
-from streams.offline.replay import Report
 from streams.offline.replay import replay as run
 from streams.settings import PipelineSettings
 
@@ -25,26 +24,15 @@ def replay(
 ) -> None:
     """Run logs through the pipeline in one process.
 
-    FILE is JSON lines or a JSON array, plain or gzipped; - is standard input.
+    FILE is JSON (our events, UBI, Metarank or your own), CSV or TSV, plain or gzipped; - is standard input.
     """
     settings, folder = build(PipelineSettings, values), values["out"]
     if shadow and not folder:
         raise click.UsageError("--shadow needs --out, the folder to write its rankings to.")
-    with open_log(files, settings.clock) as log, open_store(data) as store, progress("Replaying", len(log)) as report:
+    with open_log(files, settings) as log, open_store(data) as store, progress("Replaying", len(log)) as report:
         result = run(log, Pipeline(store, settings), folder, keep_open=keep_open, shadow=shadow, progress=report)
     if as_json:
         click.echo(json.dumps(result.summary()))
     else:
-        _print(result)
+        print_counts(result.summary())
     print_rejects(result, folder)
-
-
-def _print(result: Report) -> None:
-    for name, count in result.summary().items():
-        if isinstance(count, int) and (count or name not in ("dwells", "conversions", "ends", "items", "capped_pages")):
-            parts = [
-                f"{n:,} {key.partition('.')[2]}"
-                for key, n in sorted(result.counts.items())
-                if key.startswith(f"{name}.")
-            ]
-            out.print(f"{count:>11,}  {name}".replace("_", " ") + (f" ({', '.join(parts)})" if parts else ""))

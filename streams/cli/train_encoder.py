@@ -43,7 +43,7 @@ def encoder(files: tuple[str, ...], models: tuple[str, ...], steps: int | None, 
         raise GoalstreamError('training an encoder needs an extra: pip install ".[train]" in the clone') from None
     settings, rows = build(PipelineSettings, values), []
     with open_state(values, create=True) as (store, _):
-        with open_log(files, settings.clock) as log, progress("Replaying", len(log)) as report:
+        with open_log(files, settings) as log, progress("Replaying", len(log)) as report:
             pages, replayed = clicked_pages(log, settings, report)
         print_rejects(replayed)
         clicks = [

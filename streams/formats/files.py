@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -19,20 +20,26 @@ import numpy as np
 from models.events import NO_TIME
 from models.records import Source
 from streams.errors import BadRecordError, GoalstreamError
-from streams.formats import framing, native
+from streams.formats import framing, native, own_json, recognise, sheets, tabular
 from streams.formats.times import time_ms
-from streams.formats.validate import validate
+from streams.settings import FormatSettings
 
+_HINT: Final = ". A sheet needs a header with `query` and `url`; name your own columns or fields with --map"
 _FILES_HELD_OPEN: Final = 100
 _BUFFER_BYTES: Final = 1 << 16
 
 
 class _Timed(msgspec.Struct, gc=False):
     time: native.Time | None = None
+    timestamp: Any = None
     type: Any = None
+    event: Any = None
+    source: "_Timed | None" = msgspec.field(name="_source", default=None)
 
 
 _TIMED: Final = msgspec.json.Decoder(_Timed)
+_BULK_ACTION: Final = re.compile(rb'\s*\{\s*"(?:index|create)"\s*:\s*\{[^{}]*\}\s*\}\s*')
+_STARTS_AS_JSON: Final = re.compile(rb"\s*(?:\{|\[\s*[\]{]|$)")
 
 
 class Log:
@@ -42,8 +49,15 @@ class Log:
     Items, and records without a readable time, come first.
     """
 
-    def __init__(self, paths: Sequence[str], latest_ms: int, progress: Callable[[int], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        paths: Sequence[str],
+        latest_ms: int,
+        formats: FormatSettings | None = None,
+        progress: Callable[[int], None] = lambda _: None,
+    ) -> None:
         """`latest_ms` is the last time that is not yet the future. `progress` is told how many records are indexed."""
+        self._formats = formats or FormatSettings()
         self._latest_ms = latest_ms
         self._progress = progress
         self._cleanup = ExitStack()
@@ -89,12 +103,28 @@ class Log:
         name, first = _name_of(path), len(self)
         with _explained(path), ExitStack() as scratch:
             stream, is_copy = _open_plain(path, scratch)
-            if is_copy or len(self._files) >= _FILES_HELD_OPEN or framing.spans_lines(_start_of(stream)):
+            if rewritten := self._rewritten(name, stream):
+                self._index_copy(name, rewritten)
+            elif is_copy or len(self._files) >= _FILES_HELD_OPEN or framing.spans_lines(_start_of(stream)):
                 self._index_copy(name, records_of(stream))
             else:
                 self._index_in_place(name, stream)
                 self._cleanup.push(scratch.pop_all())
         self._require_an_event(name, first)
+
+    def _rewritten(self, name: str, stream: IO[bytes]) -> Iterator[tuple[int, bytes]] | None:
+        """A sheet or a team's own JSON, as our events. None, with the stream unmoved, if it needs no rewriting."""
+        start, formats = stream.tell(), self._formats
+        if not _STARTS_AS_JSON.match(_start_of(stream)):
+            if rows := sheets.rows(name, stream, lambda names: tabular.is_header(names, formats)):
+                return tabular.events(name, rows, formats)
+        else:
+            first = next((raw for _, raw in records_of(stream) if not _BULK_ACTION.fullmatch(raw)), b"")
+            stream.seek(start)
+            if own_json.is_own(first, formats):
+                return own_json.events(name, records_of(stream), formats)
+        stream.seek(start)
+        return None
 
     def _index_in_place(self, name: str, stream: IO[bytes]) -> None:
         self._files.append((name, stream))
@@ -115,7 +145,12 @@ class Log:
     def _add(self, line: int, start: int, record: bytes) -> None:
         try:
             timed = native.decode(_TIMED, record)
-            self._times.append(NO_TIME if timed.time is None or timed.type == "item" else time_ms(timed.time))
+            timed = timed.source or timed
+            written = timed.timestamp if timed.time is None else timed.time
+            if written is None and _BULK_ACTION.fullmatch(record):
+                return
+            is_item = timed.type == "item" or timed.event in ("item", "metadata")
+            self._times.append(time_ms(written) if isinstance(written, str | int | float) and not is_item else NO_TIME)
         except BadRecordError:
             self._times.append(NO_TIME)
         self._places.extend((len(self._files) - 1, line, start, len(record)))
@@ -128,14 +163,14 @@ class Log:
             _, line, start, length = self._places[4 * index : 4 * index + 4]
             stream.seek(start)
             try:
-                validate(native.decode_event(stream.read(length)), self._latest_ms)
+                recognise.read(stream.read(length), None, self._formats, self._latest_ms, 0)
             except BadRecordError as error:
                 if error.kind == "future":
                     return
                 complaint = complaint or f"line {line}: {error}"
             else:
                 return
-        raise GoalstreamError(f"{name} has no readable event ({complaint or 'it is empty'})")
+        raise GoalstreamError(f"{name} has no readable event ({complaint or 'it is empty'}){_HINT * bool(complaint)}")
 
 
 def read_records(path: str) -> Iterator[tuple[int, bytes]]:

@@ -11,9 +11,19 @@ import msgspec
 
 from streams.errors import BadRecordError
 
+
+class _Hits(msgspec.Struct):
+    hits: list[msgspec.Raw]
+
+
+class _SearchReply(msgspec.Struct):
+    hits: _Hits
+
+
+_SEARCH_REPLY: Final = msgspec.json.Decoder(_SearchReply)
 _ARRAY: Final = msgspec.json.Decoder(list[msgspec.Raw])
 _VALUE: Final = msgspec.json.Decoder(msgspec.Raw)
-_OPENS_DOCUMENT: Final = re.compile(rb"\s*(\[|\{\s*\n)")
+_OPENS_DOCUMENT: Final = re.compile(rb"\s*(\[|\{\s*(\n|\"(took|hits|_scroll_id)\"))")
 
 
 def spans_lines(start: bytes) -> bool:
@@ -26,7 +36,8 @@ def records(text: bytes) -> Iterator[tuple[int, bytes]]:
     try:
         whole = [bytes(value) for value in _ARRAY.decode(text)] if text.lstrip()[:1] == b"[" else None
         whole = [bytes(_VALUE.decode(text))] if whole is None else whole
-    except (msgspec.DecodeError, RecursionError):
+        whole = _hits(text) or whole
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         yield from lines(io.BytesIO(text))
         return
     line, start, end = 1, 0, 0
@@ -35,6 +46,14 @@ def records(text: bytes) -> Iterator[tuple[int, bytes]]:
         line += text.count(b"\n", start, found)
         start, end = found, found + len(record)
         yield line, record
+
+
+def _hits(text: bytes) -> list[bytes]:
+    """The hits, if this is a whole reply from OpenSearch."""
+    try:
+        return list(map(bytes, _SEARCH_REPLY.decode(text).hits.hits))
+    except msgspec.DecodeError:
+        return []
 
 
 def lines(stream: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Final, TypeAlias, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from models.urls import without_tracking
 from streams.errors import BadRecordError
 
 MAX_RECORD_BYTES: Final = 1_000_000
@@ -103,7 +104,12 @@ _OWN_KIND: Final[dict[str, msgspec.json.Decoder[Any]]] = {
 
 
 class _Typed(Struct, gc=False):
+    """None of these is set in an event of ours that leaves its type out."""
+
     type: Any = None
+    event: Any = None
+    action_name: Any = None
+    user_query: Any = None
 
 
 _RESULTS: Final[msgspec.json.Decoder[list[ResultIn]]] = msgspec.json.Decoder(Results, strict=False)
@@ -118,7 +124,7 @@ def decode_event(raw: bytes, topic: str | None = None) -> EventIn:
     try:
         event = decode(_ANY_EVENT, raw)
     except BadRecordError:
-        if topic is None or decode(_TYPED, raw).type is not None:
+        if topic is None or decode(_TYPED, raw) != _Typed():
             raise
         event = decode(_OWN_KIND[topic], raw)
     return event
@@ -161,6 +167,10 @@ def app_of(value: OptionalName) -> str:
 
 
 def result_id(result: ResultIn | ItemIn, index: int | None = None) -> str:
+    return without_tracking(sent_id(result, index))
+
+
+def sent_id(result: ResultIn | ItemIn, index: int | None = None) -> str:
     """A result's id, which defaults to its URL."""
     name = result.id
     if name is not None and name != "":

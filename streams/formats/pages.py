@@ -1,11 +1,8 @@
 """Pages labelled with categories, as CSV or JSON."""
 
-import csv
 import io
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any, Final
 
 import msgspec
@@ -13,13 +10,12 @@ import msgspec
 from models.categories.model import LabelledPage, Path, facet_name
 from models.keys import normal_query
 from streams.errors import BadRecordError, GoalstreamError
-from streams.formats import native
+from streams.formats import native, sheets
 from streams.formats.files import open_text, records_of
 from streams.formats.validate import MAX_SNIPPET_CHARS, MAX_TITLE_CHARS
 
 _NOT_FACETS: Final = frozenset(["title", "snippet", "description", "url", "id", "type", "app", "domain", "links"])
 _ROW: Final = msgspec.json.Decoder(dict[str, Any])
-_HEADER_WITHIN_LINES: Final = 20
 
 _Row = tuple[int, dict[str, Any]]
 
@@ -81,31 +77,10 @@ def _of_labelled_list(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _csv_rows(path: str, content: bytes) -> Iterator[_Row]:
-    try:
-        lines = io.StringIO(content.decode(), newline="").readlines()
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise GoalstreamError(f"{path} line {line} is not UTF-8: save the file as CSV UTF-8") from None
-    above, delimiter = _find_header(path, lines)
-    reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        names = list(map(facet_name, next(reader)))
-        if repeated := sorted({name for name in names if name and names.count(name) > 1}):
-            raise GoalstreamError(f"{path} has two columns named {repeated[0]}")
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise GoalstreamError(f"{path} line {above + reader.line_num} has more cells than the header")
-            if list(map(facet_name, cells)) != names:
-                yield above + reader.line_num, {name: cell for name, cell in zip(names, cells, strict=False) if name}
-    except csv.Error as error:
-        raise GoalstreamError(f"{path} line {above + reader.line_num}: {error}") from None
-
-
-def _find_header(path: str, lines: list[str]) -> tuple[int, str]:
-    """The first line that has a `title` or `snippet` column beside another, and what parts them."""
-    for number, line in enumerate(islice(lines, _HEADER_WITHIN_LINES)):
-        for delimiter in ",;\t|":
-            names = [facet_name(re.sub(r"[\"']", "", cell)) for cell in line.split(delimiter)]
-            if sum(map(bool, names)) > 1 and {"title", "snippet", "description"}.intersection(names):
-                return number, delimiter
-    raise GoalstreamError(f"{path} has no header with a `title` or `snippet` column and a column of categories")
+    rows = sheets.rows(path, io.BytesIO(content), lambda names: bool(names & {"title", "snippet", "description"}))
+    if rows is None:
+        raise GoalstreamError(f"{path} has no header with a `title` or `snippet` column and a column of categories")
+    for line, row in rows:
+        if "" in row:
+            raise GoalstreamError(f"{path} line {line} has more cells than the header")
+        yield line, row

@@ -27,6 +27,11 @@ def iso(milliseconds: int) -> str:
     return (_EPOCH + timedelta(milliseconds=milliseconds)).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def iso_ms(milliseconds: int) -> str:
+    """Unlike a number, this cannot be taken for seconds."""
+    return (_EPOCH + timedelta(milliseconds=milliseconds)).isoformat()
+
+
 def _iso_ms(text: str, field: str) -> int:
     try:
         moment = datetime.fromisoformat(text.upper())

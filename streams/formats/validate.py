@@ -10,6 +10,7 @@ from models.domains import registrable_domain
 from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Impression, Text
 from models.keys import normal_query, record_id
 from models.records import Reject, Source
+from models.urls import without_tracking
 from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.native import app_of, result_id, text_of
@@ -41,26 +42,32 @@ def validate(written: native.EventIn, latest_ms: int) -> SessionEvent | Item:
     app = app_of(written.app)
     if isinstance(written, native.ItemIn):
         text = readable(written)
-        links = tuple(map(str, written.links or ()))
+        links = tuple(without_tracking(str(link)) for link in written.links or ())
         return Item(app, result_id(written), Text(text.title, text.snippet, domain(written), links))
-    at_ms = time_ms(written.time)
-    if at_ms > latest_ms:
-        raise BadRecordError(f"future: `time` is {iso(at_ms)}, ahead of the wall clock", "future")
+    at_ms = check_not_future(time_ms(written.time), latest_ms)
     event: Event
     listed = None
     match written:
         case native.ClickIn():
             dwell_ms = None if written.dwell_s is None else int(written.dwell_s * 1000)
-            event = Click(at_ms, str(written.impression), str(written.result), dwell_ms)
+            event = Click(at_ms, str(written.impression), without_tracking(str(written.result)), dwell_ms)
         case native.ImpressionIn():
             event, listed = _impression(app, at_ms, written)
         case native.DwellIn():
-            event = Dwell(at_ms, str(written.impression), str(written.result), int(written.dwell_s * 1000))
+            event = Dwell(
+                at_ms, str(written.impression), without_tracking(str(written.result)), int(written.dwell_s * 1000)
+            )
         case native.ConversionIn():
-            event = Conversion(at_ms, str(written.result))
+            event = Conversion(at_ms, without_tracking(str(written.result)))
         case native.EndIn():
             event = End(at_ms)
     return SessionEvent(app, str(written.session), text_of(written.user), event, listed)
+
+
+def check_not_future(at_ms: int, latest_ms: int, field: str = "time") -> int:
+    if at_ms > latest_ms:
+        raise BadRecordError(f"future: `{field}` is {iso(at_ms)}, ahead of the wall clock", "future")
+    return at_ms
 
 
 def check_not_late(at_ms: int, clock_ms: int, late_after_ms: int) -> None:
@@ -95,7 +102,9 @@ def reject(error: BadRecordError, raw: bytes, source: Source, clock_ms: int, app
 
 def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Impression, list[native.ResultIn]]:
     raw = bytes(written.results)
-    listed, ids, texts, domains, engine_ranks = (_cached_list if len(raw) < _CACHED_LIST_BYTES else _list)(app, raw)
+    listed, ids, texts, domains, engine_ranks, as_sent = (_cached_list if len(raw) < _CACHED_LIST_BYTES else _list)(
+        app, raw
+    )
     impression = Impression(
         at_ms,
         str(written.id),
@@ -108,13 +117,14 @@ def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Imp
         and (native.is_sorted(written.sort) or native.is_filtered(written.filters)),
         text_of(written.arm),
         engine_ranks,
+        as_sent,
     )
     return impression, listed
 
 
 def _list(
     app: str, raw: bytes
-) -> tuple[list[native.ResultIn], list[str], list[int], list[str | None], list[int | None] | None]:
+) -> tuple[list[native.ResultIn], list[str], list[int], list[str | None], list[int | None] | None, list[str] | None]:
     results = distinct(native.decode_results(raw))
     listed = list(results.values())
     engine_ranks = [result.engine_rank for result in listed]
@@ -127,6 +137,9 @@ def _list(
         ],
         [None if r.url and r.id is None and r.domain is None else domain(r) for r in listed],
         engine_ranks if any(engine_ranks) else None,
+        as_sent
+        if (as_sent := [r.url if r.id is None and r.url else native.sent_id(r) for r in listed]) != list(results)
+        else None,
     )
 
 

@@ -113,6 +113,8 @@ class Assignment:
         topic, number = partition
         if topic in self._kinds:
             return self._wiring.route(TaskId("route", number, topic), self._kinds[topic])
+        if topic == self._kafka.stage_topic("join"):
+            return self._wiring.join(TaskId("join", number))
         if topic == self._kafka.stage_topic("sessions"):
             return self._wiring.sessions(TaskId("sessions", number))
         if topic == self._kafka.stage_topic("queries"):

@@ -36,8 +36,10 @@ class KafkaIntake:
             # Events are safe in Kafka whether or not Redis is up.
             with suppress(GoalstreamError):
                 self._clock_ms = (await self._service.status()).clock_ms
-        limits = now_ms + self._settings.clock.future_after_ms, self._clock_ms, self._settings.session.late_after_ms
-        checked = [input_message(source, raw, self._kafka, *limits) for source, raw in records]
+        read = (
+            input_message(source, raw, self._kafka, self._settings, now_ms, self._clock_ms) for source, raw in records
+        )
+        checked = [one for one in read if one is not None]
         messages = [one if isinstance(one, Message) else record_message(one, self._kafka) for one in checked]
         await self.producer.deliver(messages, _DELIVERY_TIMEOUT_S)
         return [one for one in checked if isinstance(one, Reject)]

@@ -14,6 +14,7 @@ from streams.stages.route import RouteStage
 from streams.stages.task import Task
 from streams.wall import wall_ms
 
+_HEARTBEAT_MS: Final = 2000
 _DELIVERY_TIMEOUT_S: Final = 120
 
 
@@ -47,9 +48,11 @@ class OwnedPartition:
     async def flush(self, broadcast: bool = False) -> None:
         """Commits state, offset and outputs as one; then sends the outputs; then strikes them off."""
         task = self.task
-        outgoing = messages(task.stage.take_output(broadcast), self._kafka, self._stage)
-        if broadcast and not outgoing:
+        outgoing = messages(task.stage.take_output(broadcast), self._kafka)
+        # A quiet task still commits now and then, which is how /healthz knows that it is alive.
+        if broadcast and not outgoing and wall_ms() - task.stage.wall_ms < _HEARTBEAT_MS:
             return
+        task.stage.wall_ms = wall_ms()
         task.commit(pack(outgoing) if outgoing else b"")
         if outgoing:
             await self._producer.deliver(outgoing, _DELIVERY_TIMEOUT_S)

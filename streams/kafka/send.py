@@ -11,7 +11,7 @@ from streams.formats.files import Log
 from streams.formats.native import INPUTS
 from streams.kafka.topics import MAX_MESSAGE_BYTES, connection, explained, require_topics
 from streams.kafka.wire import CONTROL_HEADER, Message, encode_close, input_message, record_message
-from streams.settings import ClockSettings, KafkaSettings
+from streams.settings import KafkaSettings, PipelineSettings
 from streams.stages.watermarks import Close
 from streams.wall import wall_ms
 
@@ -19,7 +19,11 @@ _BATCH: Final = 1000
 
 
 def send(
-    log: Log, kafka: KafkaSettings, clock: ClockSettings, close: bool, progress: Callable[[int], None] = lambda _: None
+    log: Log,
+    kafka: KafkaSettings,
+    settings: PipelineSettings,
+    close: bool,
+    progress: Callable[[int], None] = lambda _: None,
 ) -> Counter[str]:
     """Returns how many records went to each topic. Those that cannot be used go straight to `rejects`."""
     inputs = [kafka.topic(name) for name in INPUTS]
@@ -39,9 +43,11 @@ def send(
                 delivery.get()
 
         for batch in log.batches(_BATCH):
-            latest_ms, deliveries = wall_ms() + clock.future_after_ms, []
+            now_ms, deliveries = wall_ms(), []
             for source, raw in batch:
-                checked = input_message(source, raw, kafka, latest_ms)
+                checked = input_message(source, raw, kafka, settings, now_ms)
+                if checked is None:
+                    continue
                 message = checked if isinstance(checked, Message) else record_message(checked, kafka)
                 deliveries.append(producer.send(message.topic, message.value, message.key))
                 sent[message.topic] += 1

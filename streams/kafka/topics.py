@@ -13,9 +13,8 @@ from models.records import OUTPUTS
 from streams.errors import GoalstreamError, UnreachableError
 from streams.formats.native import INPUTS
 from streams.settings import KafkaSettings
-from streams.stages.topology import NEXT_STAGE, Topology
+from streams.stages.topology import STAGES, Topology
 
-STAGES: Final = tuple(NEXT_STAGE.values())
 MAX_MESSAGE_BYTES: Final = 32 * 1024 * 1024
 """A reject quotes its record and a signal lists a whole session, so ours can outgrow Kafka's usual megabyte."""
 _RETENTION_MS: Final = 7 * DAY

@@ -7,12 +7,11 @@ import msgspec
 
 from models.records import Record, Source
 from streams.errors import BadRecordError
-from streams.formats import native
-from streams.formats.validate import Item, check_not_late, reject, validate
-from streams.settings import KafkaSettings
+from streams.formats import native, recognise
+from streams.formats.validate import Item, SessionEvent, check_not_late, reject
+from streams.settings import KafkaSettings, PipelineSettings
 from streams.stages.base import Output, pack
-from streams.stages.messages import ClosedPage, Envelope, Routed, Sampled
-from streams.stages.topology import NEXT_STAGE
+from streams.stages.messages import ClosedPage, Envelope, Routed, RoutedPiece, Sampled
 from streams.stages.watermarks import Close
 from streams.stores.base import FORMAT_VERSION, check_format
 
@@ -20,6 +19,7 @@ CONTROL_HEADER: Final = "goalstream-control"
 _ENVELOPE_BYTES: Final = 500_000
 _ENVELOPES: Final[dict[str, msgspec.msgpack.Decoder[Any]]] = {
     "sessions": msgspec.msgpack.Decoder(Envelope[Routed]),
+    "join": msgspec.msgpack.Decoder(Envelope[RoutedPiece]),
     "queries": msgspec.msgpack.Decoder(Envelope[ClosedPage]),
     "ranker": msgspec.msgpack.Decoder(Envelope[Sampled]),
 }
@@ -43,10 +43,10 @@ class _CloseRecord(msgspec.Struct, tag="close", tag_field="type"):
     format: int = FORMAT_VERSION
 
 
-def messages(output: Output, settings: KafkaSettings, stage: str) -> list[Message]:
+def messages(output: Output, settings: KafkaSettings) -> list[Message]:
     onward = [
-        Message(settings.stage_topic(NEXT_STAGE[stage]), None, value, partition)
-        for partition, envelope in output.envelopes
+        Message(settings.stage_topic(stage), None, value, partition)
+        for stage, partition, envelope in output.envelopes
         for value in _encode_envelope(envelope)
     ]
     return [*onward, *(record_message(record, settings) for record in output.records)]
@@ -58,20 +58,19 @@ def record_message(record: Record, settings: KafkaSettings) -> Message:
 
 
 def input_message(
-    source: Source, raw: bytes, settings: KafkaSettings, latest_ms: int, clock_ms: int = 0, late_after_ms: int = 0
-) -> Message | Record:
+    source: Source, raw: bytes, kafka: KafkaSettings, settings: PipelineSettings, wall_ms: int, clock_ms: int = 0
+) -> Message | Record | None:
     """A record as a message for its input topic or, while its true source is still known, as a reject."""
-    app = native.DEFAULT_APP
     try:
-        written = native.decode_event(raw)
-        app = native.app_of(written.app)
-        valid = validate(written, latest_ms)
-        if not isinstance(valid, Item):
-            check_not_late(valid.event.time_ms, clock_ms, late_after_ms)
+        found = recognise.read(raw, None, settings.formats, wall_ms + settings.clock.future_after_ms, wall_ms)
+        if found is None:
+            return None
+        if timed := found.event.event if isinstance(found.event, SessionEvent) else found.piece:
+            check_not_late(timed.time_ms, clock_ms, settings.session.late_after_ms)
     except BadRecordError as error:
-        return reject(error, raw, source, clock_ms, app)
-    name = valid.id if isinstance(valid, Item) else valid.session
-    return Message(settings.topic(native.input_for(written)), _json((app, name)), raw.strip())
+        return reject(error, raw, source, clock_ms, recognise.app_named(raw))
+    name = found.event.id if isinstance(found.event, Item) else found.event.session if found.event else found.search
+    return Message(kafka.topic(found.topic), _json((found.app, name)), raw.strip())
 
 
 def decode_envelope(stage: str, value: bytes) -> Envelope[Any]:

@@ -18,10 +18,10 @@ from streams.kafka import slices
 from streams.kafka.assignment import Assignment
 from streams.kafka.producer import Producer, open_producer
 from streams.kafka.ticker import TICK_S, Ticker
-from streams.kafka.topics import STAGES, read_topology
+from streams.kafka.topics import read_topology
 from streams.settings import KafkaSettings, PipelineSettings, RedisSettings, WorkerSettings
 from streams.stages.task import Wiring
-from streams.stages.topology import Topology
+from streams.stages.topology import STAGES, Topology
 from streams.stores.redis import RedisStore
 
 _STOP_TIMEOUT_S: Final = 15

@@ -39,6 +39,7 @@ def replay(
     keep_open: bool = False,
     shadow: bool = False,
     on_search: OnSearch | None = None,
+    on_records: Callable[[list[Record]], None] = lambda _: None,
     progress: Callable[[int], None] = lambda _: None,
 ) -> Report:
     """One transaction: a replay that fails or is interrupted leaves the state and earlier outputs as they were."""
@@ -46,6 +47,7 @@ def replay(
 
     def keep(records: list[Record]) -> None:
         files.write(records)
+        on_records(records)
         if len(report.first_rejects) < min(_REJECTS_SHOWN, pipeline.counts["rejected"] - before["rejected"]):
             report.first_rejects += [record for record in records if isinstance(record, Reject)]
             del report.first_rejects[_REJECTS_SHOWN:]

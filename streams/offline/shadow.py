@@ -6,9 +6,9 @@ from models.events import NEVER, Impression
 from models.records import Source
 from streams.embedded import Pipeline
 from streams.encoders.library import Encoders
-from streams.errors import BadRecordError
-from streams.formats import native
-from streams.formats.validate import SessionEvent, validate
+from streams.errors import BadRecordError, GoalstreamError
+from streams.formats import native, recognise
+from streams.formats.validate import SessionEvent
 from streams.serving.requests import RerankRequest
 from streams.serving.rerank import Known, Listed
 from streams.stages.encodings import read_prepared
@@ -24,11 +24,21 @@ def before_each_search(batch: Batch, pipeline: Pipeline, on_search: OnSearch) ->
     start = 0
     for index, (_, raw) in enumerate(batch):
         try:
-            written = native.decode_event(raw)
-            valid = validate(written, wall_ms() + pipeline.settings.clock.future_after_ms)
+            now_ms = wall_ms()
+            found = recognise.read(
+                raw, None, pipeline.settings.formats, now_ms + pipeline.settings.clock.future_after_ms, now_ms
+            )
         except BadRecordError:
             continue
-        if isinstance(written, native.ImpressionIn) and isinstance(valid, SessionEvent):
+        if found and found.piece:
+            raise GoalstreamError(
+                "a UBI query names no session, so its list cannot be ranked as a request would have been"
+            )
+        if (
+            found
+            and isinstance(written := found.written, native.ImpressionIn)
+            and isinstance(valid := found.event, SessionEvent)
+        ):
             yield batch[start:index]
             start, listed = index, Listed(_request(written))
             on_search(valid, listed, _known(pipeline, valid, listed))

@@ -47,7 +47,7 @@ class Known:
 
 
 def ungrouped(listed: dict[str, ResultIn]) -> GroupReply:
-    return GroupReply("none", [], [id_as_sent(name, result) for name, result in listed.items()], degraded=True)
+    return GroupReply("none", [], [id_as_sent(result) for result in listed.values()], degraded=True)
 
 
 def group(request: GroupRequest, listed: dict[str, ResultIn], known: Known, settings: GoalSettings) -> GroupReply:
@@ -70,7 +70,7 @@ def group(request: GroupRequest, listed: dict[str, ResultIn], known: Known, sett
     merit = _merit(request.within, list(listed), known)
 
     def as_sent(names: list[str]) -> list[str | int]:
-        return [id_as_sent(name, listed[name]) for name in sorted(names, key=lambda name: -merit.get(name, 0.0))]
+        return [id_as_sent(listed[name]) for name in sorted(names, key=lambda name: -merit.get(name, 0.0))]
 
     def groups(some: list[Folder]) -> list[Group]:
         in_order = ordered(some, request.order or "session", facts)

@@ -5,7 +5,7 @@ from typing import Any, Final
 import msgspec
 
 from models.grouping.orders import INNER_ORDERS, ORDERS
-from streams.formats.native import Name, OptionalName, Query, Rank, ResultIn, Results, Time
+from streams.formats.native import Name, OptionalName, Query, Rank, ResultIn, Results, Time, sent_id
 
 
 class RerankRequest(msgspec.Struct, gc=False):
@@ -42,6 +42,6 @@ RERANK_REQUEST: Final = msgspec.json.Decoder(RerankRequest, strict=False)
 GROUP_REQUEST: Final = msgspec.json.Decoder(GroupRequest, strict=False)
 
 
-def id_as_sent(result_id: str, result: ResultIn) -> str | int:
-    """A caller who sent a number looks the result up by that number."""
-    return result.id if isinstance(result.id, int) else result_id
+def id_as_sent(result: ResultIn) -> str | int:
+    """A caller looks a result up by the very id that it sent, be that a number or a URL with tracking in it."""
+    return result.id if isinstance(result.id, int) else sent_id(result)

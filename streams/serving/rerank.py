@@ -17,6 +17,7 @@ from models.ranking.ranker import RankerView, with_app_rates
 from models.ranking.semantic import Semantics, all_features, feature_table
 from models.ranking.settings import RankingSettings
 from models.session.session import Session
+from models.urls import without_tracking
 from streams.formats.native import ResultIn, app_of, is_sorted, result_id, text_of
 from streams.formats.times import time_ms
 from streams.formats.validate import domain, readable
@@ -86,8 +87,8 @@ class Listed:
         return [Readable.of(name, text.title, text.snippet) for name, text in texts.items()]
 
     def in_engine_order(self, arm: str, degraded: bool = False) -> RerankReply:
-        pairs = zip(self.results.items(), self.ranks, strict=True)
-        return RerankReply(arm, [Ranked(id_as_sent(*pair), 1 / rank, rank) for pair, rank in pairs], degraded)
+        pairs = zip(self.results.values(), self.ranks, strict=True)
+        return RerankReply(arm, [Ranked(id_as_sent(result), 1 / rank, rank) for result, rank in pairs], degraded)
 
 
 def request_features(listed: Listed, known: Known, history: Sequence[PastPage], settings: RankingSettings) -> Floats:
@@ -144,7 +145,7 @@ def _fixed_places(listed: Listed, query: str, history: Sequence[PastPage]) -> di
             )
             if earlier and name in row_of and row_of[name] not in places.values():
                 places.setdefault(place, row_of[name])
-    for row in (row_of[name] for name in map(str, request.pinned or ()) if name in row_of):
+    for row in (row_of[name] for name in map(without_tracking, map(str, request.pinned or ())) if name in row_of):
         if row not in places.values():
             places.setdefault(row, row)
     return places

@@ -1,6 +1,5 @@
 """The questions that can be asked of stored state, whichever store holds it."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Final
 
@@ -22,7 +21,7 @@ from streams.serving import rerank as reranking
 from streams.serving.report import ranker_report
 from streams.serving.requests import GroupRequest, RerankRequest
 from streams.settings import PipelineSettings
-from streams.stages.base import Status, read_status
+from streams.stages.base import Status, added_up, read_status
 from streams.stages.encodings import prepared
 from streams.stages.sessions import STORED_SESSION
 from streams.stages.signals import add_boosts, booster_for, ranker_addresses, read_ranker
@@ -100,12 +99,12 @@ class Service:
         return ranker_report(*read_ranker(weights, switch, self._settings.ranking), self._settings.ranking)
 
     async def status(self) -> Status:
-        """The slowest session partition's clock, and every task's counts added up."""
+        """The slowest session partition's clock, every task's counts added up, and the stalest task's last commit."""
         tasks = self._topology.tasks()
         statuses = list(map(read_status, await self._fetch([Address("status", str(task)) for task in tasks])))
-        counts = sum((Counter(status.counts) for status in statuses), Counter[str]())
+        counts = added_up(status.counts for status in statuses)
         clocks = [status.clock_ms for task, status in zip(tasks, statuses, strict=True) if task.stage == "sessions"]
-        return Status(min(clocks), dict(counts))
+        return Status(min(clocks), dict(counts), min((s.committed_ms for s in statuses if s.committed_ms), default=0))
 
     async def _for_reranking(self, listed: reranking.Listed) -> reranking.Known:
         request, encoders = listed.request, self._encoders

@@ -1,19 +1,30 @@
 """What every stage has in common."""
 
+import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Final, NamedTuple
 
 import msgspec
 
 from models.events import NO_TIME
-from models.records import Record, Reject
+from models.records import Record, Reject, Source
+from streams.errors import BadRecordError, GoalstreamError
 from streams.stages.messages import Envelope
 from streams.stores.base import Changes
 
 pack: Final = msgspec.msgpack.Encoder().encode
-_RESULT_COUNTS: Final = ("orphan_clicks", "sessions", "feedback_sessions", "goal_updates", "capped_pages")
+_RESULT_COUNTS: Final = (
+    "orphan_clicks",
+    "sessions",
+    "feedback_sessions",
+    "goal_updates",
+    "capped_pages",
+    "typing_impressions",
+    "unusable_ids",
+    "faults",
+)
 
 
 class Status(msgspec.Struct, gc=False):
@@ -21,6 +32,8 @@ class Status(msgspec.Struct, gc=False):
 
     clock_ms: int = NO_TIME
     counts: dict[str, int] = {}
+    committed_ms: int = 0
+    """Wall time of a worker's last commit."""
 
 
 _STATUS: Final = msgspec.msgpack.Decoder(Status)
@@ -31,18 +44,37 @@ def read_status(stored: bytes | None) -> Status:
 
 
 def summary(counts: Mapping[str, int]) -> dict[str, object]:
-    """Counts as users see them. The eight after `records` add up to it."""
-    names = ("records", "impressions", "clicks", "dwells", "conversions", "ends", "items", "duplicates", "rejected")
+    """Counts as users see them. The ten after `records` add up to it."""
+    names = (
+        "records",
+        "impressions",
+        "clicks",
+        "dwells",
+        "conversions",
+        "ends",
+        "items",
+        "merged",
+        "skipped",
+        "duplicates",
+        "rejected",
+    )
     shown: dict[str, object] = {name: counts.get(name, 0) for name in (*names, *_RESULT_COUNTS)}
-    for name, whole in (("rejected_by_kind", "rejected."), ("orphans_by_cause", "orphan_clicks.")):
+    for name, whole in (
+        ("skipped_by_action", "skipped."),
+        ("rejected_by_kind", "rejected."),
+        ("orphans_by_cause", "orphan_clicks."),
+    ):
         shown[name] = {key.removeprefix(whole): count for key, count in sorted(counts.items()) if key.startswith(whole)}
     return shown
 
 
 class Output(NamedTuple):
     records: list[Record]
-    envelopes: list[tuple[int, Envelope[Any]]]
-    """Each with the partition of the next stage that it is for."""
+    envelopes: list[tuple[str, int, Envelope[Any]]]
+    """Each with the stage and partition that it is for."""
+
+    def to(self, stage: str) -> list[Envelope[Any]]:
+        return [envelope for name, _, envelope in self.envelopes if name == stage]
 
 
 class Stage(ABC):
@@ -50,6 +82,8 @@ class Stage(ABC):
 
     def __init__(self, status: Status) -> None:
         self.counts = Counter(status.counts)
+        self.wall_ms = 0
+        self.first_duplicate: Source | None = None
         self._records: list[Record] = []
 
     @property
@@ -65,13 +99,35 @@ class Stage(ABC):
         records, self._records = self._records, []
         return Output(records, self._take_envelopes(broadcast))
 
-    def _take_envelopes(self, broadcast: bool) -> list[tuple[int, Envelope[Any]]]:
+    def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
         return []
 
     def _status(self) -> bytes:
-        return pack(Status(self.clock_ms, dict(self.counts)))
+        return pack(Status(self.clock_ms, dict(self.counts), self.wall_ms))
+
+    def _fault(self, error: Exception) -> BadRecordError:
+        """A fault of ours on one record must not stop the rest. A store that fails is another matter."""
+        if isinstance(error, BadRecordError):
+            return error
+        if isinstance(error, GoalstreamError | MemoryError):
+            raise error
+        self.counts["faults"] += 1
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        return BadRecordError(f"goalstream failed on it: {type(error).__name__} in {where.name}, line {where.lineno}")
+
+    def _duplicate(self, source: Source) -> None:
+        self.counts["duplicates"] += 1
+        self.first_duplicate = self.first_duplicate or source
 
     def _reject(self, reject: Reject) -> None:
         self.counts["rejected"] += 1
         self.counts[f"rejected.{reject.kind}"] += 1
         self._records.append(reject)
+
+
+def added_up(counts: Iterable[Mapping[str, int]]) -> Counter[str]:
+    """One stage's count can be below 0, which adding Counters would drop."""
+    total = Counter[str]()
+    for some in counts:
+        total.update(some)
+    return +total

@@ -5,10 +5,11 @@ from typing import Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
-from models.events import Event
+from models.events import Event, Revision
 from models.pages import Page
 from models.ranking.ranker import Example
 from models.records import Source
+from models.session.searches import Piece
 from streams.stages.watermarks import Mark, Watermark
 
 
@@ -27,7 +28,19 @@ class Routed(Struct, array_like=True, gc=False):
     app: str
     session: str
     user: str
-    event: Event
+    event: Event | Revision
+    source: Source
+    raw: bytes
+
+
+class RoutedPiece(Struct, array_like=True, gc=False):
+    """Part of a UBI search, on its way to the rest."""
+
+    seq: int
+    app: str
+    search: str
+    user: str
+    piece: Piece
     source: Source
     raw: bytes
 
@@ -84,11 +97,11 @@ class Hop(Generic[R]):
     def add(self, partition: int, record: R) -> None:
         self._records[partition].append(record)
 
-    def take(self, mark: Mark, broadcast: bool) -> list[tuple[int, Envelope[R]]]:
+    def take(self, stage: str, mark: Mark, broadcast: bool) -> list[tuple[str, int, Envelope[R]]]:
         envelopes = []
         for partition, sent in enumerate(self._sent):
             records = self._records.pop(partition, [])
             if records or (mark != sent and (broadcast or sent is None or mark.close != sent.close)):
                 self._sent[partition] = mark
-                envelopes.append((partition, Envelope(self._source, mark, records)))
+                envelopes.append((stage, partition, Envelope(self._source, mark, records)))
         return envelopes

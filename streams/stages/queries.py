@@ -15,7 +15,9 @@ from models.goals.query import FirstSight, QueryModel, QueryState
 from models.goals.view import GoalView
 from models.pages import Page
 from models.ranking.examples import Sampler, example, outcome
+from models.records import Source
 from streams.encoders.library import Encoders
+from streams.formats.validate import reject
 from streams.settings import PipelineSettings
 from streams.stages.base import Stage, Status, pack
 from streams.stages.examples import page_features
@@ -83,12 +85,13 @@ class QueriesStage(Stage):
             pages = [closed for closed in self._inbox.fresh(envelope) if teaches(closed.page)]
             self._load({(closed.page.app, closed.page.impression.query) for closed in pages})
             for closed in pages:
-                page = closed.page
-                # Its own time, so that a backlog fades as it would have live; but a wrong clock must age nothing.
-                time_ms = min(page.impression.time_ms, closed.clock_ms or NEVER)
-                self._send_example(page, time_ms)
-                if model := self._learner.learn(page, time_ms, partial(self._texts.texts, page.app, page.impression)):
-                    self._publish(model, closed.clock_ms)
+                try:
+                    self._learn(closed)
+                except Exception as error:
+                    page = closed.page
+                    about = msgspec.json.encode({"impression": page.impression.id, "session": page.session})
+                    source = Source(topic=envelope.source, offset=closed.seq)
+                    self._records.append(reject(self._fault(error), about, source, closed.clock_ms, page.app))
             if envelope.mark and watermark.update(envelope.source, envelope.mark, idle_after_ms):
                 for model in self._learner.finish():
                     self._publish(model, self.clock_ms)
@@ -111,8 +114,16 @@ class QueriesStage(Stage):
         self._state.sampler.forget_full(self.clock_ms)
         return Changes(pack(self._state), self._status(), owned=writes)
 
-    def _take_envelopes(self, broadcast: bool) -> list[tuple[int, Envelope[Any]]]:
-        return self._hop.take(Mark(self.clock_ms, close=self._inbox.watermark.closed), broadcast)
+    def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
+        return self._hop.take("ranker", Mark(self.clock_ms, close=self._inbox.watermark.closed), broadcast)
+
+    def _learn(self, closed: ClosedPage) -> None:
+        page = closed.page
+        # Its own time, so that a backlog fades as it would have live; but a wrong clock must age nothing.
+        time_ms = min(page.impression.time_ms, closed.clock_ms or NEVER)
+        self._send_example(page, time_ms)
+        if model := self._learner.learn(page, time_ms, partial(self._texts.texts, page.app, page.impression)):
+            self._publish(model, closed.clock_ms)
 
     def _send_example(self, page: Page, time_ms: int) -> None:
         """Before the query learns from the page: afterwards its click rates would give the answer away."""

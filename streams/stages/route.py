@@ -8,18 +8,22 @@ import msgspec
 from models.encoders.base import Readable
 from models.events import NEVER, Impression
 from models.records import Source
+from models.session.searches import Asked
 from streams.encoders.library import built_in
 from streams.errors import BadRecordError
-from streams.formats import native
-from streams.formats.validate import Item, readable, reject, validate
+from streams.formats import native, recognise
+from streams.formats.translated import Translated
+from streams.formats.validate import Item, SessionEvent, readable, reject, validate
 from streams.settings import PipelineSettings
 from streams.stages.base import Stage, Status, pack
 from streams.stages.encodings import EncodingWriter
-from streams.stages.messages import Envelope, Hop, Routed
+from streams.stages.messages import Envelope, Hop, Routed, RoutedPiece
 from streams.stages.texts import TextWriter
 from streams.stages.topology import TaskId, Topology
 from streams.stages.watermarks import Close, Mark, PartitionClock
 from streams.stores.base import Changes, Reader
+
+_MAX_COUNTS = 200
 
 
 class _State(msgspec.Struct, array_like=True, gc=False):
@@ -28,6 +32,7 @@ class _State(msgspec.Struct, array_like=True, gc=False):
     idle_as_of_ms: int = 0
     close: Close = Close()
     watched_since_ms: int = 0
+    joins: bool = False
 
 
 class RouteStage(Stage):
@@ -46,6 +51,8 @@ class RouteStage(Stage):
         self._topology = topology
         self._settings = settings.clock
         self._kind = kind
+        self._formats = settings.formats
+        self._to_join: Hop[RoutedPiece] = Hop(str(task), topology.join)
         self._state = msgspec.msgpack.decode(state, type=_State) if state else _State(PartitionClock())
         self._texts = TextWriter(settings.retention)
         self._encodings = EncodingWriter(store, list(map(built_in, settings.ranking.encoder)))
@@ -64,33 +71,22 @@ class RouteStage(Stage):
 
     def process(self, records: Iterable[tuple[int, Source, bytes]], wall_ms: int) -> None:
         """Takes records, each with its offset and source."""
-        state, clock = self._state, self._state.clock
         latest_ms = wall_ms + self._settings.future_after_ms
         self._texts.note_wall(wall_ms)
         for offset, source, raw in records:
-            self.counts["records"] += 1
-            app = native.DEFAULT_APP
             try:
-                written = native.decode_event(raw, self._kind)
-                app = native.app_of(written.app)
-                valid = validate(written, latest_ms)
-            except BadRecordError as error:
-                self._reject(reject(error, raw, source, clock.time_ms, app))
-                continue
-            if isinstance(valid, Item):
-                self.counts["items"] += 1
-                self._texts.add_item(valid, wall_ms)
-                if self._encodings.encoders:
-                    text = Readable.of(valid.id, valid.text.title, valid.text.snippet)
-                    self._encodings.add_item(app, text, wall_ms, self._item_retention_ms)
-                continue
-            event = valid.event
-            state.heard_ms, state.idle_as_of_ms = wall_ms, 0
-            clock.observe(event.time_ms, valid.session, self.clock_limit_ms)
-            if valid.listed and isinstance(event, Impression):
-                self._store_text(app, event, valid.listed)
-            routed = Routed(offset, clock.time_ms, app, valid.session, valid.user, event, source, raw)
-            self._hop.add(self._topology.session_partition(app, valid.session), routed)
+                try:
+                    written = native.decode_event(raw, self._kind)
+                except BadRecordError as error:
+                    found = recognise.read_foreign(raw, error, self._kind, self._formats, latest_ms, wall_ms)
+                    if found is None:
+                        continue
+                    self._take_foreign(found, offset, source, raw, wall_ms)
+                else:
+                    self._take(validate(written, latest_ms), offset, source, raw, wall_ms)
+            except Exception as error:
+                self._reject(reject(self._fault(error), raw, source, self.clock_ms, recognise.app_named(raw)))
+            self.counts["records"] += 1
 
     def caught_up(self, wall_ms: int) -> None:
         """Everything that had reached the partition by this wall time has been processed."""
@@ -109,6 +105,42 @@ class RouteStage(Stage):
             pack(self._state), self._status(), shared=self._texts.take_writes() + self._encodings.take_writes()
         )
 
+    def _take(self, valid: SessionEvent | Item, offset: int, source: Source, raw: bytes, wall_ms: int) -> None:
+        if isinstance(valid, Item):
+            self.counts["items"] += 1
+            self._texts.add_item(valid, wall_ms)
+            if self._encodings.encoders:
+                text = Readable.of(valid.id, valid.text.title, valid.text.snippet)
+                self._encodings.add_item(valid.app, text, wall_ms, self._item_retention_ms)
+            return
+        state, event = self._state, valid.event
+        state.heard_ms, state.idle_as_of_ms = wall_ms, 0
+        state.clock.observe(event.time_ms, valid.session, self.clock_limit_ms)
+        if valid.listed and isinstance(event, Impression):
+            self._store_text(valid.app, event, valid.listed)
+        routed = Routed(offset, state.clock.time_ms, valid.app, valid.session, valid.user, event, source, raw)
+        self._hop.add(self._topology.session_partition(valid.app, valid.session), routed)
+
+    def _take_foreign(self, found: Translated, offset: int, source: Source, raw: bytes, wall_ms: int) -> None:
+        state, piece = self._state, found.piece
+        self.counts["unusable_ids"] += found.unusable_ids
+        if found.skipped:
+            name = f"skipped.{found.skipped[:60]}"
+            self.counts["skipped"] += 1
+            self.counts[name if name in self.counts or len(self.counts) < _MAX_COUNTS else "skipped.(others)"] += 1
+        if found.hint:
+            self._texts.add_item(found.hint, wall_ms, if_absent=True)
+        if found.event:
+            self._take(found.event, offset, source, raw, wall_ms)
+        if piece:
+            state.heard_ms, state.idle_as_of_ms, state.joins = wall_ms, 0, True
+            if not found.event and (not isinstance(piece, Asked) or piece.timed):
+                state.clock.observe(piece.time_ms, found.search, self.clock_limit_ms)
+            routed = RoutedPiece(
+                offset, found.app, found.search, found.user, piece, source, b"" if found.event else raw
+            )
+            self._to_join.add(self._topology.search_partition(found.app, found.search), routed)
+
     def _store_text(self, app: str, shown: Impression, listed: list[native.ResultIn]) -> None:
         if any(shown.texts):
             self._texts.add_texts(shown, listed, self._state.clock.time_ms)
@@ -116,9 +148,8 @@ class RouteStage(Stage):
             texts = zip(shown.results, map(readable, listed), strict=True)
             self._encodings.add(app, shown.query, [Readable.of(n, t.title, t.snippet) for n, t in texts], shown.time_ms)
 
-    def _take_envelopes(self, broadcast: bool) -> list[tuple[int, Envelope[Any]]]:
+    def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
         state = self._state
         latest_ms = min(state.clock.latest_ms, self.clock_limit_ms)
-        return self._hop.take(
-            Mark(self.clock_ms, latest_ms, state.heard_ms, state.idle_as_of_ms, state.close), broadcast
-        )
+        mark = Mark(self.clock_ms, latest_ms, state.heard_ms, state.idle_as_of_ms, state.close, state.joins)
+        return [*self._to_join.take("join", mark, broadcast), *self._hop.take("sessions", mark, broadcast)]

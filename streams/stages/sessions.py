@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import msgspec
 
-from models.events import NEVER, Click, Conversion, Dwell, End, Impression
+from models.events import NEVER, Click, Conversion, Dwell, End, Impression, Revision
 from models.pages import feedback_session
 from models.session.session import Effects, Session, SessionState, StoredSession
 from streams.errors import BadRecordError
@@ -56,7 +56,7 @@ class SessionsStage(Stage):
         self._idle_after_ms = settings.clock.idle_after_ms
         self._state = msgspec.msgpack.decode(state, type=_State) if state else _State(Inbox(Watermark()))
         self._watermark = self._state.inbox.watermark
-        self._watermark.expect([str(source) for source in topology.route_tasks()])
+        self._expect_sources(any(mark.joins for mark in self._watermark.marks.values()))
         self._texts = TextReader(store)
         self._work = SignalWork(store, topology, settings.ranking, self._texts)
         self._encodes = bool(settings.ranking.encoder)
@@ -78,6 +78,11 @@ class SessionsStage(Stage):
     def clock_ms(self) -> int:
         return self._watermark.clock_ms
 
+    @property
+    def first_orphans(self) -> dict[str, Click]:
+        """An example of each cause, since it was loaded."""
+        return self._effects.first_orphans
+
     def session(self, app: str, session_id: str) -> Session | None:
         return self._sessions.get((app, session_id))
 
@@ -86,13 +91,20 @@ class SessionsStage(Stage):
         self._texts.refresh()
         self._work.refresh()
         for envelope in envelopes:
+            if not self._awaits_join and (
+                envelope.source.startswith("join/") or (envelope.mark and envelope.mark.joins)
+            ):
+                self._expect_sources(True)
             room_ms = watermark.room(envelope.source)
             for routed in self._state.inbox.fresh(envelope):
                 # Moving the clock record by record makes the result the same for any size of slice.
                 if routed.clock_ms > watermark.clock_ms and room_ms > watermark.clock_ms:
                     watermark.clock_ms = min(routed.clock_ms, room_ms)
                     self._run_timers()
-                self._apply(routed)
+                try:
+                    self._apply(routed)
+                except Exception as error:
+                    self._reject(reject(self._fault(error), routed.raw, routed.source, self.clock_ms, routed.app))
             if envelope.mark:
                 close = watermark.update(envelope.source, envelope.mark, self._idle_after_ms)
                 self._run_timers()
@@ -112,25 +124,33 @@ class SessionsStage(Stage):
         self._changed.clear()
         return Changes(pack(self._state), self._status(), residents)
 
-    def _take_envelopes(self, broadcast: bool) -> list[tuple[int, Envelope[Any]]]:
-        return self._hop.take(Mark(self.clock_ms, close=self._watermark.closed), broadcast)
+    def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
+        return self._hop.take("queries", Mark(self.clock_ms, close=self._watermark.closed), broadcast)
+
+    def _expect_sources(self, awaits_join: bool) -> None:
+        """The join stage costs a little delay, so it is waited for only once there are records that need it."""
+        self._awaits_join = awaits_join
+        joins = self._topology.join_tasks() if awaits_join else []
+        self._watermark.expect([str(source) for source in (*self._topology.route_tasks(), *joins)])
 
     def _apply(self, routed: Routed) -> None:
         name, event = (routed.app, routed.session), routed.event
         session = self._sessions.get(name)
-        try:
-            if session is not None and session.absorb_repeat(event, self._effects):
-                self.counts["duplicates"] += 1
-                self._changed.add(name)
-                return
-            check_not_late(event.time_ms, self._watermark.clock_ms, self._rules.late_after_ms)
-            if session is None:
-                session = self._sessions[name] = Session(self._rules, SessionState(*name))
-            elif len(session.timeline) >= self._rules.max_session_events and not isinstance(event, End):
-                raise BadRecordError(f"`session` has {len(session.timeline):,} events open, the limit", "too_large")
-        except BadRecordError as error:
-            self._reject(reject(error, routed.raw, routed.source, self.clock_ms, routed.app))
+        if isinstance(event, Revision):
+            session = self._sessions[name] = session or Session(self._rules, SessionState(*name, routed.user))
+            session.revise(event, self._effects)
+            self._changed.add(name)
+            self._schedule(name, session)
             return
+        if session is not None and session.absorb_repeat(event, self._effects):
+            self._duplicate(routed.source)
+            self._changed.add(name)
+            return
+        check_not_late(event.time_ms, self._watermark.clock_ms, self._rules.late_after_ms)
+        if session is None:
+            session = self._sessions[name] = Session(self._rules, SessionState(*name))
+        elif len(session.timeline) >= self._rules.max_session_events and not isinstance(event, End):
+            raise BadRecordError(f"`session` has {len(session.timeline):,} events open, the limit", "too_large")
         self.counts[_COUNT_NAMES[type(event)]] += 1
         session.state.user = routed.user or session.state.user
         in_order = event.time_ms > session.timeline.latest_ms

@@ -4,6 +4,7 @@ from typing import Generic, TypeVar
 
 from streams.settings import PipelineSettings
 from streams.stages.base import Stage, Status, read_status
+from streams.stages.join import JoinStage
 from streams.stages.queries import QueriesStage
 from streams.stages.ranker import RankerStage
 from streams.stages.route import RouteStage
@@ -46,6 +47,11 @@ class Wiring:
         return Task(
             RouteStage(task, self._topology, self._settings, claim.state, status, self._store, kind), claim, self._store
         )
+
+    def join(self, task: TaskId) -> Task[JoinStage]:
+        claim, status = self._claim(task)
+        stage = JoinStage(task, self._topology, self._settings, claim.state, status, self._store.residents(claim.task))
+        return Task(stage, claim, self._store)
 
     def sessions(self, task: TaskId) -> Task[SessionsStage]:
         claim, status = self._claim(task)

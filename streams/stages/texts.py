@@ -61,10 +61,11 @@ class TextWriter:
                 written_ms[text_hash] = time_ms
                 self._write(_text_key(text_hash), pack(readable(result)), time_ms, self._retention.text_retention_ms)
 
-    def add_item(self, item: Item, wall_ms: int) -> None:
+    def add_item(self, item: Item, wall_ms: int, if_absent: bool = False) -> None:
         # An item has no time of its own.
-        keep_ms = self._retention.item_retention_ms
-        self._write(item_address(item.app, item.id).key, pack(item.text), wall_ms, keep_ms)
+        key, keep_ms = item_address(item.app, item.id).key, self._retention.item_retention_ms
+        if not (if_absent and key in self._writes):
+            self._writes[key] = Write(key, pack(item.text), wall_ms, keep_ms, if_absent)
         self._write(catalogue_address(item.app).key, b"1", wall_ms, keep_ms)
 
     def take_writes(self) -> list[Write]:

@@ -9,14 +9,15 @@ from models.keys import digest
 from streams.stores.base import Address
 
 EMBEDDED_INPUT: Final = "events"
-NEXT_STAGE: Final = {"route": "sessions", "sessions": "queries", "queries": "ranker"}
+STAGES: Final = ("join", "sessions", "queries", "ranker")
+"""Those that an internal topic feeds."""
 GOALS_PREFIX: Final = "g:"
 
 
 class TaskId(NamedTuple):
     """One partition of one stage: the unit that is owned, committed and moved between workers."""
 
-    stage: Literal["route", "sessions", "queries", "ranker"]
+    stage: Literal["route", "join", "sessions", "queries", "ranker"]
     partition: int
     topic: str = ""
     """For a route task, the input topic."""
@@ -32,13 +33,20 @@ class Topology:
     sessions: int = 1
     queries: int = 1
     ranker: int = 1
+    join: int = 1
 
     def stateful_partitions(self) -> dict[str, int]:
         """The counts that decide where state is kept, and so can never change."""
-        return {"sessions": self.sessions, "queries": self.queries, "ranker": self.ranker}
+        return {"sessions": self.sessions, "queries": self.queries, "ranker": self.ranker, "join": self.join}
 
     def route_tasks(self) -> list[TaskId]:
         return [TaskId("route", n, topic) for topic, count in self.inputs.items() for n in range(count)]
+
+    def join_tasks(self) -> list[TaskId]:
+        return [TaskId("join", n) for n in range(self.join)]
+
+    def search_partition(self, app: str, search: str) -> int:
+        return _partition(app, search, self.join)
 
     def session_tasks(self) -> list[TaskId]:
         return [TaskId("sessions", n) for n in range(self.sessions)]
@@ -48,7 +56,7 @@ class Topology:
 
     def tasks(self) -> list[TaskId]:
         rankers = (TaskId("ranker", n) for n in range(self.ranker))
-        return [*self.route_tasks(), *self.session_tasks(), *self.query_tasks(), *rankers]
+        return [*self.route_tasks(), *self.join_tasks(), *self.session_tasks(), *self.query_tasks(), *rankers]
 
     def session_partition(self, app: str, session: str) -> int:
         return _partition(app, session, self.sessions)

@@ -30,6 +30,8 @@ class Mark(Struct, array_like=True, frozen=True, gc=False):
     idle_as_of_ms: int = 0
     """Wall time at which it was seen to be caught up and silent; 0 while it is active."""
     close: Close = Close()
+    joins: bool = False
+    """It has sent records to the join stage, which must therefore be waited for too."""
 
 
 class PartitionClock(Struct, array_like=True, gc=False):

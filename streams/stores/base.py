@@ -31,6 +31,7 @@ class Write(NamedTuple):
     value: bytes
     time_ms: int
     keep_ms: int
+    if_absent: bool = False
 
 
 @dataclass(slots=True)

@@ -161,7 +161,7 @@ class RedisStore:
             if changes.shared or not claim.serial % _COMMITS_A_REFRESH:
                 pipeline = self._redis.pipeline(transaction=False).pexpire(keys.layout, self._life_ms)
                 for write in changes.shared:
-                    pipeline.set(keys.shared(write.key), write.value, px=write.keep_ms)
+                    pipeline.set(keys.shared(write.key), write.value, px=write.keep_ms, nx=write.if_absent)
                 pipeline.execute()
             if not self._commit(names, values):
                 raise FencedError(f"{task} has another owner, or its stored state has changed")

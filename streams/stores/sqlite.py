@@ -125,9 +125,9 @@ class SqliteStore:
         return values
 
     def _write(self, task: str, writes: list[Write]) -> None:
-        if writes:
-            rows = [(task, key, time_ms + keep_ms, value) for key, value, time_ms, keep_ms in writes]
-            self._db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
+        for conflict, if_absent in (("REPLACE", False), ("IGNORE", True)):
+            if rows := [(task, w.key, w.time_ms + w.keep_ms, w.value) for w in writes if w.if_absent is if_absent]:
+                self._db.executemany(f"INSERT OR {conflict} INTO entries VALUES (?, ?, ?, ?)", rows)
 
     def _prepare(self) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()

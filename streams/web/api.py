@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import secrets
+from importlib.resources import files
 from typing import Final, TypeVar
 
 import msgspec
@@ -13,8 +14,13 @@ from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import framing, native
 from streams.serving.requests import GROUP_REQUEST, RERANK_REQUEST, GroupRequest, RerankRequest
 from streams.serving.service import Service
+from streams.settings import ServerSettings
 from streams.stages.base import summary
+from streams.wall import wall_ms
 from streams.web.intake import Intake
+from streams.web.origins import EVENT_ROUTES, origin_guard
+from streams.web.replies import EventsReply, FeedbackReply, Refusal
+from streams.web.schemas import SCHEMAS, json_schema, openapi
 
 MAX_REQUEST_BYTES: Final = 16_000_000
 MAX_EVENTS_A_REQUEST: Final = 50_000
@@ -24,26 +30,33 @@ R = TypeVar("R", RerankRequest, GroupRequest)
 
 
 class Api:
-    def __init__(self, service: Service, intake: Intake) -> None:
+    def __init__(self, service: Service, intake: Intake, settings: ServerSettings) -> None:
+        self._settings = settings
         self._service = service
         self._intake = intake
 
     def application(self) -> web.Application:
-        application = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_REQUEST_BYTES)
+        application = web.Application(
+            middlewares=[origin_guard(self._settings.allow_origin), _errors_as_json], client_max_size=MAX_REQUEST_BYTES
+        )
         application.add_routes(
             [
-                web.post("/v1/events", self._events),
+                *(web.post(path, self._events) for path in EVENT_ROUTES),
                 web.post("/v1/rerank", self._rerank),
                 web.post("/v1/group", self._group),
                 web.get("/v1/goals", self._goals),
                 web.get("/v1/sessions/{id:.+}", self._session),
                 web.get("/v1/ranker", self._ranker),
                 web.get("/healthz", self._health),
+                web.get("/goalstream.js", _script),
+                web.get("/openapi.json", _description),
+                web.get("/schemas/{name}.json", _description),
             ]
         )
         return application
 
     async def _events(self, request: web.Request) -> web.Response:
+        started_ms = wall_ms()
         body, app = framing.as_utf8(await request.read()), request.query.get("app")
         if not body.strip():
             raise BadRecordError("the body is empty: send an event, an array of events or JSON lines")
@@ -53,8 +66,14 @@ class Api:
                 raise BadRecordError(f"the body has over {MAX_EVENTS_A_REQUEST:,} events", "too_large")
             records.append((Source(request=request_id, index=index), _in_app(raw, app) if app else raw))
         rejects = sorted(await self._intake.accept(records), key=lambda reject: reject.source.index or 0)
-        rejected = [{"index": reject.source.index, "reason": reject.reason} for reject in rejects]
-        return _json({"accepted": len(records) - len(rejected), "rejected": rejected})
+        rejected = [
+            Refusal(reject.source.index or 0, reject.reason)
+            for reject in rejects
+            if reject.source.request == request_id
+        ]
+        if request.path == "/feedback":
+            return _json(FeedbackReply(len(records) - len(rejected), rejected, wall_ms() - started_ms))
+        return _json(EventsReply(len(records) - len(rejected), rejected))
 
     async def _rerank(self, request: web.Request) -> web.Response:
         return _json(await self._service.rerank(await _body(request, RERANK_REQUEST)))
@@ -76,7 +95,21 @@ class Api:
     async def _health(self, _: web.Request) -> web.Response:
         status = await self._service.status()
         clock = None if status.clock_ms == NO_TIME else status.clock_ms
-        return _json({"status": "ok", "clock": clock, "counts": summary(status.counts)})
+        stalled = 0 < status.committed_ms < wall_ms() - self._settings.stall_after_ms
+        health = {"status": "stalled" if stalled else "ok", "clock": clock, "counts": summary(status.counts)}
+        return _json(health, 503 if stalled else 200)
+
+
+async def _script(_: web.Request) -> web.Response:
+    source = files(__package__).joinpath("goalstream.js").read_bytes()
+    return web.Response(body=source, content_type="text/javascript", headers={"Cache-Control": "max-age=3600"})
+
+
+async def _description(request: web.Request) -> web.Response:
+    name = request.match_info.get("name")
+    if name and name not in SCHEMAS:
+        raise web.HTTPNotFound
+    return _json(json_schema(name) if name else openapi())
 
 
 async def _body(request: web.Request, decoder: msgspec.json.Decoder[R]) -> R:

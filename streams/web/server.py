@@ -33,7 +33,7 @@ def serve_embedded(
             yield
             ticking.cancel()
 
-        application = Api(pipeline.service, intake).application()
+        application = Api(pipeline.service, intake, server).application()
         application.cleanup_ctx.append(keep_time)
         _run(application, server, say)
 
@@ -59,7 +59,7 @@ def serve_kafka(
             yield
         await reader.close()
 
-    application = Api(service, intake).application()
+    application = Api(service, intake, server).application()
     application.cleanup_ctx.append(connect)
     _run(application, server, say)
 

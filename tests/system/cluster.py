@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from collections import Counter
 from contextlib import ExitStack, closing
 
 import redis
@@ -11,7 +10,7 @@ from models.records import OUTPUTS
 from streams.kafka.tail import tail
 from streams.kafka.topics import create_topics, read_topology
 from streams.settings import KafkaSettings
-from streams.stages.base import read_status
+from streams.stages.base import added_up, read_status
 from streams.stores.base import Address
 from streams.stores.redis import RedisStore
 from tests.running import GOALSTREAM, Outputs, goalstream
@@ -53,7 +52,7 @@ class Cluster(ExitStack):
 
     def counts(self):
         stored = self.store.fetch([Address("status", str(task)) for task in self.topology.tasks()])
-        return sum((Counter(read_status(status).counts) for status in stored), Counter())
+        return added_up(read_status(status).counts for status in stored)
 
     def wait_until(self, condition, what):
         try:

@@ -1,4 +1,5 @@
 import json
+import signal
 import time
 from contextlib import closing
 
@@ -106,3 +107,28 @@ def test_topics_create_checks_what_exists_and_a_worker_needs_them(cluster):
         admin.create_topics([f"{cluster.name}-small"], wait_for_metadata=True)
     done = goalstream("topics", "create", *cluster.kafka, "--rejects-topic", "small", check=False)
     assert "max.message.bytes" in done.stderr
+
+
+def test_a_stalled_worker_fails_the_health_check(cluster, tmp_path):
+    (worker,) = cluster.start_workers(1, "--idle-after", "1s")
+    with serving(tmp_path, *cluster.both, "--stall-after", "6s", "--read-timeout", "5s") as call:
+        assert call("/healthz")[0] == 200
+        worker.send_signal(signal.SIGSTOP)
+        cluster.wait_until(lambda: call("/healthz")[1].get("status") == "stalled", "the stall to show")
+        assert call("/healthz")[0] == 503
+        worker.send_signal(signal.SIGCONT)
+        cluster.wait_until(lambda: call("/healthz")[0] == 200, "the worker to recover")
+
+
+def test_clicks_count_once_through_every_kind_of_restart(cluster, tmp_path):
+    cluster.send(write_log(tmp_path / "five", [show(0), *(click(n, "a", dwell_s=1) for n in range(1, 6))]))
+    for stop in (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM):
+        (worker,) = cluster.start_workers(1)
+        cluster.wait_for(clicks=5)
+        worker.send_signal(stop)
+        worker.wait(30)
+    cluster.send(write_log(tmp_path / "sixth", [click(6, "a", dwell_s=1)]), "--close")
+    cluster.start_worker()
+    cluster.wait_for(clicks=6, feedback_sessions=1)
+    assert cluster.outputs().counters()["default", "s"][0] == {"a": {"sat": 0, "unsat": 6}}
+    assert (cluster.counts()["records"], cluster.counts()["feedback_sessions"]) == (7, 1)

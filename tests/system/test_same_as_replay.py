@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.events import write_log
+from tests.rewrites import FORMATS, native_log
 from tests.running import Outputs, goalstream
 from tests.traffic import untidy_traffic
 
@@ -87,7 +88,7 @@ def test_a_worker_frozen_past_its_timeout_and_woken(cluster, log):
     sleeper, other = cluster.start_workers(2)
     cluster.send(log.halves[0])
     sleeper.send_signal(signal.SIGSTOP)
-    cluster.wait_until(lambda: other.log.read_text().endswith("Working on 24 partitions\n"), "the takeover")
+    cluster.wait_until(lambda: other.log.read_text().endswith("Working on 28 partitions\n"), "the takeover")
     sleeper.send_signal(signal.SIGCONT)
     cluster.send(log.halves[1], "--close")
     assert_same_as_replay(cluster, log)
@@ -107,3 +108,15 @@ def test_redis_restored_to_an_older_state_under_a_live_worker(cluster, log):
     restore.execute()
     cluster.send(log.halves[1], "--close")
     assert_same_as_replay(cluster, log)
+
+
+@pytest.mark.parametrize("backlog", [False, True], ids=["live", "backlog"])
+def test_ubi_records(cluster, tmp_path, backlog):
+    files = FORMATS["ubi"](tmp_path, native_log(400))
+    counts = json.loads(goalstream("replay", *files, "--out", tmp_path, "--json").stdout)
+    if not backlog:
+        cluster.start_workers(2, "--idle-after", "3s")
+    cluster.send(*files, "--close")
+    if backlog:
+        cluster.start_workers(2)
+    assert_same_as_replay(cluster, SimpleNamespace(counts=counts, outputs=Outputs.of_folder(tmp_path)))

@@ -47,7 +47,10 @@ def refit(window: Window, text: TextPrior, habits: Habits, last: Model | None, a
             starts.append(start_from(evidence, text.groups(sample.slots)))
     fit, _ = max((climb(start, prior) for start in starts), key=lambda found: found[1])
     fit = _without_idle_goals(fit)
-    if fit.members.shape[1] > 2:
+    if not fit.groups.any():
+        # No result stands out, as in a list of one. What users click is then their one goal.
+        fit = start_from(evidence, (evidence.clicks > 0).astype(np.intp)).improved()
+    elif fit.members.shape[1] > 2:
         fit = _single_unless_beaten(fit, prior)
     return summarise(_without_guesses(fit, prior).improved())
 

@@ -108,7 +108,7 @@ def test_pages_as_people_save_them(tmp_path, content):
         (b"title,url\na,b\n", "no column of categories"),
         (b"title,kind\na,b,c\n", "line 2 has more cells"),
         (b"title,kind\n,b\n", "line 2: a page needs"),
-        (b'title,kind\n"a,b\nc,d\n', "line 3"),
+        (b'title,kind\n"a,b\nc,d\n', "line 2.*quotation"),
         (b"title,kind\ncaf\xe9,b\n", "line 2 is not UTF-8"),
     ],
 )

@@ -113,3 +113,34 @@ def test_evaluate_goals_takes_a_click_log_or_labelled_lists(tmp_path):
     labelled = write_log(tmp_path / "labelled", [{"query": "q", "results": results}])
     (on_labels,) = json.loads(goalstream("evaluate", "goals", labelled, "--json").stdout)
     assert (on_labels["queries"], on_labels["ari"], on_labels["precision"], on_labels["recall"]) == (1, 1, 1, 1)
+
+
+def test_check_names_each_problem_with_a_line_and_what_to_change(tmp_path):
+    events = [
+        show(0),
+        click(1, "a"),
+        click(1, "a"),
+        click(2, "z"),
+        click(3, "a", "i9"),
+        show(4) | {"time": "soon"},
+        end(9e6),
+        end(5),
+    ]
+    found = json.loads(goalstream("check", write_log(tmp_path / "log", events), "--json").stdout)
+    assert (found["click_rate_by_rank"], found["results_with_text"], found["queries_with_enough_traffic"]) == (
+        [1, 0, 0],
+        0,
+        0,
+    )
+    lines = {
+        problem["what"]: (problem["example"] or {}).get("line") for problem in found["problems"] if problem["advice"]
+    }
+    assert lines == {
+        "records rejected: `time` is neither ISO 8601 nor a Unix time: 'soon'": 6,
+        "orphan clicks: impression unknown": 5,
+        "orphan clicks: result not shown": 4,
+        "duplicates": 3,
+        "events stamped far past the rest of the log": 7,
+        "results shown without text": 1,
+        "log with too little traffic for goals": None,
+    }

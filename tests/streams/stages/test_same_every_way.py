@@ -12,7 +12,7 @@ from models.records import Source
 from streams.kafka.wire import decode_envelope, messages
 from streams.settings import KafkaSettings, PipelineSettings
 from streams.stages.task import Wiring
-from streams.stages.topology import NEXT_STAGE, TaskId, Topology
+from streams.stages.topology import TaskId, Topology
 from streams.stages.watermarks import Close
 from streams.stores.sqlite import SqliteStore
 from tests.events import DAY, at
@@ -77,8 +77,8 @@ def test_partitions_read_at_any_pace_with_repeats_give_what_one_process_gives(se
             output = stage.take_output(random.random() < 0.3)
             tasks[name].commit()
             outputs.add(output.records)
-            for message in messages(output._replace(records=[]), kafka, name.stage) * random.choice([1, 1, 2]):
-                queues[TaskId(NEXT_STAGE[name.stage], message.partition)].append(message.value)
+            for message in messages(output._replace(records=[]), kafka) * random.choice([1, 1, 2]):
+                queues[TaskId(message.topic.rpartition("-")[2], message.partition)].append(message.value)
             if random.random() < 0.05:
                 tasks[name] = load(name)
     assert outputs.feedback() == expected.outputs.feedback()

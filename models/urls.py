@@ -1,0 +1,23 @@
+"""One id for a page, however it was linked to."""
+
+import re
+from typing import Final
+
+_TRACKING: Final = re.compile(
+    r"(?:utm_\w+|[gdf]b?clid|gclsrc|[gw]braid|gad_\w+|msclkid|[yt]t?clid|twclid|igshid|srsltid|mc_[ce]id|_ga|_gl"
+    r"|_hsenc|_hsmi|mkt_tok|(?:pk|mtm)_(?:campaign|source|medium|kwd|keyword|content))(?:=|$)",
+    re.I,
+)
+
+
+def without_tracking(name: str) -> str:
+    """Drops the parameters that advertising and analytics add to a URL. Any other id is left as it is."""
+    if "?" not in name or "/" not in name:
+        return name
+    rest, hash_mark, fragment = name.partition("#")
+    path, mark, query = rest.partition("?")
+    parameters = query.split("&")
+    kept = [parameter for parameter in parameters if not _TRACKING.match(parameter)]
+    if len(kept) == len(parameters):
+        return name
+    return path + mark * bool(kept) + "&".join(kept) + hash_mark + fragment

@@ -1,0 +1,75 @@
+"""JSON Schema and OpenAPI, made from the types that the code reads and writes."""
+
+from importlib.metadata import version
+from typing import Any, Final
+
+import msgspec
+
+from models.records import FeedbackSession, GoalUpdate, Reject, RerankSignal
+from streams.formats import native
+from streams.serving.group import GroupReply
+from streams.serving.requests import GroupRequest, RerankRequest
+from streams.serving.rerank import RerankReply
+from streams.web.replies import ErrorReply, EventsReply, FeedbackReply
+
+_TYPES: Final[dict[str, Any]] = {
+    "events": native.EventIn,
+    **{kind.output: kind for kind in (FeedbackSession, GoalUpdate, RerankSignal, Reject)},
+}
+SCHEMAS: Final = tuple(_TYPES)
+
+_Object = dict[str, Any]
+_ROUTES: Final[list[tuple[str, str, str, Any, Any]]] = [
+    ("post", "/v1/events", "Send events", native.EventIn | list[native.EventIn], EventsReply),
+    ("post", "/ubi_queries", "Send UBI query records", list[_Object], EventsReply),
+    ("post", "/ubi_events", "Send UBI events", list[_Object], EventsReply),
+    ("post", "/feedback", "Send Metarank events", _Object | list[_Object], FeedbackReply),
+    ("post", "/v1/rerank", "Reorder a list for a session", RerankRequest, RerankReply),
+    ("post", "/v1/group", "Group a list", GroupRequest, GroupReply),
+    ("get", "/v1/goals", "A query's goals", None, GoalUpdate),
+    ("get", "/v1/sessions/{id}", "A session's counters and boosts", None, RerankSignal),
+    ("get", "/v1/ranker", "How re-ranking is doing", None, _Object),
+    ("get", "/healthz", "Health, the clock and counts", None, _Object),
+]
+
+
+def json_schema(name: str) -> dict[str, Any]:
+    (schema,), definitions = _components([_TYPES[name]], "#/$defs/{name}")
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "$defs": definitions}
+
+
+def openapi() -> dict[str, Any]:
+    types = [ErrorReply, *(kind for *_, body, reply in _ROUTES for kind in (body, reply))]
+    (error, *schemas), components = _components(types, "#/components/schemas/{name}")
+    paths = {}
+    for (method, path, summary, body, _), request, reply in zip(_ROUTES, schemas[::2], schemas[1::2], strict=True):
+        parameters = [_parameter("app", "query", False)]
+        parameters += {
+            "/v1/goals": [_parameter("query", "query", True)],
+            "/v1/sessions/{id}": [_parameter("id", "path", True)],
+        }.get(path, [])
+        responses = {
+            "200": {"description": "Success", **_content(reply)},
+            "default": {"description": "An error", **_content(error)},
+        }
+        takes = {"requestBody": {"required": True, **_content(request)}} if body else {}
+        paths[path] = {method: {"summary": summary, "parameters": parameters, **takes, "responses": responses}}
+    info = {"title": "goalstream", "version": version("goalstream")}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}
+
+
+def _components(types: list[Any], reference: str) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    (results, *schemas), components = msgspec.json.schema_components([native.Results, *types], ref_template=reference)
+    # An impression's results are decoded apart from the rest of it.
+    if "ImpressionIn" in components:
+        components["ImpressionIn"]["properties"]["results"] = results
+    components["ResultIn"]["anyOf"] = [{"required": ["id"]}, {"required": ["url"]}]
+    return schemas, components
+
+
+def _parameter(name: str, where: str, required: bool) -> dict[str, Any]:
+    return {"name": name, "in": where, "required": required, "schema": {"type": "string"}}
+
+
+def _content(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": schema}}}
