@@ -1,5 +1,6 @@
 """Logs with one row for each result shown, and catalogues with one for each item, rewritten as our events."""
 
+import re
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
@@ -20,6 +21,7 @@ _LIST: Final = ("app", "session", "time", "query", "impression")
 _RESULT: Final = ("id", "url", "title", "snippet", "domain")
 _YES: Final = frozenset(["1", "1.0", "true", "t", "yes", "y", "x"])
 _NO: Final = frozenset(["", "0", "0.0", "false", "f", "no", "n", "-", "null", "none", "n/a", "na", "nan"])
+_NUMBER: Final = re.compile(r"\+?((?:\d{1,18}\.?\d{0,20}|\.\d{1,20})(?:e[+-]?0?\d)?) ?(?:s|secs?|seconds?)?", re.I)
 
 Records = Iterator[tuple[int, bytes]]
 
@@ -122,8 +124,8 @@ def _required(row: Row, name: str) -> str:
 
 def _number(row: Row, name: str) -> float | None:
     text = row.get(name, "").replace(",", ".")
-    if text.replace(".", "", 1).isdecimal() and len(text) < 25:
-        return float(text)
+    if found := _NUMBER.fullmatch(text):
+        return float(found[1])
     if text.casefold() in _NO:
         return None
     raise BadRecordError(f"`{name}` is not a number of 0 or more: {row[name][:40]!r}")

@@ -117,7 +117,7 @@ def check(log: Log, settings: PipelineSettings, progress: Callable[[int], None])
         "Nothing can be learned. If one of the skipped actions is a click, name it with --click-actions.",
     )
     if skipped := [name for name, _ in counts.most_common() if name.startswith("skipped.")]:
-        advice = f"If one counts, such as `{skipped[0][8:]}`, add it to --click-actions or --conversion-actions."
+        advice = "If any is a click or a conversion, add it to --click-actions or --conversion-actions."
         add(counts["skipped"], "events skipped", advice, lines.get(skipped[0]))
     for name, count in sorted(counts.items()):
         kind, _, detail = name.partition(".")

@@ -77,6 +77,7 @@ def test_twice_overlapping_or_continued_counts_nothing_twice(tmp_path, name):
             id="semicolons",
         ),
         pytest.param("Clicks, January\n\n" + SHEET + ",,,,,,,,\n\n", "utf-8", id="title"),
+        pytest.param(SHEET.replace(",45", ",4.5E+01 s"), "utf-8", id="exponent and unit"),
         pytest.param(
             SHEET.replace("session,time", "Session, Time").replace("dwell_s", "Dwell S"), "utf-8", id="headers"
         ),

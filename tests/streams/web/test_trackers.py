@@ -68,7 +68,7 @@ def test_the_script_sends_an_impression_clicks_and_dwell(browser, site, tmp_path
 
 
 def test_a_page_may_send_only_if_its_origin_is_allowed_and_may_never_read(browser, site, tmp_path):
-    post = """([url, body]) => 
+    post = """([url, body]) =>
         fetch(url, {method: "POST", body: JSON.stringify(body), headers: {"Content-Type": "application/json"}})
         .then((reply) => reply.status, () => "refused")"""
     page = browser.new_page()
