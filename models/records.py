@@ -7,6 +7,7 @@ from msgspec import Struct
 OUTPUTS: Final = ("feedback-sessions", "goal-updates", "rerank-signals", "drift-alerts", "rejects")
 
 RejectKind: TypeAlias = Literal["invalid", "too_large", "late", "future"]
+DriftKind: TypeAlias = Literal["shift", "new_goal", "goal_gone"]
 
 
 class Record(Struct, gc=False):
@@ -57,6 +58,24 @@ class GoalUpdate(Record, gc=False):
     version: int
     sessions: int
     goals: list[Goal]
+
+    def key(self) -> tuple[str, str]:
+        return self.app, self.query
+
+
+class GoalShare(Struct, gc=False):
+    id: str
+    label: str
+    share: float
+
+
+class DriftAlert(Record, gc=False):
+    output = "drift-alerts"
+
+    query: str
+    kind: DriftKind
+    before: list[GoalShare]
+    after: list[GoalShare]
 
     def key(self) -> tuple[str, str]:
         return self.app, self.query

@@ -92,6 +92,9 @@ class Embedded(ExitStack):
     def goals(self, query, app="default"):
         return _answer(self.pipeline.service.goals(app, query))
 
+    def history(self, query):
+        return _answer(self.pipeline.service.history("default", query))
+
     def group(self, **body):
         return _answer(self.pipeline.service.group(GROUP_REQUEST.decode(json.dumps(body))))
 

@@ -1,5 +1,6 @@
 """Learns many queries' goals, from pages as they close."""
 
+import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 
@@ -27,9 +28,11 @@ class GoalLearner:
         retention_ms: int,
         counts: Counter[str] | None = None,
         encoder_of: Callable[[str], Encoder | None] = lambda _: None,
+        patience: Callable[[], float] = lambda: math.inf,
     ) -> None:
         self._settings = settings
         self._encoder_of = encoder_of
+        self._patience = patience
         self._retention_ms = retention_ms
         self._counts = Counter[str]() if counts is None else counts
         self.models: OrderedDict[QueryName, QueryModel] = OrderedDict()
@@ -64,7 +67,7 @@ class GoalLearner:
                 yield model
 
     def _app(self, app: str) -> AppWide:
-        return AppWide(self.browsing[app], lambda: self._encoder_of(app))
+        return AppWide(self.browsing[app], lambda: self._encoder_of(app), self._patience)
 
     def _model(self, name: QueryName, page: Page, time_ms: int, look_up: TextLookup) -> QueryModel | None:
         # A store drops expired state in its own time. What is learned must not depend on when.

@@ -1,11 +1,14 @@
 """Everything learned about one query, and when its goals are published."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from models.drift.history import History
+from models.drift.watch import Change, Watch, WatchState
 from models.encoders.base import Encoder
 from models.goals.describe import describe, differ
 from models.goals.methods.base import Context
@@ -53,6 +56,8 @@ class QueryState(Struct, tag=1, array_like=True):
     goals_born: int = 0
     method: str = ""
     method_state: bytes = b""
+    watch: WatchState = field(default_factory=WatchState)
+    history: History = field(default_factory=History)
 
 
 class AppWide(NamedTuple):
@@ -60,6 +65,8 @@ class AppWide(NamedTuple):
 
     browsing: Browsing
     encoder: Callable[[], Encoder | None]
+    patience: Callable[[], float] = lambda: math.inf
+    """The clicked pages that should pass between false drift alerts."""
 
 
 class QueryModel:
@@ -75,6 +82,9 @@ class QueryModel:
             state.checked = state.learned + min(int(state.recent), _HANDOVER_SESSIONS)
             state.method, state.method_state, state.recent = settings.goal_method, b"", 0.0
         self.method = open_method(context, state.method_state)
+        self._watch, self._patience = Watch(state.watch, self.method), app.patience
+        self.drift: list[Change] = []
+        """Changes that have yet to be announced."""
 
     @classmethod
     def start(
@@ -127,19 +137,26 @@ class QueryModel:
         state.checked = state.learned
         self.method.refresh(final)
         goals = describe(self.method.clusters(), view, state.results, self._settings, state.recent, self._new_goal_id)
-        if not (differ(view.goals, goals, state.recent) or (final and goals)):
-            return False
-        view.publish(goals, state.sessions, next_version(view.version, state.last_ms), state.results)
-        return True
+        changed = differ(view.goals, goals, state.recent) or bool(final and goals)
+        if changed:
+            view.publish(goals, state.sessions, next_version(view.version, state.last_ms), state.results)
+        self._watch.follow(view.goals, state.results)
+        return changed
 
     def _learn(self, page: Page, clicked: list[int], look_up: TextLookup) -> None:
         state = self.state
         search = state.results.record(page.impression, clicked, look_up, self.method.context.browsing.attention())
         self.method.learn_one(search, self._earlier(page.history) if clicked and page.history else NOTHING_EARLIER)
         if clicked:
-            state.results.credit(
-                [page.impression.results[c.position] for c in page.clicks if c.satisfied and c.position in clicked]
-            )
+            names = page.impression.results
+            satisfied = [names[c.position] for c in page.clicks if c.satisfied and c.position in clicked]
+            state.results.credit(satisfied)
+            if state.view.goals:
+                state.history.add(
+                    state.last_ms, state.view.goal_with_most([names[n] for n in clicked]), bool(satisfied)
+                )
+            if change := self._watch.see(search, state.view.goals, state.last_ms, self._patience()):
+                self.drift.append(change)
             state.learned += 1
             state.recent += 1
 

@@ -14,6 +14,9 @@ class GoalSettings:
     goal_half_life_ms: int = setting(14 * DAY, "A click counts half as much after this long.")
     min_query_sessions: int = setting(8, "A query has no goals until it has this many feedback sessions.")
     min_goal_sessions: int = setting(3, "A goal is published once this many sessions support it.")
+    false_alerts_a_day: float = setting(
+        0.01, "The false drift alerts that you will bear, over all queries; 0 sends none."
+    )
     goal_encoder: str = setting("", "An encoder whose likeness of texts adds to the mixture's prior.")
     pseudo_document: str = setting(
         "clicked", "For methods other than mixture: which results stand for a session.", choices=("clicked", "skipped")

@@ -36,6 +36,13 @@ class GoalView(Struct, gc=False):
         wanted = {name for goal in goals for name in goal.results}
         self.unwanted = [name for name, result in known.items() if name not in wanted and result.shown >= _SHOWN_OFTEN]
 
+    def goal_with_most(self, results: list[str]) -> str | None:
+        best, most = None, 0
+        for goal in self.goals:
+            if (held := sum(map(goal.results.__contains__, results))) > most:
+                best, most = goal.id, held
+        return best
+
     def update(self) -> GoalUpdate:
         update_id = record_id("goals", self.app, self.query, self.version)
         return GoalUpdate(update_id, self.app, self.time_ms, self.query, self.version, self.sessions, self.goals)

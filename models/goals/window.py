@@ -50,6 +50,9 @@ class Window:
         """Each page with its weight, oldest first."""
         return ((page, min(1.0, 2 ** ((page.born - self._age) / _AGE_STEPS))) for page in self._pages)
 
+    def latest(self) -> list[Pattern]:
+        return [(page.shown, page.clicked) for page in self._pages]
+
     def patterns(self) -> dict[Pattern, float]:
         """The summed weight of each distinct page."""
         weights: dict[Pattern, float] = {}

@@ -7,6 +7,7 @@ import msgspec
 
 from models.categories.model import MODEL_FORMAT, Facet, StoredFacet, facet_name
 from models.events import NEVER, Text
+from models.goals.query import QueryState
 from models.goals.view import GoalView
 from models.keys import normal_query
 from models.ranking.popularity import Popularity
@@ -18,15 +19,17 @@ from streams.formats.native import app_of, text_of
 from streams.formats.validate import distinct
 from streams.serving import group as grouping
 from streams.serving import rerank as reranking
+from streams.serving.history import HistoryReply, history
 from streams.serving.report import ranker_report
 from streams.serving.requests import GroupRequest, RerankRequest
 from streams.settings import PipelineSettings
 from streams.stages.base import Status, added_up, read_status
 from streams.stages.encodings import prepared
+from streams.stages.queries import STORED_QUERY
 from streams.stages.sessions import STORED_SESSION
 from streams.stages.signals import add_boosts, booster_for, ranker_addresses, read_ranker
 from streams.stages.texts import catalogue_address, item_address, read_text
-from streams.stages.topology import Topology, popularity_key
+from streams.stages.topology import Topology, popularity_key, query_key
 from streams.stores.base import Address
 from streams.stores.trained import TrainedModels, decode_model, version_address
 
@@ -85,6 +88,12 @@ class Service:
         query = normal_query(query)
         (stored,) = await self._fetch([self._topology.goals_address(app, query)])
         return _view(stored, app, query).update()
+
+    async def history(self, app: str, query: str) -> HistoryReply:
+        query = normal_query(query)
+        (stored,) = await self._fetch([self._topology.goals_address(app, query)._replace(key=query_key(app, query))])
+        state = stored and STORED_QUERY.decode(stored)
+        return history(state) if isinstance(state, QueryState) else HistoryReply(app, query)
 
     async def session(self, app: str, session_id: str) -> RerankSignal:
         addresses = [*self._session_addresses(app, session_id), *ranker_addresses(self._topology, app)]

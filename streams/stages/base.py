@@ -20,6 +20,7 @@ _RESULT_COUNTS: Final = (
     "sessions",
     "feedback_sessions",
     "goal_updates",
+    "drift_alerts",
     "capped_pages",
     "typing_impressions",
     "unusable_ids",

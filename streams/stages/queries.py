@@ -1,5 +1,6 @@
 """The queries stage: makes the ranker's examples, feeds pages to the goal learner, and stores what that learns."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, Final
@@ -7,15 +8,17 @@ from typing import Any, Final
 import msgspec
 
 from models.arrays import Floats
+from models.drift.pace import Pace
 from models.encoders.base import Encoder
 from models.events import NEVER
 from models.goals.learner import GoalLearner, QueryName, teaches
 from models.goals.mixture.browsing import Browsing
 from models.goals.query import FirstSight, QueryModel, QueryState
 from models.goals.view import GoalView
+from models.keys import record_id
 from models.pages import Page
 from models.ranking.examples import Sampler, example, outcome
-from models.records import Source
+from models.records import DriftAlert, Source
 from streams.encoders.library import Encoders
 from streams.formats.validate import reject
 from streams.settings import PipelineSettings
@@ -27,7 +30,7 @@ from streams.stages.topology import TaskId, Topology, browsing_key, goals_key, q
 from streams.stages.watermarks import Mark, Watermark
 from streams.stores.base import Address, Changes, Reader, Write
 
-_STORED_QUERY: Final = msgspec.msgpack.Decoder(FirstSight | QueryState)
+STORED_QUERY: Final = msgspec.msgpack.Decoder(FirstSight | QueryState)
 _MODELS_IN_MEMORY: Final = 500
 
 
@@ -35,6 +38,7 @@ class _State(msgspec.Struct, array_like=True, gc=False):
     inbox: Inbox
     sampler: Sampler
     examples_sent: int = 0
+    pace: Pace = msgspec.field(default_factory=Pace)
 
 
 class QueriesStage(Stage):
@@ -55,7 +59,7 @@ class QueriesStage(Stage):
         self._inbox = self._state.inbox
         self._inbox.watermark.expect([str(source) for source in topology.session_tasks()])
         self._learner = GoalLearner(
-            settings.goals, settings.retention.query_retention_ms, self.counts, self._goal_encoder
+            settings.goals, settings.retention.query_retention_ms, self.counts, self._goal_encoder, self._patience
         )
         self._browsing_stored: dict[str, float] = {}
 
@@ -122,8 +126,25 @@ class QueriesStage(Stage):
         # Its own time, so that a backlog fades as it would have live; but a wrong clock must age nothing.
         time_ms = min(page.impression.time_ms, closed.clock_ms or NEVER)
         self._send_example(page, time_ms)
+        if page.clicks:
+            self._state.pace.add(time_ms)
         if model := self._learner.learn(page, time_ms, partial(self._texts.texts, page.app, page.impression)):
             self._publish(model, closed.clock_ms)
+        if (model := self._learner.models.get((page.app, page.impression.query))) and model.drift:
+            self._alert(model, max(closed.clock_ms, time_ms))
+
+    def _patience(self) -> float:
+        """Queries are spread evenly over the tasks, so this one's pace tells that of all."""
+        budget = self._settings.goals.false_alerts_a_day
+        return self._state.pace.pages_a_day() * self._topology.queries / budget if budget else math.inf
+
+    def _alert(self, model: QueryModel, clock_ms: int) -> None:
+        view = model.state.view
+        for change in model.drift:
+            alert_id = record_id("drift", view.app, view.query, model.state.last_ms, model.state.learned)
+            self._records.append(DriftAlert(alert_id, view.app, clock_ms, view.query, *change))
+            self.counts["drift_alerts"] += 1
+        model.drift.clear()
 
     def _send_example(self, page: Page, time_ms: int) -> None:
         """Before the query learns from the page: afterwards its click rates would give the answer away."""
@@ -167,7 +188,7 @@ class QueriesStage(Stage):
             self._browsing_stored[app] = learner.browsing[app].sessions
         for name, raw in zip(missing, stored[len(apps) :], strict=True):
             if raw:
-                learner.load(name, _STORED_QUERY.decode(raw))
+                learner.load(name, STORED_QUERY.decode(raw))
 
     def _publish(self, model: QueryModel, clock_ms: int) -> None:
         view = model.state.view

@@ -87,7 +87,7 @@ def session_key(app: str, session: str) -> str:
 
 
 def query_key(app: str, query: str) -> str:
-    """What has been learned, which only the queries stage reads."""
+    """What has been learned, which is too large for serving to read on every search."""
     return f"q:{digest(app, query)}"
 
 

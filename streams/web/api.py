@@ -12,12 +12,14 @@ from models.events import NO_TIME
 from models.records import Source
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import framing, native
+from streams.serving.history import as_csv
 from streams.serving.requests import GROUP_REQUEST, RERANK_REQUEST, GroupRequest, RerankRequest
 from streams.serving.service import Service
 from streams.settings import ServerSettings
 from streams.stages.base import summary
 from streams.wall import wall_ms
 from streams.web.intake import Intake
+from streams.web.metrics import Metrics
 from streams.web.origins import EVENT_ROUTES, origin_guard
 from streams.web.replies import EventsReply, FeedbackReply, Refusal
 from streams.web.schemas import SCHEMAS, json_schema, openapi
@@ -34,10 +36,12 @@ class Api:
         self._settings = settings
         self._service = service
         self._intake = intake
+        self._metrics = Metrics()
 
     def application(self) -> web.Application:
         application = web.Application(
-            middlewares=[origin_guard(self._settings.allow_origin), _errors_as_json], client_max_size=MAX_REQUEST_BYTES
+            middlewares=[self._metrics.timed, origin_guard(self._settings.allow_origin), _errors_as_json],
+            client_max_size=MAX_REQUEST_BYTES,
         )
         application.add_routes(
             [
@@ -47,6 +51,9 @@ class Api:
                 web.get("/v1/goals", self._goals),
                 web.get("/v1/sessions/{id:.+}", self._session),
                 web.get("/v1/ranker", self._ranker),
+                web.get("/v1/history", self._history),
+                web.get("/v1/history.csv", self._history),
+                web.get("/metrics", self._scrape),
                 web.get("/healthz", self._health),
                 web.get("/goalstream.js", _script),
                 web.get("/openapi.json", _description),
@@ -76,15 +83,31 @@ class Api:
         return _json(EventsReply(len(records) - len(rejected), rejected))
 
     async def _rerank(self, request: web.Request) -> web.Response:
-        return _json(await self._service.rerank(await _body(request, RERANK_REQUEST)))
+        reply = await self._service.rerank(await _body(request, RERANK_REQUEST))
+        self._metrics.degraded.labels(request.path).inc(reply.degraded)
+        return _json(reply)
 
     async def _group(self, request: web.Request) -> web.Response:
-        return _json(await self._service.group(await _body(request, GROUP_REQUEST)))
+        reply = await self._service.group(await _body(request, GROUP_REQUEST))
+        self._metrics.degraded.labels(request.path).inc(reply.degraded)
+        return _json(reply)
 
     async def _goals(self, request: web.Request) -> web.Response:
-        if "query" not in request.query:
-            raise BadRecordError("the `query` parameter is missing")
-        return _json(await self._service.goals(native.app_of(request.query.get("app")), request.query["query"]))
+        return _json(await self._service.goals(*_app_and_query(request)))
+
+    async def _history(self, request: web.Request) -> web.Response:
+        reply = await self._service.history(*_app_and_query(request))
+        if request.path.endswith(".csv"):
+            # Spreadsheets need the byte-order mark to read UTF-8.
+            return web.Response(body=as_csv(reply).encode("utf-8-sig"), content_type="text/csv", charset="utf-8")
+        return _json(reply)
+
+    async def _scrape(self, _: web.Request) -> web.Response:
+        try:
+            status = await self._service.status()
+        except GoalstreamError:
+            status = None
+        return web.Response(body=self._metrics.text(status, wall_ms()), content_type="text/plain", charset="utf-8")
 
     async def _session(self, request: web.Request) -> web.Response:
         return _json(await self._service.session(native.app_of(request.query.get("app")), request.match_info["id"]))
@@ -116,6 +139,12 @@ async def _body(request: web.Request, decoder: msgspec.json.Decoder[R]) -> R:
     body = native.decode(decoder, framing.as_utf8(await request.read()))
     body.app = body.app or request.query.get("app")
     return body
+
+
+def _app_and_query(request: web.Request) -> tuple[str, str]:
+    if "query" not in request.query:
+        raise BadRecordError("the `query` parameter is missing")
+    return native.app_of(request.query.get("app")), request.query["query"]
 
 
 def _in_app(raw: bytes, app: str) -> bytes:

@@ -5,16 +5,17 @@ from typing import Any, Final
 
 import msgspec
 
-from models.records import FeedbackSession, GoalUpdate, Reject, RerankSignal
+from models.records import DriftAlert, FeedbackSession, GoalUpdate, Reject, RerankSignal
 from streams.formats import native
 from streams.serving.group import GroupReply
+from streams.serving.history import HistoryReply
 from streams.serving.requests import GroupRequest, RerankRequest
 from streams.serving.rerank import RerankReply
 from streams.web.replies import ErrorReply, EventsReply, FeedbackReply
 
 _TYPES: Final[dict[str, Any]] = {
     "events": native.EventIn,
-    **{kind.output: kind for kind in (FeedbackSession, GoalUpdate, RerankSignal, Reject)},
+    **{kind.output: kind for kind in (FeedbackSession, GoalUpdate, RerankSignal, DriftAlert, Reject)},
 }
 SCHEMAS: Final = tuple(_TYPES)
 
@@ -27,6 +28,7 @@ _ROUTES: Final[list[tuple[str, str, str, Any, Any]]] = [
     ("post", "/v1/rerank", "Reorder a list for a session", RerankRequest, RerankReply),
     ("post", "/v1/group", "Group a list", GroupRequest, GroupReply),
     ("get", "/v1/goals", "A query's goals", None, GoalUpdate),
+    ("get", "/v1/history", "A query's shares and satisfaction over time", None, HistoryReply),
     ("get", "/v1/sessions/{id}", "A session's counters and boosts", None, RerankSignal),
     ("get", "/v1/ranker", "How re-ranking is doing", None, _Object),
     ("get", "/healthz", "Health, the clock and counts", None, _Object),
@@ -46,6 +48,7 @@ def openapi() -> dict[str, Any]:
         parameters = [_parameter("app", "query", False)]
         parameters += {
             "/v1/goals": [_parameter("query", "query", True)],
+            "/v1/history": [_parameter("query", "query", True)],
             "/v1/sessions/{id}": [_parameter("id", "path", True)],
         }.get(path, [])
         responses = {

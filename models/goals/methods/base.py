@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from river.base import Clusterer
@@ -14,6 +14,9 @@ from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier
 from models.goals.settings import GoalSettings
 from models.goals.text_clusters import text_clusters
 from models.text.vectors import Vector
+
+if TYPE_CHECKING:
+    from models.goals.mixture.model import Model
 
 Search = dict[Any, int]
 """A page: the slot of each result, from the top down, and 1 if it was clicked or else 0."""
@@ -68,6 +71,14 @@ class GoalMethod(Clusterer):
     def text_clusters(vectors: dict[int, Vector]) -> list[list[int]]:
         """How it groups a list whose query has too few clicks."""
         return text_clusters(vectors)
+
+    def pages(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """The clicked pages that it remembers, oldest first: their slots, and the positions clicked."""
+        return []
+
+    def click_model(self) -> "Model | None":
+        """How the query's results are clicked, if the method has fitted that."""
+        return None
 
     def refresh(self, final: bool = False) -> None:
         """The macro step, which a method may skip while it has little to gain. A `final` one is never skipped."""

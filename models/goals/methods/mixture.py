@@ -55,6 +55,12 @@ class MixtureMethod(GoalMethod):
         rested = state.since_fit >= max(_MIN_PAGES_BETWEEN_FITS, state.fitted_on / 16)
         return state.surprise > _SURPRISE_LIMIT and rested
 
+    def click_model(self) -> Model | None:
+        return self._state.model
+
+    def pages(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        return self._window.latest()
+
     def learn_one(self, x: Search, earlier: Earlier = NOTHING_EARLIER) -> None:
         if not any(x.values()):
             return

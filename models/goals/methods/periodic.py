@@ -50,6 +50,9 @@ class PeriodicMethod(GoalMethod):
         """How much each document counts for each centre."""
         return np.asarray(np.eye(len(centres))[nearest(documents, centres)])
 
+    def pages(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        return self._window.latest()
+
     def learn_one(self, x: Search, earlier: Earlier = NOTHING_EARLIER) -> None:
         if any(x.values()):
             self._window.add(x, earlier)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import mul
 
 from msgspec import Struct
 
@@ -27,7 +28,12 @@ class Model(Struct, array_like=True, gc=False):
         return math.log(sum(joint) / any_click)
 
     def chances(self, shown: Sequence[int], clicked: Sequence[int]) -> tuple[list[float], float]:
-        """The chance of these clicks jointly with each group, and the chance of any click on this list.
+        """The chance of these clicks jointly with each group, and the chance of any click on this list."""
+        clicks, any_click = self.by_group(shown, clicked)
+        return list(map(mul, self.weights, clicks)), sum(map(mul, self.weights, any_click))
+
+    def by_group(self, shown: Sequence[int], clicked: Sequence[int]) -> tuple[list[float], list[float]]:
+        """For a user of each group, the chance of these clicks, and of any click on this list.
 
         The same sums as `Fit`, for one page, where plain Python is faster than numpy.
         """
@@ -59,8 +65,5 @@ class Model(Struct, array_like=True, gc=False):
                 all_stopped *= 1 - chance
                 if goal:
                     stopped[goal] *= lift
-        joint = [
-            w * (all_stopped * s + all_went_on * g) for w, s, g in zip(self.weights, stopped, went_on, strict=False)
-        ]
-        joint.append(self.weights[-1] * chance_at_random(len(shown), len(clicked)))
-        return joint, 1 - all_passed * sum([w * p for w, p in zip(self.weights, passed, strict=False)])
+        clicks = [all_stopped * s + all_went_on * g for s, g in zip(stopped, went_on, strict=True)]
+        return [*clicks, chance_at_random(len(shown), len(clicked))], [*[1 - all_passed * p for p in passed], 1.0]

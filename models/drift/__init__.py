@@ -1,0 +1,1 @@
+"""Notices when what the users of a query want has changed."""

@@ -1,0 +1,202 @@
+"""A River drift detector for the shares of a query's goals."""
+
+import math
+from itertools import accumulate
+from operator import mul
+from typing import Final, NamedTuple
+
+from msgspec import Struct, field
+from river.base import DriftDetector
+
+_FACTORS: Final = (1 / 8, 1 / 3, 3.0, 8.0)
+"""The changes in one goal's odds that are tested for."""
+_PAGES_A_FALSE_ALARM: Final = 16
+"""One test raises a false alarm about once in this many times its threshold."""
+_LEAST_ODDS: Final = 20_000
+_WARM_UP_PAGES: Final = 100
+_MEMORY_PAGES: Final = 300
+_RETESTED_PAGES: Final = 120
+_LEAST_AFTER_PAGES: Final = 15
+_EM_STEPS: Final = 4
+_TINY: Final = 1e-300
+_CALM: Final = 8.0
+_STRAY_SHARE: Final = 0.03
+_LEAST_SHARE: Final = 0.01
+_LEAST_CHANGE: Final = 0.15
+_LEAST_SLOW_CHANGE: Final = 0.2
+
+
+class Explanation(NamedTuple):
+    """What a click model says of one page, at the ranks that were shown."""
+
+    clicks: list[float]
+    """For each goal, the chance that its users click exactly so."""
+    any_click: list[float]
+    """For each goal, the chance that they click at all."""
+    stray: float = 0.0
+    """The chance of these clicks from a user with none of the goals."""
+
+    def log_chance(self, shares: list[float]) -> float:
+        chance = sum(map(mul, shares, self.clicks)) + _STRAY_SHARE * self.stray + _TINY
+        return math.log(chance / sum(map(mul, shares, self.any_click)))
+
+
+class Tally(Struct, array_like=True, gc=False):
+    """By goal: the pages put down to it, and how many chances it had to be seen."""
+
+    pages: float = 0.0
+    found: list[float] = []
+    chances: list[float] = []
+
+    @classmethod
+    def of(cls, shares: list[float], pages: float) -> "Tally":
+        return cls(pages, [share * pages for share in shares], [pages] * len(shares))
+
+    @classmethod
+    def fitted(cls, pages: list[tuple[Explanation, float]], shares: list[float]) -> "Tally":
+        """By EM from these shares, on weighted pages."""
+        for _ in range(_EM_STEPS):
+            tally = cls.of(shares, 3)
+            for page, weight in pages:
+                tally.count(page, shares, weight)
+            shares = tally.shares()
+        return tally
+
+    def count(self, x: Explanation, shares: list[float], weight: float = 1.0) -> tuple[float, list[float], list[float]]:
+        """Adds a page. Gives the chance that it has one of the goals, and each one's with and without the clicks."""
+        joint, visible = list(map(mul, shares, x.clicks)), list(map(mul, shares, x.any_click))
+        chance, any_click = sum(joint) or _TINY, sum(visible)
+        known = chance / (chance + _STRAY_SHARE * x.stray + _TINY)
+        posterior = [part / chance for part in joint]
+        self.pages += weight
+        self.found = [n + weight * known * part for n, part in zip(self.found, posterior, strict=True)]
+        self.chances = [n + weight * known * a / any_click for n, a in zip(self.chances, x.any_click, strict=True)]
+        return known, posterior, [part / any_click for part in visible]
+
+    def shares(self) -> list[float]:
+        rates = [(found + 0.01) / (chances + 1) for found, chances in zip(self.found, self.chances, strict=True)]
+        total = sum(rates)
+        return [rate / total for rate in rates]
+
+    def plus(self, other: "Tally", keep: float = 1.0) -> "Tally":
+        return Tally(
+            self.pages * keep + other.pages,
+            [a * keep + b for a, b in zip(self.found, other.found, strict=True)],
+            [a * keep + b for a, b in zip(self.chances, other.chances, strict=True)],
+        )
+
+
+class DetectorState(Struct, array_like=True, gc=False):
+    seen: int = 0
+    """Pages since the last change."""
+    usual: Tally = field(default_factory=Tally)
+    suspect: Tally = field(default_factory=Tally)
+    """The pages since all tests were last calm. They are kept out of `usual` until they are cleared."""
+    anchor: Tally = field(default_factory=Tally)
+    """`usual` as it stood soon after the last change."""
+    odds: list[float] = []
+
+    @classmethod
+    def expecting(cls, shares: list[float]) -> "DetectorState":
+        usual = Tally.of(shares, 3)
+        return cls(0, usual, Tally.of(shares, 0), usual, [1.0] * (len(shares) * len(_FACTORS)))
+
+
+class ShareDetector(DriftDetector):
+    """CUSUM tests find a sudden change. A comparison with the anchor finds a slow one.
+
+    Each page is judged given its own list, so a new order or a missing result changes nothing.
+    """
+
+    def __init__(self, state: DetectorState, pages_between_false_alarms: float = 1e6) -> None:
+        super().__init__()
+        self.state = state
+        self.pages_between_false_alarms = pages_between_false_alarms
+        self.before: list[float] = []
+        self.after: list[float] = []
+        self._weights: list[float] = []
+
+    @property
+    def settled(self) -> bool:
+        return self.state.seen >= _WARM_UP_PAGES
+
+    def update(self, x: Explanation) -> None:  # type: ignore[override]
+        state, self._drift_detected = self.state, False
+        weights = self._weights = self._weights or [max(share, _LEAST_SHARE) for share in state.usual.shares()]
+        suspect = state.suspect
+        known, posterior, expected = suspect.count(x, weights)
+        state.seen += 1
+        if self.settled:
+            ratios = [
+                1 - known + known * (1 + (factor - 1) * found) / (1 + (factor - 1) * usual)
+                for found, usual in zip(posterior, expected, strict=True)
+                for factor in _FACTORS
+            ]
+            state.odds = [odds if odds > 1 else 1.0 for odds in map(mul, state.odds, ratios)]
+        highest = max(state.odds)
+        # The usual shares are an estimate too, and their error adds up over a long run of suspect pages.
+        if highest > _CALM and math.log(highest) > math.log(self._threshold()) * (
+            1 + suspect.pages / 2 / state.usual.pages
+        ):
+            if not self._changed(state.usual, suspect, _LEAST_CHANGE):
+                state.odds = [1.0] * len(state.odds)
+                self._clear_suspects()
+        elif suspect.pages >= _MEMORY_PAGES or (highest < _CALM and suspect.pages >= min(8, state.seen / 8)):
+            self._clear_suspects()
+
+    def reread(self, pages: list[Explanation], shares: list[float], same_goals: bool) -> None:
+        """The click model has changed, and with it what shares mean. `pages` are the latest, under the new model."""
+        old, new = self.state, DetectorState.expecting(shares)
+        pages = pages[max(len(pages) - old.seen, 0) :]
+        retested = min(max(int(old.suspect.pages), _RETESTED_PAGES), max(len(pages) - _WARM_UP_PAGES, 0))
+        weights: dict[int, tuple[Explanation, float]] = {}
+        for age, page in enumerate(reversed(pages[: len(pages) - retested])):
+            weights[id(page)] = page, weights.get(id(page), (page, 0.0))[1] + math.exp(-age / _MEMORY_PAGES)
+        new.usual = new.anchor = Tally.fitted(list(weights.values()), shares)
+        new.seen = len(pages) - retested
+        if same_goals and old.seen > len(pages) > _MEMORY_PAGES:
+            # The anchor's pages are gone, so it is corrected by as much as the recent ones have been.
+            recent = Tally.fitted([(page, 1.0) for page in pages[len(pages) - retested :]], new.usual.shares())
+            now = new.usual.plus(recent, math.exp(-retested / _MEMORY_PAGES)).shares()
+            moved = zip(old.anchor.found, now, old.usual.plus(old.suspect).shares(), strict=True)
+            new.anchor = Tally(old.anchor.pages, [n * a / b for n, a, b in moved], old.anchor.chances)
+            new.seen = old.seen - retested
+        elif new.seen > _MEMORY_PAGES:
+            new.anchor = Tally.fitted([(page, 1.0) for page in pages[:_MEMORY_PAGES]], new.usual.shares())
+        self.state, self._weights, self._drift_detected = new, [], False
+        for page in pages[len(pages) - retested :]:
+            self.update(page)
+            if self.drift_detected:
+                return
+
+    def sharpen(self, pages: list[Explanation]) -> None:
+        """After a detection, estimates `after` from only those of the latest pages that follow the change."""
+        pages = pages[: -_MEMORY_PAGES - 1 : -1]
+        for _ in range(2 * bool(pages)):
+            gains = list(accumulate(page.log_chance(self.after) - page.log_chance(self.before) for page in pages))
+            since = pages[: max(gains.index(max(gains)) + 1, _LEAST_AFTER_PAGES)]
+            self.after = Tally.fitted([(page, 1.0) for page in since], self.after).shares()
+
+    def _threshold(self) -> float:
+        # With two goals, a rise of one is a fall of the other.
+        tests = len(self.state.odds) if len(self.state.odds) > 2 * len(_FACTORS) else len(_FACTORS)
+        return max(self.pages_between_false_alarms * tests / _PAGES_A_FALSE_ALARM, _LEAST_ODDS)
+
+    def _clear_suspects(self) -> None:
+        state, self._weights = self.state, []
+        state.usual = state.usual.plus(state.suspect, math.exp(-state.suspect.pages / _MEMORY_PAGES))
+        state.suspect = Tally.of(state.usual.found, 0)
+        if state.seen <= _MEMORY_PAGES:
+            state.anchor = state.usual
+        else:
+            error = 0.5 * math.sqrt(1 / state.anchor.pages + 0.5 / state.usual.pages)
+            sure = error * math.sqrt(2 * math.log(self._threshold()))
+            self._changed(state.anchor, state.usual, max(sure, _LEAST_SLOW_CHANGE))
+
+    def _changed(self, old: Tally, new: Tally, least: float) -> bool:
+        before, after = old.shares(), new.shares()
+        if sum(abs(a - b) for a, b in zip(before, after, strict=True)) / 2 < least:
+            return False
+        self.before, self.after, self._drift_detected = before, after, True
+        self.state, self._weights = DetectorState.expecting(after), []
+        return True

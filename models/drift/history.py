@@ -1,0 +1,56 @@
+"""How many of a query's sessions went to each goal over time, and how many were satisfied."""
+
+from itertools import pairwise
+from typing import Final
+
+from msgspec import Struct
+
+from models.options import DAY, MINUTE
+
+MAX_PERIODS: Final = 40
+MAX_GOALS: Final = 8
+_LEAST_SESSIONS: Final = 20
+
+
+class Period(Struct, array_like=True, gc=False):
+    start_ms: int
+    end_ms: int
+    sessions: int = 0
+    goals: dict[str, tuple[int, int]] = {}
+    """Sessions and satisfied sessions, by goal id."""
+
+    def count(self, goal: str, sessions: int, satisfied: int) -> None:
+        had, had_satisfied = self.goals.get(goal, (0, 0))
+        self.goals[goal] = had + sessions, had_satisfied + satisfied
+
+
+class History(Struct, array_like=True, gc=False):
+    """The older a period, the longer it is, so all of a query's life fits in a fixed size."""
+
+    periods: list[Period] = []
+
+    def add(self, time_ms: int, goal: str | None, satisfied: bool) -> None:
+        if not self.periods or self._is_full(self.periods[-1], time_ms):
+            self._make_room(time_ms)
+            self.periods.append(Period(time_ms, time_ms))
+        period = self.periods[-1]
+        period.end_ms, period.sessions = time_ms, period.sessions + 1
+        if goal:
+            period.count(goal, 1, satisfied)
+
+    @staticmethod
+    def _is_full(period: Period, time_ms: int) -> bool:
+        return time_ms - period.start_ms >= (MINUTE if period.sessions >= _LEAST_SESSIONS else DAY)
+
+    def _make_room(self, now_ms: int) -> None:
+        if len(self.periods) >= MAX_PERIODS:
+            older, newer = min(
+                pairwise(self.periods), key=lambda p: (p[1].end_ms - p[0].start_ms) / (now_ms - p[0].start_ms)
+            )
+            older.end_ms, older.sessions = newer.end_ms, older.sessions + newer.sessions
+            for goal, counts in newer.goals.items():
+                older.count(goal, *counts)
+            self.periods.remove(newer)
+        for period in self.periods:
+            if len(period.goals) > MAX_GOALS:
+                period.goals = dict(sorted(period.goals.items(), key=lambda pair: -pair[1][0])[:MAX_GOALS])
