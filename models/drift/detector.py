@@ -134,10 +134,7 @@ class ShareDetector(DriftDetector):
             ]
             state.odds = [odds if odds > 1 else 1.0 for odds in map(mul, state.odds, ratios)]
         highest = max(state.odds)
-        # The usual shares are an estimate too, and their error adds up over a long run of suspect pages.
-        if highest > _CALM and math.log(highest) > math.log(self._threshold()) * (
-            1 + suspect.pages / 2 / state.usual.pages
-        ):
+        if highest > _CALM and math.log(highest) > self._bar():
             if not self._changed(state.usual, suspect, _LEAST_CHANGE):
                 state.odds = [1.0] * len(state.odds)
                 self._clear_suspects()
@@ -176,6 +173,12 @@ class ShareDetector(DriftDetector):
             gains = list(accumulate(page.log_chance(self.after) - page.log_chance(self.before) for page in pages))
             since = pages[: max(gains.index(max(gains)) + 1, _LEAST_AFTER_PAGES)]
             self.after = Tally.fitted([(page, 1.0) for page in since], self.after).shares()
+
+    def _bar(self) -> float:
+        """The usual shares are an estimate too. Their error is large while they are young, and adds up over a run."""
+        state = self.state
+        youth = max(2 * _MEMORY_PAGES / max(state.seen - state.suspect.pages, _WARM_UP_PAGES) - 1, 0)
+        return math.log(self._threshold()) * (1 + state.suspect.pages / 2 / state.usual.pages) + 2 * youth
 
     def _threshold(self) -> float:
         # With two goals, a rise of one is a fall of the other.
