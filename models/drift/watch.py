@@ -17,7 +17,6 @@ _REMEMBERED_MS: Final = 30 * HOUR
 _REMEMBERED_PAGES: Final = 1500
 _REMEMBERED_MOVES: Final = 16
 _FURTHER_STILL: Final = 0.3
-_LEAST_REREAD: Final = 100
 _LISTS_EXPLAINED: Final = 256
 
 
@@ -58,12 +57,13 @@ class Watch:
     def follow(self, goals: Sequence[Goal], results: ResultTable) -> None:
         """The method has had its macro step. A new grouping is no drift, so the past is read again under it."""
         state, fitted = self._state, self._method.click_model()
-        new = {goal.id: sorted(results.slots(goal.results)) for goal in sorted(goals, key=lambda goal: goal.id)}
+        by_id = sorted(goals, key=lambda goal: goal.id)
+        new = {goal.id: sorted(results.slots(goal.results)) for goal in by_id}
         if new == state.goals and fitted is self._fitted:
             return
         same_goals, state.goals, self._fitted = list(new) == list(state.goals), new, fitted
         self._explained.clear()
-        shares = [max(goal.share, _ABSENT) for goal in sorted(goals, key=lambda goal: goal.id)]
+        shares = [max(goal.share, _ABSENT) for goal in by_id]
         shown = {result.slot: result.shown for result in results.by_id.values()}
         long_offered = max(shown.values(), default=0) / 2
         # A goal whose results the engine has only lately shown may always have been wanted.
@@ -82,7 +82,7 @@ class Watch:
             return None
         state.pages += 1
         detector.pages_between_false_alarms = patience
-        if len(state.goals) == 1 or (state.stale and detector.state.seen < _LEAST_REREAD):
+        if len(state.goals) == 1 or (state.stale and not detector.settled):
             detector.state.seen += 1
             return None
         if state.stale and ((pages := self._method.pages()) or not (state.same_goals and detector.state.odds)):

@@ -8,6 +8,7 @@ from typing import Final
 
 from models.events import Click
 from models.goals.learner import teaches
+from models.options import DAY
 from models.pages import Page
 from models.ranking.settings import RankingSettings
 from models.records import Record, Reject, Source
@@ -166,7 +167,7 @@ def _example_lines(log: Log, settings: PipelineSettings, orphans: dict[str, Clic
         if found is None:
             continue
         event = found.event.event if isinstance(found.event, SessionEvent) else None
-        is_stray = event is not None and 0 <= log.clock_limit_ms < event.time_ms - 86_400_000
+        is_stray = event is not None and 0 <= log.clock_limit_ms < event.time_ms - DAY
         lines.strays += is_stray
         signs = {
             f"skipped.{found.skipped}": found.skipped,
