@@ -16,8 +16,7 @@ from models.grouping.folders import Folder
 from models.grouping.orders import Facts, ordered, pagerank
 from models.records import Count
 from streams.formats.native import ResultIn
-from streams.formats.validate import readable
-from streams.serving.requests import GroupRequest, id_as_sent
+from streams.serving.requests import GroupRequest, id_as_sent, texts_of
 
 
 class Group(Struct, omit_defaults=True, gc=False):
@@ -52,10 +51,7 @@ def ungrouped(listed: dict[str, ResultIn]) -> GroupReply:
 
 def group(request: GroupRequest, listed: dict[str, ResultIn], known: Known, settings: GoalSettings) -> GroupReply:
     view = known.view
-    texts = {
-        name: readable(result) if result.title or result.snippet else known.catalogue.get(name, Text())
-        for name, result in listed.items()
-    }
+    texts = texts_of(listed, known.catalogue)
     if known.facet:
         urls = {name: result.url or "" for name, result in listed.items()}
         basis, folders = "categories", category_folders(known.facet, texts, urls, bool(request.tree))

@@ -4,8 +4,10 @@ from typing import Any, Final
 
 import msgspec
 
+from models.events import Text
 from models.grouping.orders import INNER_ORDERS, ORDERS
 from streams.formats.native import Name, OptionalName, Query, Rank, ResultIn, Results, Time, sent_id
+from streams.formats.validate import readable
 
 
 class RerankRequest(msgspec.Struct, gc=False):
@@ -45,3 +47,8 @@ GROUP_REQUEST: Final = msgspec.json.Decoder(GroupRequest, strict=False)
 def id_as_sent(result: ResultIn) -> str | int:
     """A caller looks a result up by the very id that it sent, be that a number or a URL with tracking in it."""
     return result.id if isinstance(result.id, int) else sent_id(result)
+
+
+def texts_of(results: dict[str, ResultIn], catalogue: dict[str, Text]) -> dict[str, Text]:
+    """Each result's own text, or else the catalogue's."""
+    return {name: readable(r) if r.title or r.snippet else catalogue.get(name, Text()) for name, r in results.items()}

@@ -20,8 +20,8 @@ from models.session.session import Session
 from models.urls import without_tracking
 from streams.formats.native import ResultIn, app_of, is_sorted, result_id, text_of
 from streams.formats.times import time_ms
-from streams.formats.validate import domain, readable
-from streams.serving.requests import RerankRequest, id_as_sent
+from streams.formats.validate import domain
+from streams.serving.requests import RerankRequest, id_as_sent, texts_of
 from streams.stages.encodings import Wanted, wanted_encodings
 
 
@@ -81,9 +81,7 @@ class Listed:
         return known.session.history_for_request(at_ms) if known.session else ()
 
     def readables(self, items: dict[str, Text]) -> list[Readable]:
-        texts = {
-            name: readable(r) if r.title or r.snippet else items.get(name, Text()) for name, r in self.results.items()
-        }
+        texts = texts_of(self.results, items)
         return [Readable.of(name, text.title, text.snippet) for name, text in texts.items()]
 
     def in_engine_order(self, arm: str, degraded: bool = False) -> RerankReply:
