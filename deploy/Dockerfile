@@ -8,7 +8,7 @@ RUN python -m venv /opt/goalstream && /opt/goalstream/bin/pip install --no-cache
 FROM python:3.12-slim
 COPY --from=build /opt/goalstream /opt/goalstream
 RUN useradd --system --uid 10001 goalstream && install -d -o goalstream /data
-USER goalstream
+USER 10001
 ENV PATH=/opt/goalstream/bin:$PATH
 ENTRYPOINT ["goalstream"]
 CMD ["--help"]

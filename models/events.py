@@ -71,6 +71,13 @@ class Revision(Struct, tag=5, array_like=True, gc=False):
     impressions: list[Impression]
 
 
+class Erased(Struct, tag=6, array_like=True, gc=False):
+    """Stands for an event of a user who has been forgotten. The rest of its session must go too."""
+
+    time_ms: int
+    through_ms: int
+
+
 Event: TypeAlias = Impression | Click | Dwell | Conversion | End
 
 

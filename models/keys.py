@@ -34,3 +34,13 @@ def fingerprint(*parts: object) -> int:
 def next_version(version: int, time_ms: int) -> int:
     """Versions follow event time, so that they still rise after expired state has started again."""
     return max(version + 1, time_ms)
+
+
+@lru_cache(maxsize=1024)
+def app_scope(app: str) -> str:
+    """How every key of an app starts, after its kind."""
+    return digest(app)[:12]
+
+
+def name_key(app: str, *name: str) -> str:
+    return app_scope(app) + digest(app, *name)

@@ -12,6 +12,6 @@ HOUR: Final = 60 * MINUTE
 DAY: Final = 24 * HOUR
 
 
-def setting(default: T, about: str, *, choices: Sequence[str] = (), most: float = 100) -> T:
+def setting(default: T, about: str, *, choices: Sequence[str] = (), most: float = 100, secret: bool = False) -> T:
     """A dataclass field that users can set. A name ending in `_ms` is a duration."""
-    return field(default=default, metadata={"about": about, "choices": choices, "most": most})
+    return field(default=default, repr=not secret, metadata={"about": about, "choices": choices, "most": most})

@@ -8,6 +8,18 @@ from models.events import Impression
 from models.keys import record_id
 from models.records import FeedbackResult, FeedbackSession
 
+Who = tuple[str, str, str]
+"""A session, its user, and its client if that is not trusted. The last two may be empty."""
+
+
+class FirstClick(Struct, array_like=True, gc=False):
+    """Of a page that is still open."""
+
+    who: Who
+    time_ms: int
+    results: list[str]
+    position: int
+
 
 class PageClick(Struct, array_like=True, gc=False):
     position: int
@@ -41,6 +53,7 @@ class Page(Struct, array_like=True, gc=False):
     encodings: dict[int, bytes] | None = None
     continued: bool = False
     """The user went on to the list's next page, so a lack of clicks here is no failed search."""
+    client: str = ""
 
     def clicked_positions(self) -> list[int]:
         """Each clicked position once, in the order of first clicks."""

@@ -7,7 +7,8 @@ from msgspec import Struct
 OUTPUTS: Final = ("feedback-sessions", "goal-updates", "rerank-signals", "drift-alerts", "rejects")
 
 RejectKind: TypeAlias = Literal["invalid", "too_large", "late", "future"]
-DriftKind: TypeAlias = Literal["shift", "new_goal", "goal_gone"]
+DriftKind: TypeAlias = Literal["shift", "new_goal", "goal_gone", "data_quality"]
+Trouble: TypeAlias = Literal["clicks_vanished", "clicks_orphaned", "clicks_late"]
 
 
 class Record(Struct, gc=False):
@@ -69,13 +70,16 @@ class GoalShare(Struct, gc=False):
     share: float
 
 
-class DriftAlert(Record, gc=False):
+class DriftAlert(Record, omit_defaults=True, gc=False):
     output = "drift-alerts"
 
     query: str
     kind: DriftKind
     before: list[GoalShare]
     after: list[GoalShare]
+    trouble: Trouble | None = None
+    """With `detail`, only in an alert of kind `data_quality`, whose query is empty."""
+    detail: str | None = None
 
     def key(self) -> tuple[str, str]:
         return self.app, self.query
@@ -116,6 +120,8 @@ class Source(Struct, omit_defaults=True, gc=False):
     offset: int | None = None
     request: str | None = None
     index: int | None = None
+    client: str | None = None
+    """A hash of the address of a sender that is not trusted."""
 
 
 class Reject(Record, gc=False):

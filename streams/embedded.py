@@ -13,7 +13,14 @@ from models.records import Record, Source
 from streams.errors import GoalstreamError
 from streams.serving.service import Service
 from streams.settings import PipelineSettings
-from streams.stages.base import added_up
+from streams.stages.join import JoinStage
+from streams.stages.messages import ClosedPage
+from streams.stages.orders import Orders
+from streams.stages.queries import QueriesStage
+from streams.stages.ranker import RankerStage
+from streams.stages.route import RouteStage
+from streams.stages.sessions import SessionsStage
+from streams.stages.status import added_up
 from streams.stages.task import Wiring
 from streams.stages.topology import EMBEDDED
 from streams.stages.watermarks import Close
@@ -22,6 +29,10 @@ from streams.stores.sqlite import SqliteStore
 
 _RECORDS_BETWEEN_WEIGHTS: Final = 2000
 _QUERIES_BETWEEN_COMMITS: Final = 5000
+
+
+class InUseError(GoalstreamError):
+    pass
 
 
 def make_folder(folder: Path) -> None:
@@ -40,7 +51,7 @@ def open_store(folder: Path | None) -> Iterator[SqliteStore]:
             try:
                 cleanup.enter_context(FileLock(folder / "lock", timeout=0))
             except Timeout:
-                raise GoalstreamError(f"{folder} is in use by another goalstream process") from None
+                raise InUseError(f"{folder} is in use by another goalstream process") from None
             except OSError as error:
                 raise GoalstreamError(f"cannot use {folder}: {error.strerror}") from None
         store = SqliteStore(folder)
@@ -62,7 +73,8 @@ class Pipeline:
         self._weights_due = 0
         self.store = store
         self.service = Service(self._fetch, EMBEDDED, settings)
-        self._wiring = Wiring(store, EMBEDDED, settings)
+        self._orders = Orders()
+        self._wiring = Wiring(store, EMBEDDED, settings, self._orders)
         self._ahead_of_store = False
         self._load()
 
@@ -76,12 +88,23 @@ class Pipeline:
             self._load()
         self._ahead_of_store = True
         with self.store.transaction():
+            obeyed = self._obey()
             yield
             self.join.commit()
             self.sessions.commit()
             self.ranker.commit()
             self._commit_queries()
         self._ahead_of_store = False
+        if obeyed:
+            self.store.scrub()
+
+    def has_orders(self) -> bool:
+        """Whether the next transaction has new ones to obey."""
+        return bool(self.store.orders(self._orders.end))
+
+    def take_pending(self) -> list[Record]:
+        """The outputs of orders."""
+        return self._pass_on()
 
     def feed(self, records: Sequence[tuple[Source, bytes]], wall_ms: int) -> list[Record]:
         numbered = [(offset, source, raw) for offset, (source, raw) in enumerate(records, self.route.offset)]
@@ -108,7 +131,8 @@ class Pipeline:
         of_sessions = self.sessions.stage.take_output(broadcast=True)
         if self.on_page:
             for closed in (closed for envelope in of_sessions.to("queries") for closed in envelope.records):
-                self.on_page(closed.page)
+                if isinstance(closed, ClosedPage):
+                    self.on_page(closed.page)
         self.queries.stage.process(of_sessions.to("queries") if self._learns else ())
         of_queries = self.queries.stage.take_output(broadcast=True)
         self.ranker.stage.process(of_queries.to("ranker"))
@@ -121,6 +145,16 @@ class Pipeline:
             self._commit_queries()
         return [*of_route.records, *of_join.records, *of_sessions.records, *of_queries.records]
 
+    def _obey(self) -> bool:
+        for number, raw in self.store.orders(self._orders.end):
+            self._orders.add(number, raw)
+        obeyed = False
+        for task in (self.route, self.join, self.sessions, self.queries, self.ranker):
+            for _ in task.stage.obey():
+                task.commit()
+                obeyed = True
+        return obeyed
+
     def _commit_queries(self) -> None:
         self.queries.commit()
         self.store.expire(self.queries.stage.clock_ms)
@@ -128,11 +162,11 @@ class Pipeline:
     def _load(self) -> None:
         route, join, sessions, queries, ranker = EMBEDDED.tasks()
         with self.store.transaction():
-            self.route = self._wiring.route(route, kind=None)
-            self.join = self._wiring.join(join)
-            self.sessions = self._wiring.sessions(sessions)
-            self.queries = self._wiring.queries(queries)
-            self.ranker = self._wiring.ranker(ranker)
+            self.route = self._wiring.load(route, RouteStage)
+            self.join = self._wiring.load(join, JoinStage)
+            self.sessions = self._wiring.load(sessions, SessionsStage)
+            self.queries = self._wiring.load(queries, QueriesStage)
+            self.ranker = self._wiring.load(ranker, RankerStage)
 
     async def _fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
         return self.store.fetch(addresses)

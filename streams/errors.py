@@ -21,3 +21,10 @@ class BadRecordError(GoalstreamError):
     def __init__(self, reason: str, kind: RejectKind = "invalid") -> None:
         super().__init__(reason)
         self.kind = kind
+
+
+class LossError(GoalstreamError):
+    """Records or state are gone, and only an operator may decide to go on without them."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what}. To go on without what is lost, start the workers once with --accept-loss")

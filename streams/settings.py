@@ -81,7 +81,33 @@ class KafkaSettings:
     rerank_signals_topic: str = setting("rerank-signals", "Output topic of re-rank signals.")
     drift_alerts_topic: str = setting("drift-alerts", "Output topic of drift alerts.")
     rejects_topic: str = setting("rejects", "Output topic of rejected records.")
+    orders_topic: str = setting("goalstream-orders", "Carries operators' orders, such as to forget a user.")
     kafka_timeout_ms: int = setting(10 * SECOND, "How long to wait for Kafka at start-up.")
+    kafka_security: str = setting(
+        "plaintext", "Kafka's security protocol.", choices=("plaintext", "ssl", "sasl_plaintext", "sasl_ssl")
+    )
+    kafka_sasl: str = setting("plain", "The SASL mechanism.", choices=("plain", "scram-sha-256", "scram-sha-512"))
+    kafka_user: str = setting("", "The SASL user.")
+    kafka_password: str = setting("", "The SASL password.", secret=True)
+    kafka_ca: str = setting("", "A PEM file of the authorities to trust. Default: the system's.")
+    kafka_cert: str = setting("", "A PEM file with this client's certificate, for mutual TLS.")
+    kafka_cert_key: str = setting("", "A PEM file with that certificate's key, if it does not hold it.")
+
+    def __post_init__(self) -> None:
+        if {bool(self.kafka_user), bool(self.kafka_password)} != {self.uses_sasl}:
+            raise GoalstreamError(
+                "--kafka-user and --kafka-password go with --kafka-security sasl_ssl or sasl_plaintext"
+            )
+        if (self.kafka_ca or self.kafka_cert) and not self.uses_tls:
+            raise GoalstreamError("--kafka-ca and --kafka-cert go with --kafka-security ssl or sasl_ssl")
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.kafka_security.endswith("ssl")
+
+    @property
+    def uses_sasl(self) -> bool:
+        return self.kafka_security.startswith("sasl")
 
     @property
     def servers(self) -> list[str]:
@@ -98,22 +124,39 @@ class KafkaSettings:
 
 @dataclass(frozen=True, slots=True)
 class RedisSettings:
-    redis: str = setting("", "Redis's URL, such as redis://127.0.0.1:6379/0.")
+    redis: str = setting("", "Redis's URL, such as redis://127.0.0.1:6379/0; rediss:// for TLS.", secret=True)
     redis_prefix: str = setting("", "Put before every Redis key. Default: the consumer group.")
+    redis_cluster: bool = setting(False, "The URL names a node of a Redis Cluster.")
+
+
+@dataclass(frozen=True, slots=True)
+class AlertSettings:
+    webhook: str = setting("", "Post each drift alert to this URL, such as a Slack incoming webhook.", secret=True)
+    stall_after_ms: int = setting(2 * MINUTE, "/healthz fails once a worker's task has made no progress for this long.")
+
+    def __post_init__(self) -> None:
+        if self.webhook and not self.webhook.startswith(("http://", "https://")):
+            raise GoalstreamError("--webhook must be an http:// or https:// URL")
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerSettings:
     start: str = setting("earliest", "Where a new group starts reading: earliest, latest or a time.")
     takeover_after_ms: int = setting(10 * SECOND, "A silent worker's partitions move to the others after this long.")
+    accept_loss: bool = setting(False, "Go on, and only log it, when unread records or state are found to be gone.")
+    health_port: int = setting(0, "Serve this worker's /healthz and /metrics on this port; 0 for none.")
+    health_host: str = setting("127.0.0.1", "The address for --health-port.")
 
 
 @dataclass(frozen=True, slots=True)
 class ServerSettings:
-    host: str = setting("127.0.0.1", "The address to listen on. The API has no authentication.")
+    host: str = setting("127.0.0.1", "The address to listen on. Any but loopback needs --key.")
     port: int = setting(8000, "The port to listen on.")
+    key: tuple[str, ...] = setting(
+        (), "ROLE:SECRET or ROLE:SECRET:APP,APP. The roles are browser, send, read and admin.", secret=True
+    )
     allow_origin: tuple[str, ...] = setting(
         (), "A site whose pages may send events, such as https://shop.example; * for any."
     )
-    stall_after_ms: int = setting(2 * MINUTE, "/healthz fails once a worker's task has made no commit for this long.")
-    read_timeout_ms: int = setting(250, "Without Redis's answer by then, lists come back in the engine's order.")
+    trust_proxy: tuple[str, ...] = setting((), "A proxy's address or network, whose X-Forwarded-For is believed.")
+    read_timeout_ms: int = setting(35, "Without Redis's answer by then, lists come back in the engine's order.")

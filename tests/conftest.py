@@ -11,20 +11,26 @@ from tests.running import Embedded
 def _started(server, tmp_path_factory):
     with ExitStack() as stack:
         try:
-            address = stack.enter_context(server(tmp_path_factory.mktemp(server.__name__)))
+            started = stack.enter_context(server(tmp_path_factory.mktemp(server.__name__)))
         except servers.MissingProgramError as missing:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
-        yield address
+        yield started
 
 
 @pytest.fixture(scope="session")
 def redis_url(tmp_path_factory):
-    yield from _started(servers.redis_server, tmp_path_factory)
+    for server in _started(servers.Redis, tmp_path_factory):
+        yield server.url
 
 
 @pytest.fixture(scope="session")
-def kafka_address(tmp_path_factory):
-    yield from _started(servers.kafka_server, tmp_path_factory)
+def kafka(tmp_path_factory):
+    yield from _started(servers.Kafka, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def kafka_address(kafka):
+    return kafka.address
 
 
 @pytest.fixture

@@ -15,10 +15,11 @@ import msgspec
 from models.events import NEVER
 from models.records import OUTPUTS, Source
 from streams.embedded import Pipeline, open_store
+from streams.serving.insights import Insights
 from streams.serving.requests import GROUP_REQUEST, RERANK_REQUEST
 from streams.settings import PipelineSettings
 from tests.events import DAY, at
-from tests.servers import free_ports, running
+from tests.servers import Program, free_ports
 
 GOALSTREAM = str(Path(sys.executable).with_name("goalstream"))
 
@@ -54,6 +55,7 @@ class Embedded(ExitStack):
     def __init__(self, settings=None, folder=None):
         super().__init__()
         self.pipeline = Pipeline(self.enter_context(open_store(folder)), settings or PipelineSettings())
+        self.insights = Insights(self.pipeline.service)
         self.outputs = Outputs()
         self.wall_ms = at(3650 * DAY)
 
@@ -65,11 +67,11 @@ class Embedded(ExitStack):
     def clock_ms(self):
         return self.pipeline.sessions.stage.clock_ms
 
-    def send(self, *events):
+    def send(self, *events, source=None):
         raws = [event if isinstance(event, bytes) else json.dumps(event).encode() for event in events]
         with self.pipeline.transaction():
             self.outputs.add(
-                self.pipeline.feed([(Source("test", n), raw) for n, raw in enumerate(raws, 1)], self.wall_ms)
+                self.pipeline.feed([(source or Source("test", n), raw) for n, raw in enumerate(raws, 1)], self.wall_ms)
             )
         return self
 
@@ -93,7 +95,10 @@ class Embedded(ExitStack):
         return _answer(self.pipeline.service.goals(app, query))
 
     def history(self, query):
-        return _answer(self.pipeline.service.history("default", query))
+        return _answer(self.insights.history("default", query))
+
+    def overview(self, app="default"):
+        return _answer(self.insights.overview(app))
 
     def group(self, **body):
         return _answer(self.pipeline.service.group(GROUP_REQUEST.decode(json.dumps(body))))
@@ -113,19 +118,22 @@ def goalstream(*arguments, check=True, **options):
 
 
 @contextmanager
-def serving(folder, *options):
-    """Runs `goalstream serve`. Yields call(path, body=None), which gives the status and the parsed reply."""
+def serving(folder, *options, command="serve"):
+    """Runs `goalstream serve`. Yields call(path, body, headers), which gives the status and the reply."""
     (port,) = free_ports(1)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def call(path, body=None):
+    def call(path, body=None, headers=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            with direct.open(f"http://127.0.0.1:{port}{path}", data, timeout=30) as reply:
-                return reply.status, json.load(reply)
+            reply = direct.open(urllib.request.Request(call.address + path, data, headers or {}), timeout=30)
         except urllib.error.HTTPError as error:
-            return error.code, json.load(error)
+            reply = error
+        with reply:
+            is_json = reply.headers.get_content_type() == "application/json"
+            return reply.status, json.load(reply) if is_json else reply.read().decode()
 
     call.address = f"http://127.0.0.1:{port}"
-    with running([GOALSTREAM, "serve", "--port", port, *options], folder / "serve.log", port):
+    with Program([GOALSTREAM, command, "--port", port, *options], folder / "serve.log", port) as server:
+        call.process = server.process
         yield call

@@ -10,10 +10,14 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import trustme
+from cryptography.hazmat.primitives import serialization
 from filelock import FileLock
 
 POM = Path(__file__).with_name("kafka-pom.xml")
 INSTALL = "Debian or Ubuntu: `sudo apt install {apt}`; macOS: `brew install {brew}`"
+PASSWORD = "kafka-s3cret"
+"""Of the Kafka user `limited`, who has no rights until a test gives it some."""
 
 
 class MissingProgramError(Exception):
@@ -36,65 +40,134 @@ def wait_until(condition, what, timeout_s=90):
     return outcome
 
 
-@contextmanager
-def running(command, log, port):
-    """A process that is listening on the port, and is ended afterwards."""
+class Program:
+    """A process that listens on a port, and can be stopped and started again."""
 
-    def listening():
-        assert process.poll() is None, f"{command[0]} exited:\n{log.read_text()[-3000:]}"
+    def __init__(self, command, log, port):
+        self.command, self.log, self.port = list(map(str, command)), log, port
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        with self.log.open("a") as output:
+            self.process = subprocess.Popen(self.command, stdout=output, stderr=output, cwd=self.log.parent)
+        try:
+            wait_until(self._is_listening, f"{self.command[0]} to listen")
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _is_listening(self):
+        assert self.process.poll() is None, f"{self.command[0]} exited:\n{self.log.read_text()[-3000:]}"
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    with log.open("a") as output:
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, cwd=log.parent)
-    try:
-        wait_until(listening, f"{command[0]} to listen")
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
-@contextmanager
-def redis_server(folder, port=None):
-    """Yields its URL."""
-    if not shutil.which("redis-server"):
-        raise MissingProgramError("Redis is missing. " + INSTALL.format(apt="redis-server", brew="redis"))
-    port = port or free_ports(1)[0]
-    with running(["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""], folder / "redis.log", port):
-        yield f"redis://127.0.0.1:{port}/0"
+class Redis(Program):
+    def __init__(self, folder, *options, port=None):
+        if not shutil.which("redis-server"):
+            raise MissingProgramError("Redis is missing. " + INSTALL.format(apt="redis-server", brew="redis"))
+        port = port or free_ports(1)[0]
+        folder.mkdir(exist_ok=True)
+        super().__init__(
+            ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", *options], folder / "redis.log", port
+        )
+        self.url = f"redis://127.0.0.1:{port}/0"
 
 
 @contextmanager
-def kafka_server(folder):
-    """Yields its address."""
-    _require_java()
-    java = ["java", "-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", _kafka_jars() / "*"]
-    port, controller = free_ports(2)
-    config = folder / "kafka.properties"
-    config.write_text(
-        f"""
-        process.roles=broker,controller
-        node.id=1
-        controller.quorum.voters=1@127.0.0.1:{controller}
-        controller.listener.names=CONTROLLER
-        listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller}
-        advertised.listeners=PLAINTEXT://127.0.0.1:{port}
-        log.dirs={(folder / "kafka").as_posix()}
-        log.cleaner.dedupe.buffer.size=8388608
-        offsets.topic.replication.factor=1
-        offsets.topic.num.partitions=1
-        transaction.state.log.replication.factor=1
-        transaction.state.log.min.isr=1
-        transaction.state.log.num.partitions=1
-        group.initial.rebalance.delay.ms=0
-        group.min.session.timeout.ms=1000
-        """
+def redis_cluster(folder):
+    """Three primaries. Yields them."""
+    ports = free_ports(6)
+    one, two, three = (
+        Redis(folder / f"node-{port}", "--cluster-enabled", "yes", "--cluster-port", bus, port=port)
+        for port, bus in zip(ports[:3], ports[3:], strict=True)
     )
-    storage = [*java, "kafka.tools.StorageTool", "format", "--cluster-id", "Z29hbHN0cmVhbS10ZXN0cw", "--config", config]
-    subprocess.run(storage, check=True, capture_output=True)
-    with running([*java, "kafka.Kafka", config], folder / "kafka.log", port):
-        yield f"127.0.0.1:{port}"
+    with one, two, three:
+        nodes = [f"127.0.0.1:{port}" for port in ports[:3]]
+        subprocess.run(["redis-cli", "--cluster", "create", *nodes, "--cluster-yes"], check=True, capture_output=True)
+        for port in ports[:3]:
+            info = ["redis-cli", "-p", str(port), "cluster", "info"]
+            wait_until(lambda info=info: b"cluster_state:ok" in subprocess.check_output(info), "the cluster")
+        yield one, two, three
+
+
+class Kafka(Program):
+    """`address` is open to all. `sasl_ssl`, `sasl_plaintext` and `ssl`, which wants a certificate, check rights."""
+
+    def __init__(self, folder):
+        _require_java()
+        java = ["java", "-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", _kafka_jars() / "*"]
+        ports = free_ports(5)
+        self.address, controller, self.sasl_ssl, self.sasl_plaintext, self.ssl = (f"127.0.0.1:{port}" for port in ports)
+        self.ca, self.certificate = certificates(folder)
+        listeners = f"PLAINTEXT://{self.address},SASL_SSL://{self.sasl_ssl},SASL_PLAINTEXT://{self.sasl_plaintext},SSL://{self.ssl}"
+        protocols = ",".join(f"{name}:{name}" for name in ("PLAINTEXT", "SASL_SSL", "SASL_PLAINTEXT", "SSL"))
+        login = "sasl.jaas.config=org.apache.kafka.common.security"
+        logins = "\n".join(
+            f"""
+            listener.name.{name}.plain.{login}.plain.PlainLoginModule required user_limited="{PASSWORD}";
+            listener.name.{name}.scram-sha-256.{login}.scram.ScramLoginModule required;
+            listener.name.{name}.scram-sha-512.{login}.scram.ScramLoginModule required;
+            """
+            for name in ("sasl_ssl", "sasl_plaintext")
+        )
+        config = folder / "kafka.properties"
+        config.write_text(
+            f"""
+            process.roles=broker,controller
+            node.id=1
+            controller.quorum.voters=1@{controller}
+            controller.listener.names=CONTROLLER
+            listeners={listeners},CONTROLLER://{controller}
+            advertised.listeners={listeners}
+            listener.security.protocol.map=CONTROLLER:PLAINTEXT,{protocols}
+            log.dirs={(folder / "kafka").as_posix()}
+            log.cleaner.dedupe.buffer.size=8388608
+            offsets.topic.replication.factor=1
+            offsets.topic.num.partitions=1
+            transaction.state.log.replication.factor=1
+            transaction.state.log.min.isr=1
+            transaction.state.log.num.partitions=1
+            group.initial.rebalance.delay.ms=0
+            group.min.session.timeout.ms=1000
+            authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+            super.users=User:ANONYMOUS
+            sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
+            ssl.keystore.type=PEM
+            ssl.keystore.location={self.certificate.as_posix()}
+            ssl.truststore.type=PEM
+            ssl.truststore.location={self.ca.as_posix()}
+            ssl.client.auth=required
+            ssl.principal.mapping.rules=RULE:.*CN=([a-z]+).*/$1/
+            {logins}
+            """
+        )
+        scram = [f"--add-scram=SCRAM-SHA-{bits}=[name=limited,password={PASSWORD}]" for bits in (256, 512)]
+        storage = [*java, "kafka.tools.StorageTool", "format", "--cluster-id", "Z29hbHN0cmVhbS10ZXN0cw", *scram]
+        subprocess.run([*storage, "--config", config], check=True, capture_output=True)
+        super().__init__([*java, "kafka.Kafka", config], folder / "kafka.log", ports[0])
+
+
+def certificates(folder):
+    """A new authority's file, and one with a key and a certificate for 127.0.0.1 and the user `limited`."""
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1", common_name="limited")
+    key = serialization.load_pem_private_key(issued.private_key_pem.bytes(), None)
+    # Java reads only PKCS #8.
+    pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    (folder / "ca.pem").write_bytes(authority.cert_pem.bytes())
+    (folder / "certificate.pem").write_bytes(pem + issued.cert_chain_pems[0].bytes())
+    return folder / "ca.pem", folder / "certificate.pem"
 
 
 def _require_java():

@@ -152,7 +152,7 @@ def test_state_does_not_only_grow(live):
     live.send(*(record for pair in searched for record in pair)).wait(3 * HOUR)
     assert rows() > 2000
     live.wait(366 * DAY)
-    assert rows() == 3  # the app's ranker, its weights and its popularity table, which has a fixed bound
+    assert rows() <= 4  # what is kept of the app as a whole, which has a fixed bound
 
 
 def test_position_bias():

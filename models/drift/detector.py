@@ -166,6 +166,10 @@ class ShareDetector(DriftDetector):
             if self.drift_detected:
                 return
 
+    def acquit(self) -> None:
+        """Drops the evidence gathered since the tests were last calm."""
+        self.state.odds, self.state.suspect = [1.0] * len(self.state.odds), Tally.of(self.state.usual.found, 0)
+
     def sharpen(self, pages: list[Explanation]) -> None:
         """After a detection, estimates `after` from only those of the latest pages that follow the change."""
         pages = pages[: -_MEMORY_PAGES - 1 : -1]

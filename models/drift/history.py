@@ -1,15 +1,19 @@
 """How many of a query's sessions went to each goal over time, and how many were satisfied."""
 
+from bisect import bisect_right
 from itertools import pairwise
 from typing import Final
 
 from msgspec import Struct
 
 from models.options import DAY, MINUTE
+from models.records import DriftKind
 
 MAX_PERIODS: Final = 40
 MAX_GOALS: Final = 8
 _LEAST_SESSIONS: Final = 20
+_RECENT_SESSIONS: Final = 200
+_MAX_ALERTS: Final = 20
 
 
 class Period(Struct, array_like=True, gc=False):
@@ -28,15 +32,32 @@ class History(Struct, array_like=True, gc=False):
     """The older a period, the longer it is, so all of a query's life fits in a fixed size."""
 
     periods: list[Period] = []
+    alerts: list[tuple[int, DriftKind]] = []
 
     def add(self, time_ms: int, goal: str | None, satisfied: bool) -> None:
         if not self.periods or self._is_full(self.periods[-1], time_ms):
             self._make_room(time_ms)
             self.periods.append(Period(time_ms, time_ms))
         period = self.periods[-1]
-        period.end_ms, period.sessions = time_ms, period.sessions + 1
+        if time_ms < period.start_ms:
+            period = self.periods[max(bisect_right(self.periods, time_ms, key=lambda p: p.start_ms) - 1, 0)]
+        period.end_ms, period.sessions = max(period.end_ms, time_ms), period.sessions + 1
         if goal:
             period.count(goal, 1, satisfied)
+
+    def mark(self, time_ms: int, kind: DriftKind) -> None:
+        self.alerts = [*self.alerts, (time_ms, kind)][-_MAX_ALERTS:]
+
+    def recent(self) -> Period:
+        """The latest periods as one."""
+        whole = Period(0, self.periods[-1].end_ms if self.periods else 0)
+        for period in reversed(self.periods):
+            whole.start_ms, whole.sessions = period.start_ms, whole.sessions + period.sessions
+            for goal, counts in period.goals.items():
+                whole.count(goal, *counts)
+            if whole.sessions >= _RECENT_SESSIONS:
+                break
+        return whole
 
     @staticmethod
     def _is_full(period: Period, time_ms: int) -> bool:

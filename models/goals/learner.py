@@ -46,7 +46,7 @@ class GoalLearner:
         else:
             self.models[name] = QueryModel(self._settings, self._app(name[0]), stored)
 
-    def learn(self, page: Page, time_ms: int, look_up: TextLookup) -> QueryModel | None:
+    def learn(self, page: Page, time_ms: int, look_up: TextLookup, closed_ms: int = 0) -> QueryModel | None:
         """Takes a page that teaches. Returns its query's model if the published goals have changed."""
         name = page.app, page.impression.query
         model = self._model(name, page, time_ms, look_up)
@@ -57,7 +57,7 @@ class GoalLearner:
         if not model.admits(page, time_ms):
             self._counts["capped_pages"] += 1
             return None
-        return model if model.learn(page, time_ms, look_up) else None
+        return model if model.learn(page, time_ms, look_up, closed_ms or time_ms) else None
 
     def finish(self) -> Iterator[QueryModel]:
         """A log has ended: brings every query up to date, and yields those whose published goals have changed."""

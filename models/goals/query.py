@@ -7,16 +7,18 @@ from typing import Final, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from models.board import QueryLine
 from models.drift.history import History
-from models.drift.watch import Change, Watch, WatchState
+from models.drift.monitor import Monitor, MonitorState
 from models.encoders.base import Encoder
 from models.goals.describe import describe, differ
-from models.goals.methods.base import Context
+from models.goals.methods.base import Context, pattern_of
 from models.goals.methods.registry import open_method
 from models.goals.mixture.browsing import Browsing
 from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier
 from models.goals.quota import Quota
 from models.goals.results import ResultTable, TextLookup
+from models.goals.service_level import served
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
 from models.keys import digest, fingerprint, next_version
@@ -56,8 +58,21 @@ class QueryState(Struct, tag=1, array_like=True):
     goals_born: int = 0
     method: str = ""
     method_state: bytes = b""
-    watch: WatchState = field(default_factory=WatchState)
+    monitor: MonitorState = field(default_factory=MonitorState)
     history: History = field(default_factory=History)
+    unclicked: Quota = field(default_factory=Quota)
+    """Pages without a click lower click rates, so they have a quota too."""
+
+    def for_serving(self, with_moves: bool = True) -> GoalView:
+        """The published goals, with what changes too often to publish."""
+        return replace(self.view.as_edited(), sessions=self.sessions, usage=self.results.usage(with_moves))
+
+    def line(self) -> QueryLine:
+        """For an overview."""
+        recent = self.history.recent()
+        goals = [served(goal, recent, self.results) for goal in self.view.as_edited().goals]
+        since_ms = recent.start_ms or self.last_ms
+        return QueryLine(self.view.query, self.sessions, goals, recent.sessions, since_ms, self.last_ms)
 
 
 class AppWide(NamedTuple):
@@ -82,9 +97,7 @@ class QueryModel:
             state.checked = state.learned + min(int(state.recent), _HANDOVER_SESSIONS)
             state.method, state.method_state, state.recent = settings.goal_method, b"", 0.0
         self.method = open_method(context, state.method_state)
-        self._watch, self._patience = Watch(state.watch, self.method), app.patience
-        self.drift: list[Change] = []
-        """Changes that have yet to be announced."""
+        self.monitor = Monitor(state.monitor, self.method, state.view, results, app.patience)
 
     @classmethod
     def start(
@@ -94,26 +107,21 @@ class QueryModel:
         view = GoalView(page.app, page.impression.query)
         model = cls(settings, app, QueryState(first.last_ms, first.last_ms, ResultTable(), view, sessions=1))
         clicked = [n for n, result in enumerate(page.impression.results) if _short(result) in first.clicked]
-        model._learn(page, clicked, look_up)
+        model._learn(page, clicked, look_up, first.last_ms, first.last_ms)
         return model
 
     def snapshot(self) -> QueryState:
-        self.state.method_state = self.method.snapshot()
+        self.state.method_state, self.state.monitor = self.method.snapshot(), self.monitor.snapshot()
         return self.state
-
-    def for_serving(self, with_moves: bool = True) -> GoalView:
-        """The published goals, with what changes too often to publish."""
-        return replace(self.state.view, sessions=self.state.sessions, usage=self.state.results.usage(with_moves))
 
     def admits(self, page: Page, time_ms: int) -> bool:
         """Counts a page, and says whether its client may teach this query any more."""
-        if not page.clicks:
-            return True
-        self.state.sessions += 1
-        return self.state.quota.admits(page.session, page.user, time_ms)
+        state = self.state
+        state.sessions += bool(page.clicks)
+        return (state.quota if page.clicks else state.unclicked).admits((page.session, page.user, page.client), time_ms)
 
-    def learn(self, page: Page, time_ms: int, look_up: TextLookup) -> bool:
-        """Takes a page that was shown at this time. Returns whether the published goals have changed."""
+    def learn(self, page: Page, time_ms: int, look_up: TextLookup, closed_ms: int) -> bool:
+        """Takes a page that was shown at `time_ms`. Returns whether the published goals have changed."""
         state = self.state
         state.last_ms = max(state.last_ms, time_ms)
         if state.last_ms - state.faded_ms > self._settings.goal_half_life_ms / _CHECKS_A_MEMORY:
@@ -122,7 +130,7 @@ class QueryModel:
             if state.recent < before / 4:
                 # After a long pause the first few sessions outweigh the past, but are too few to overrule it.
                 state.checked = max(state.checked, state.learned + min(int(before), _RESUME_SESSIONS))
-        self._learn(page, page.clicked_positions(), look_up)
+        self._learn(page, page.clicked_positions(), look_up, time_ms, closed_ms)
         # Looks get rarer as evidence grows, so that a busy query costs little.
         since = state.learned - state.checked
         due = since >= max(1.0, state.recent / _CHECKS_A_MEMORY) or (since > 0 and self.method.surprised)
@@ -140,10 +148,10 @@ class QueryModel:
         changed = differ(view.goals, goals, state.recent) or bool(final and goals)
         if changed:
             view.publish(goals, state.sessions, next_version(view.version, state.last_ms), state.results)
-        self._watch.follow(view.goals, state.results)
+        self.monitor.follow(view.goals)
         return changed
 
-    def _learn(self, page: Page, clicked: list[int], look_up: TextLookup) -> None:
+    def _learn(self, page: Page, clicked: list[int], look_up: TextLookup, time_ms: int, closed_ms: int) -> None:
         state = self.state
         search = state.results.record(page.impression, clicked, look_up, self.method.context.browsing.attention())
         self.method.learn_one(search, self._earlier(page.history) if clicked and page.history else NOTHING_EARLIER)
@@ -152,11 +160,9 @@ class QueryModel:
             satisfied = [names[c.position] for c in page.clicks if c.satisfied and c.position in clicked]
             state.results.credit(satisfied)
             if state.view.goals:
-                state.history.add(
-                    state.last_ms, state.view.goal_with_most([names[n] for n in clicked]), bool(satisfied)
-                )
-            if change := self._watch.see(search, state.view.goals, state.last_ms, self._patience()):
-                self.drift.append(change)
+                state.history.add(time_ms, state.view.goal_with_most([names[n] for n in clicked]), bool(satisfied))
+            if (pattern := pattern_of(search))[1]:
+                self.monitor.see_page(pattern, closed_ms)
             state.learned += 1
             state.recent += 1
 

@@ -37,6 +37,8 @@ class KnownResult(Struct, array_like=True, gc=False):
     """Showings, each counted by the attention that its rank gets."""
     moves: dict[int, float] = {}
     """How often each other slot was the next to be clicked."""
+    ranks: float = 0.0
+    """The sum of those that it was shown at."""
 
     @property
     def has_text(self) -> bool:
@@ -87,9 +89,11 @@ class ResultTable(Struct, array_like=True, dict=True):
         if deep:
             shown = shown + [self._known(names, position, unread) for position in deep]
         search = {}
-        for known, looked_at in zip(shown, attention + attention[-1:] * len(deep) if deep else attention, strict=False):
+        places = [*range(len(self._last_known)), *deep]
+        for known, position in zip(shown, places, strict=True):
             known.shown += 1
-            known.looks += looked_at
+            known.looks += attention[min(position, _MAX_DEPTH - 1)]
+            known.ranks += impression.offset + position + 1
             search[known.slot] = 0
         last = None
         for position in clicked:
@@ -138,6 +142,7 @@ class ResultTable(Struct, array_like=True, dict=True):
             known.clicks *= factor
             known.satisfied *= factor
             known.looks *= factor
+            known.ranks *= factor
             if known.moves:
                 commonest = sorted(known.moves.items(), key=lambda move: -move[1])[:_MOVES_A_RESULT]
                 known.moves = {slot: count * factor for slot, count in commonest}

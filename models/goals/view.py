@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Final
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from models.goals.results import ResultTable, Usage
 from models.keys import record_id
@@ -28,6 +29,37 @@ class GoalView(Struct, gc=False):
     text_changes: int = 0
     """The result table's count when the goals were named."""
     usage: Usage = field(default_factory=Usage)
+    renamed: dict[str, str] = {}
+    """Operators' labels, by goal id."""
+    hidden: list[str] = []
+
+    def edit(self, goal_id: str, label: str | None, hidden: bool | None) -> None:
+        """An empty label gives the goal its own back."""
+        living = {goal.id for goal in self.goals}
+        renamed = self.renamed if label is None else {**self.renamed, goal_id: label}
+        self.renamed = {name: text for name, text in renamed.items() if text and name in living}
+        self.hidden = [
+            name
+            for name in sorted(living)
+            if (hidden if name == goal_id and hidden is not None else name in self.hidden)
+        ]
+        self.version += 1
+
+    def label_of(self, goal: Goal) -> str:
+        return self.renamed.get(goal.id, goal.label)
+
+    def as_edited(self) -> "GoalView":
+        """What users see. Learning goes on with the goals as they were found."""
+        if not (self.renamed or self.hidden):
+            return self
+        kept = [n for n, goal in enumerate(self.goals) if goal.id not in self.hidden]
+        return replace(
+            self,
+            goals=[replace(self.goals[n], label=self.label_of(self.goals[n])) for n in kept],
+            centres=[self.centres[n] for n in kept],
+            unwanted=[*self.unwanted, *(name for g in self.goals if g.id in self.hidden for name in g.results)],
+            renamed={},
+        )
 
     def publish(self, goals: list[Goal], sessions: int, version: int, results: ResultTable) -> None:
         self.goals, self.sessions, self.version = goals, sessions, version
@@ -45,7 +77,9 @@ class GoalView(Struct, gc=False):
 
     def update(self) -> GoalUpdate:
         update_id = record_id("goals", self.app, self.query, self.version)
-        return GoalUpdate(update_id, self.app, self.time_ms, self.query, self.version, self.sessions, self.goals)
+        return GoalUpdate(
+            update_id, self.app, self.time_ms, self.query, self.version, self.sessions, self.as_edited().goals
+        )
 
 
 def centre_of(vectors: Iterable[Vector]) -> Vector:

@@ -7,9 +7,8 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct
 
-from models.goals.methods.base import Search
 from models.goals.mixture.sample import Pattern
-from models.goals.pseudo_documents import Earlier
+from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier
 
 MAX_PAGES: Final = 1000
 _MAX_CELLS: Final = 7500
@@ -35,7 +34,8 @@ class StoredWindow(Struct, array_like=True, gc=False):
 class Window:
     """Equal lists are stored once, so a query whose list keeps changing remembers fewer pages."""
 
-    def __init__(self, stored: StoredWindow) -> None:
+    def __init__(self, stored: StoredWindow, max_pages: int = MAX_PAGES, max_cells: int = _MAX_CELLS) -> None:
+        self._max_pages, self._max_cells = max_pages, max_cells
         self._age = stored.age
         self._pages: deque[Remembered] = deque()
         self._lists: Counter[tuple[int, ...]] = Counter()
@@ -60,10 +60,9 @@ class Window:
             weights[page.shown, page.clicked] = weights.get((page.shown, page.clicked), 0.0) + weight
         return weights
 
-    def add(self, x: Search, earlier: Earlier) -> Remembered:
-        clicked = tuple([position for position, hit in enumerate(x.values()) if hit])
-        self._append(page := Remembered(tuple(x), clicked, earlier, round(self._age)))
-        while len(self._pages) > MAX_PAGES or self._cells > _MAX_CELLS:
+    def add(self, shown: tuple[int, ...], clicked: tuple[int, ...], earlier: Earlier = NOTHING_EARLIER) -> Remembered:
+        self._append(page := Remembered(shown, clicked, earlier, round(self._age)))
+        while len(self._pages) > self._max_pages or self._cells > self._max_cells:
             self._drop_oldest()
         return page
 

@@ -30,4 +30,4 @@ def learned_goals(
     for one in sorted(pages, key=lambda one: one.page.impression.time_ms):
         learner.learn(one.page, one.page.impression.time_ms, one.look_up)
     list(learner.finish())
-    return {name: model.for_serving() for name, model in learner.models.items()}
+    return {name: model.state.for_serving() for name, model in learner.models.items()}

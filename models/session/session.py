@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from models.events import NEVER, NO_TIME, Click, Event, Revision, identity
 from models.keys import fingerprint, next_version, record_id
-from models.pages import Page, PastPage
+from models.pages import Page, PastPage, Who
 from models.records import RerankSignal
 from models.session.rules import SessionRules
 from models.session.timeline import Timeline
@@ -27,6 +27,13 @@ class SessionState(Struct, array_like=True, gc=False):
     forget_ms: int = 0
     encodings: dict[int, bytes] | None = None
     """Of its queries and clicked results, if there are encoders."""
+    client: str = ""
+    glimpsed_ms: int = NO_TIME
+    """The time of the latest list whose first click has been noted."""
+    in_census: bool = True
+
+    def who(self) -> Who:
+        return self.id, self.user, self.client
 
 
 class StoredSession(Struct, array_like=True, gc=False):
@@ -186,6 +193,7 @@ class Session:
                     history,
                     state.encodings,
                     listing.is_continued(),
+                    state.client,
                 )
             )
 

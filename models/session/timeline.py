@@ -33,6 +33,14 @@ class Timeline:
     def events(self) -> list[Event]:
         return [*(event for visit in self.visits for event in visit.events), *self.waiting]
 
+    def strays(self) -> list[Click]:
+        """The clicks that have joined no list."""
+        strays = self.waiting.copy()
+        for visit in self.visits:
+            if visit.orphans:
+                strays += [click for _, click in visit.orphans]
+        return strays
+
     def add(self, event: Event) -> None:
         if event.time_ms > self.latest_ms:
             self._append(event)

@@ -1,4 +1,6 @@
 import asyncio
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +11,44 @@ from rich.text import Text
 
 from streams.cli.console import out, progress
 from streams.cli.goal_tables import goals_table
-from streams.cli.options import FOLDER, build, settings_options
-from streams.offline.demo import Demo, demo_traffic, run_demo
-from streams.settings import PipelineSettings
+from streams.cli.options import FOLDER, build, require, settings_options
+from streams.demo.live import KAFKA_APP, send_demo, serve_demo
+from streams.demo.report import Demo, demo_traffic, run_demo
+from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, ServerSettings
 from streams.wall import wall_ms
+from streams.web.server import Server
 
 
 @click.command()
 @click.option("--data", type=FOLDER, help="Keep what is learned in this new folder, for `serve --data`.")
 @click.option("--events", is_flag=True, help="Only print the simulated events, for `send -` or `replay -`.")
-@settings_options(PipelineSettings)
-def demo(data: Path | None, events: bool, **values: Any) -> None:
-    """Run simulated users through the real pipeline."""
+@click.option("--once/--live", default=None, help="Print a report and exit, or serve. Default: live on a terminal.")
+@click.option("--send", is_flag=True, help=f"Only keep sending simulated traffic to Kafka, as the app `{KAFKA_APP}`.")
+@settings_options(ServerSettings, KafkaSettings, PipelineSettings)
+def demo(data: Path | None, events: bool, once: bool | None, send: bool, **values: Any) -> None:
+    """Run simulated users through the real pipeline, with the dashboard and a search page."""
+    settings = build(PipelineSettings, values)
     if events:
         click.echo(msgspec.json.Encoder().encode_lines(demo_traffic(wall_ms())), nl=False)
-        return
+    elif send:
+        require(values, "kafka")
+        with suppress(KeyboardInterrupt):
+            asyncio.run(send_demo(build(KafkaSettings, values), settings))
+    elif once or (once is None and not sys.stdout.isatty()):
+        _report(data, settings)
+    else:
+        serve_demo(Server(settings, build(ServerSettings, values), AlertSettings()), data, _invite)
+
+
+def _invite(address: str) -> None:
+    out.print('Simulated users are searching. Within a minute, "jaguar" will drift.')
+    out.print(f"\n  Dashboard    {address}/\n  Search page  {address}/search")
+    out.print("\nCtrl+C stops. `goalstream demo --once` prints a report instead.")
+
+
+def _report(data: Path | None, settings: PipelineSettings) -> None:
     with progress("Simulating", 100) as report:
-        result = asyncio.run(run_demo(data, build(PipelineSettings, values), report))
+        result = asyncio.run(run_demo(data, settings, report))
     counts = result.counts
     out.print(f"Simulated users made {counts['impressions']:,} searches and {counts['clicks']:,} clicks.")
     _heading("1. The goals behind each query, learned from those clicks")

@@ -3,31 +3,23 @@
 import gc
 import importlib
 import io
-import logging
 import os
 import sys
 from typing import Final
 
 import click
 
+from streams.cli.logs import set_up_logging
 from streams.errors import GoalstreamError
 
-_COMMANDS: Final = (
-    "demo",
-    "check",
-    "replay",
-    "serve",
-    "goals",
-    "group",
-    "ranker",
-    "evaluate",
-    "train",
-    "worker",
-    "topics",
-    "send",
-    "tail",
-    "schema",
-)
+_COMMANDS: Final = {
+    **{name: name for name in ("demo", "check", "replay", "serve", "goals", "group", "ranker", "evaluate", "train")},
+    **{name: name for name in ("worker", "topics", "send", "tail", "status")},
+    **dict.fromkeys(("forget", "freeze", "thaw", "reset", "goal"), "orders"),
+    **dict.fromkeys(("export", "import"), "backup"),
+    "schema": "schema",
+}
+"""Each with its module."""
 
 
 class _Commands(click.Group):
@@ -37,7 +29,10 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return getattr(importlib.import_module(f"streams.cli.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        found = vars(importlib.import_module(f"streams.cli.{_COMMANDS[cmd_name]}")).values()
+        return next(one for one in found if isinstance(one, click.Command) and one.name == cmd_name)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -55,11 +50,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Open sessions are many, long-lived and free of cycles, so frequent collections find nothing.
     gc.set_threshold(1_000_000, 20, 100)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
-    logging.getLogger("streams").setLevel(logging.INFO)
-    # These log every retry. What finally fails is raised, and printed once below.
-    for library in ("kafka", "aiokafka"):
-        logging.getLogger(library).setLevel(logging.CRITICAL)
+    set_up_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A terminal may lack characters that users' text has.
     try:

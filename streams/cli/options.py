@@ -11,12 +11,19 @@ from typing import Any, Final, TypeVar
 import click
 
 from models.options import DAY, HOUR, MINUTE, SECOND
-from streams.settings import KafkaSettings, PipelineSettings, RedisSettings, ServerSettings, WorkerSettings
+from streams.settings import (
+    AlertSettings,
+    KafkaSettings,
+    PipelineSettings,
+    RedisSettings,
+    ServerSettings,
+    WorkerSettings,
+)
 
 T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-GROUPS: Final = (PipelineSettings, KafkaSettings, RedisSettings, WorkerSettings, ServerSettings)
+GROUPS: Final = (PipelineSettings, KafkaSettings, RedisSettings, AlertSettings, WorkerSettings, ServerSettings)
 FOLDER: Final = click.Path(file_okay=False, path_type=Path)
 _UNITS: Final = {"d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 1}
 _DURATION: Final = re.compile(r"(\d{1,12}(?:\.\d+)?) ?(d|h|m|s|ms)?")
@@ -41,9 +48,9 @@ def option(name: str, **details: Any) -> Callable[[Command], Command]:
 def settings_options(*groups: type) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for field in reversed([field for group in groups for field in leaves(group)]):
-            command = option(option_name(field), help=field.metadata["about"], show_default=True, **_typed(field))(
-                command
-            )
+            command = option(
+                option_name(field), help=field.metadata["about"], show_default=field.repr, **_typed(field)
+            )(command)
         about = "A TOML file of settings, named as the options are."
         path = click.Path(exists=True, dir_okay=False, path_type=Path)
         if any(parameter.name == "config" for parameter in getattr(command, "__click_params__", ())):
@@ -59,6 +66,8 @@ def build(group: type[T], values: dict[str, Any]) -> T:
         field.name: build(field.type, values) if _is_group(field) else values[option_name(field).replace("-", "_")]
         for field in _fields(group)
     }
+    if group is RedisSettings:
+        arguments["redis_prefix"] = values["redis_prefix"] or values["group"]
     return group(**arguments)
 
 
@@ -87,7 +96,7 @@ def option_name(field: dataclasses.Field[Any]) -> str:
 
 def shown_default(field: Any) -> Any:
     if not field.name.endswith("_ms"):
-        return "" if field.default == () else field.default
+        return "" if field.default == () or field.default is False else field.default
     return next(f"{field.default // size}{unit}" for unit, size in _UNITS.items() if not field.default % size)
 
 
@@ -96,9 +105,11 @@ def _typed(field: dataclasses.Field[Any]) -> dict[str, Any]:
     if field.name.endswith("_ms"):
         kind = Duration()
     elif field.metadata["choices"]:
-        kind = click.Choice(field.metadata["choices"])
+        kind = click.Choice(field.metadata["choices"], case_sensitive=False)
+    elif field.type is bool:
+        return {"is_flag": True}
     elif field.type is int:
-        kind = click.IntRange(min=1)
+        kind = click.IntRange(min=1 if field.default else 0)
     elif field.type is float:
         kind = click.FloatRange(0, field.metadata["most"])
     elif field.default == ():

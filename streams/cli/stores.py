@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from streams.cli.options import FOLDER, Command, given_more_directly, option, settings_options
+from streams.cli.options import FOLDER, Command, build, given_more_directly, option, settings_options
 from streams.embedded import make_folder
 from streams.errors import GoalstreamError
 from streams.serving.service import Service
@@ -37,10 +37,8 @@ def open_state(
         with closing(SqliteStore(values["data"])) as embedded:
             yield embedded, EMBEDDED
     elif chosen == "redis":
-        prefix = values["redis_prefix"] or values["group"]
-        with closing(RedisStore(values["redis"], prefix, Retention().longest_ms)) as store:
-            store.ping()
-            yield store, Topology({}, **store.partitions())
+        with closing(RedisStore(build(RedisSettings, values), Retention().longest_ms)) as store:
+            yield store, Topology({}, **store.layout().partitions)
     else:
         raise click.UsageError("Give --data DIR or --redis URL.")
 

@@ -46,6 +46,8 @@ def output_files(folder: Path | None, outputs: Sequence[str], *, append: bool = 
                 if not append:
                     cleanup.callback(draft.unlink, missing_ok=True)
                 files[output] = cleanup.enter_context(draft.open("ab" if append else "wb"))
+                if append and _is_cut_short(draft):
+                    files[output].write(b"\n")
         yield OutputFiles(files)
         with explained(folder):
             for output, draft in drafts.items():
@@ -59,3 +61,9 @@ def explained(where: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise GoalstreamError(f"cannot write to {where}: {error.strerror}") from None
+
+
+def _is_cut_short(path: Path) -> bool:
+    """A crash or a full disk can leave half a line, which must not spoil the next."""
+    with path.open("rb") as file:
+        return bool(size := file.seek(0, 2)) and file.seek(size - 1) >= 0 and file.read() != b"\n"

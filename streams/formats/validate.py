@@ -75,6 +75,11 @@ def check_not_late(at_ms: int, clock_ms: int, late_after_ms: int) -> None:
         raise BadRecordError(f"late: `time` is {iso(at_ms)} and the clock is at {iso(clock_ms)}", "late")
 
 
+def check_trusted(source: Source) -> None:
+    if source.client:
+        raise BadRecordError("a browser key cannot send an `item`: use a send key")
+
+
 def distinct(results: list[native.ResultIn]) -> dict[str, native.ResultIn]:
     """Results by id, in order. One that is listed twice keeps its first place."""
     first: dict[str, native.ResultIn] = {}

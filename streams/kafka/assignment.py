@@ -2,29 +2,46 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+import os
+import socket
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Final
 
 from aiokafka import TopicPartition
 from faust.types import TP
 
-from streams.errors import FencedError, GoalstreamError
+from streams.errors import FencedError
 from streams.formats.native import INPUTS
+from streams.kafka.continuity import Continuity
 from streams.kafka.partitions import OwnedPartition
 from streams.kafka.producer import Producer
 from streams.kafka.slices import Slice, SliceConsumer
-from streams.settings import KafkaSettings
+from streams.kafka.topics import topic_of
+from streams.kafka.wire import Wire
+from streams.stages.join import JoinStage
+from streams.stages.queries import QueriesStage
+from streams.stages.ranker import RankerStage
+from streams.stages.route import RouteStage
+from streams.stages.sessions import SessionsStage
 from streams.stages.task import Task, Wiring
-from streams.stages.topology import TaskId
 from streams.wall import wall_ms
+
+STAGE_CLASSES: Final = {"join": JoinStage, "sessions": SessionsStage, "queries": QueriesStage, "ranker": RankerStage}
 
 log: Final = logging.getLogger(__name__)
 
 
 class Assignment:
     def __init__(
-        self, consumer: SliceConsumer, wiring: Wiring, producer: Producer, kafka: KafkaSettings, start: str | int
+        self,
+        consumer: SliceConsumer,
+        wiring: Wiring,
+        producer: Producer,
+        wire: Wire,
+        continuity: Continuity,
+        start: str | int,
     ) -> None:
         """`start` is where a new group reads its input from: "earliest", "latest" or a time."""
         self.owned: dict[TP, OwnedPartition] = {}
@@ -32,9 +49,11 @@ class Assignment:
         self._consumer = consumer
         self._wiring = wiring
         self._producer = producer
-        self._kafka = kafka
+        self._wire = wire
+        self._continuity = continuity
         self._start = start
-        self._kinds = {kafka.topic(kind): kind for kind in INPUTS}
+        self._kinds = {wire.kafka.topic(kind): kind for kind in INPUTS}
+        self._tasks = {TP(topic_of(task, wire.kafka), task.partition): task for task in wiring.topology.tasks()}
         self._changing = asyncio.Lock()
 
     async def positions(self, assigned: set[TP]) -> dict[TP, int]:
@@ -53,21 +72,32 @@ class Assignment:
                 log.info("Working on %d partitions", len(self.owned))
             return {partition: owned.task.offset for partition, owned in self.owned.items()}
 
-    async def reclaim(self, partition: TP) -> None:
+    async def reclaim(self, partitions: list[TP]) -> None:
         async with self._changing:
-            if self.fenced_ms.pop(partition, None) and partition in self._consumer.assignment():
-                await self._claim([partition])
-                await self._consumer.rewind(partition, self.owned[partition].task.offset)
+            assigned = self._consumer.assignment()
+            if ours := [name for name in partitions if self.fenced_ms.pop(name, None) and name in assigned]:
+                log.warning("Redis is not as this worker left it: reloading %d partitions", len(ours))
+                await self._claim(ours)
+                for partition in self.owned.keys() & ours:
+                    await self._consumer.rewind(partition, self.owned[partition].task.offset)
 
     async def take(self, fetched: Slice) -> None:
         async with self.working_on(fetched.partition) as owned:
             if owned is None:
                 return
             if fetched.start <= owned.task.offset:
+                await self.pass_gap(fetched.partition, owned, fetched.records[0].offset)
                 await owned.take(fetched)
             elif fetched.partition in self._consumer.assignment():
                 # Faust drops queued events in a rebalance. Nothing may be skipped, so read them again.
                 await self._consumer.rewind(fetched.partition, owned.task.offset)
+
+    async def pass_gap(self, partition: TP, owned: OwnedPartition, offset: int) -> None:
+        """Transactions and compaction leave gaps. So does retention, over which aiokafka jumps without a word."""
+        if offset > owned.task.offset:
+            first = (await self._consumer.ask("beginning_offsets", [TopicPartition(*partition)]))[partition]
+            self._continuity.check_start(partition, owned.task, first)
+            owned.task.offset = max(offset, owned.task.offset)
 
     @asynccontextmanager
     async def working_on(self, partition: TP) -> AsyncIterator[OwnedPartition | None]:
@@ -85,41 +115,28 @@ class Assignment:
                 self.fenced_ms[partition] = wall_ms()
 
     async def _claim(self, partitions: list[TP]) -> None:
+        self._continuity.check_before_claiming(set(partitions) - self._tasks.keys())
         tasks = {partition: self._load(partition) for partition in partitions}
         # After the claims, so that no earlier owner can have committed past these ends.
         names = [TopicPartition(*partition) for partition in partitions]
-        firsts, ends = (
-            await self._consumer.ask("beginning_offsets", names),
-            await self._consumer.ask("end_offsets", names),
-        )
+        firsts = await self._consumer.ask("beginning_offsets", names)
+        ends = await self._consumer.ask("end_offsets", names)
         for partition, task in tasks.items():
-            first, end = firsts[partition], ends[partition]
+            first, end, status = firsts[partition], ends[partition], task.stage.status
             if task.claim.offset is None:
-                task.offset = await self._first_offset(partition, first, end)
-                task.commit()
-            elif task.offset > end:
-                raise GoalstreamError(
-                    f"{partition.topic} partition {partition.partition} ends at offset {end}, but {task.offset} "
-                    "records have been processed. If the topic was recreated, start afresh with another --group"
-                )
-            elif task.offset < first:
-                log.error("%s partition %d lost %d unread records to retention", *partition, first - task.offset)
-                task.offset = first
-            owned = OwnedPartition(task, self._kafka, self._producer)
-            await owned.resend()
-            self.owned[partition] = owned
+                task.offset, status.progress_ms = await self._first_offset(partition, first, end), wall_ms()
+            self._continuity.check_resumable(partition, task, first, end)
+            status.owner = f"{socket.gethostname()}:{os.getpid()}"
+            self.owned[partition] = OwnedPartition(task, self._wire, self._producer)
+            async with self.working_on(partition) as owned:
+                if owned:
+                    await owned.resend()
+                    task.commit()
 
     def _load(self, partition: TP) -> Task[Any]:
-        topic, number = partition
-        if topic in self._kinds:
-            return self._wiring.route(TaskId("route", number, topic), self._kinds[topic])
-        if topic == self._kafka.stage_topic("join"):
-            return self._wiring.join(TaskId("join", number))
-        if topic == self._kafka.stage_topic("sessions"):
-            return self._wiring.sessions(TaskId("sessions", number))
-        if topic == self._kafka.stage_topic("queries"):
-            return self._wiring.queries(TaskId("queries", number))
-        return self._wiring.ranker(TaskId("ranker", number))
+        task = self._tasks[partition]
+        stage: Callable[..., Any] = STAGE_CLASSES.get(task.stage) or partial(RouteStage, kind=self._kinds[task.topic])
+        return self._wiring.load(task, stage)
 
     async def _first_offset(self, partition: TP, first: int, end: int) -> int:
         # The catalogue is wanted whole, however old it is.

@@ -20,9 +20,10 @@ _CLOCK_FRESH_MS: Final = 1000
 class KafkaIntake:
     """Checks what it can at once, so that the caller hears of it. The workers check again."""
 
-    producer: Producer
-
-    def __init__(self, kafka: KafkaSettings, settings: PipelineSettings, service: Service) -> None:
+    def __init__(
+        self, kafka: KafkaSettings, settings: PipelineSettings, service: Service | None, producer: Producer
+    ) -> None:
+        self._producer = producer
         self._kafka = kafka
         self._settings = settings
         self._service = service
@@ -31,15 +32,15 @@ class KafkaIntake:
 
     async def accept(self, records: Sequence[tuple[Source, bytes]]) -> list[Reject]:
         now_ms = wall_ms()
-        if now_ms - self._clock_read_ms > _CLOCK_FRESH_MS:
+        if self._service and now_ms - self._clock_read_ms > _CLOCK_FRESH_MS:
             self._clock_read_ms = now_ms
             # Events are safe in Kafka whether or not Redis is up.
             with suppress(GoalstreamError):
-                self._clock_ms = (await self._service.status()).clock_ms
+                self._clock_ms = await self._service.clock_ms()
         read = (
             input_message(source, raw, self._kafka, self._settings, now_ms, self._clock_ms) for source, raw in records
         )
         checked = [one for one in read if one is not None]
         messages = [one if isinstance(one, Message) else record_message(one, self._kafka) for one in checked]
-        await self.producer.deliver(messages, _DELIVERY_TIMEOUT_S)
+        await self._producer.deliver(messages, _DELIVERY_TIMEOUT_S)
         return [one for one in checked if isinstance(one, Reject)]

@@ -9,7 +9,7 @@ from kafka import KafkaProducer
 
 from streams.formats.files import Log
 from streams.formats.native import INPUTS
-from streams.kafka.topics import MAX_MESSAGE_BYTES, connection, explained, require_topics
+from streams.kafka.topics import MAX_MESSAGE_BYTES, client_options, explained, require_topics
 from streams.kafka.wire import CONTROL_HEADER, Message, encode_close, input_message, record_message
 from streams.settings import KafkaSettings, PipelineSettings
 from streams.stages.watermarks import Close
@@ -35,7 +35,7 @@ def send(
         "max_request_size": MAX_MESSAGE_BYTES,
         "metrics_enabled": False,
     }
-    with explained(kafka), closing(KafkaProducer(**connection(kafka), **options)) as producer:
+    with explained(kafka), closing(KafkaProducer(**client_options(kafka), **options)) as producer:
 
         def confirm(deliveries: list[Any]) -> None:
             producer.flush()
@@ -59,6 +59,10 @@ def send(
                 [(CONTROL_HEADER, b"close")],
             )
             confirm(
-                [producer.send(t, value, headers=headers, partition=n) for t in inputs for n in range(partitions[t])]
+                [
+                    producer.send(t, value, headers=headers, partition=n)
+                    for t in inputs
+                    for n in range(partitions[t].partitions)
+                ]
             )
     return sent

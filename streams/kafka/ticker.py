@@ -1,6 +1,7 @@
 """What a worker does between slices: it tells the stages which partitions are caught up, and spreads their marks."""
 
 import asyncio
+from collections import Counter
 from typing import Final, NamedTuple
 
 from aiokafka import TopicPartition
@@ -10,6 +11,9 @@ from faust.types import TP
 from models.events import NO_TIME
 from models.options import MINUTE, SECOND
 from streams.kafka.assignment import Assignment
+from streams.kafka.continuity import Continuity
+from streams.kafka.monitoring import WorkerMetrics
+from streams.kafka.partitions import OwnedPartition
 from streams.kafka.slices import SliceConsumer
 from streams.stages.route import RouteStage
 from streams.wall import wall_ms
@@ -25,14 +29,24 @@ class _Probe(NamedTuple):
 
     wall_ms: int
     offset: int
+    fetched: bool = False
+    """The consumer has got there, whether or not there were records on the way."""
 
 
 class Ticker:
     def __init__(
-        self, consumer: SliceConsumer, assignment: Assignment, reclaim_after_ms: int, idle_after_ms: int
+        self,
+        consumer: SliceConsumer,
+        assignment: Assignment,
+        continuity: Continuity,
+        metrics: WorkerMetrics,
+        reclaim_after_ms: int,
+        idle_after_ms: int,
     ) -> None:
         self._consumer = consumer
         self._assignment = assignment
+        self._continuity = continuity
+        self._metrics = metrics
         self._reclaim_after_ms = reclaim_after_ms
         # Every task tells every partition of the next stage, so this is kept rare.
         self._broadcast_every_ms = min(3 * SECOND, idle_after_ms // 4)
@@ -42,22 +56,34 @@ class Ticker:
 
     async def tick(self) -> None:
         self._hold_back_leaders()
-        if wall_ms() - self._broadcast_ms < self._broadcast_every_ms:
-            return
-        self._broadcast_ms = wall_ms()
-        await self._probe()
-        for partition in list(self._assignment.owned):
-            async with self._assignment.working_on(partition) as owned:
-                if owned:
-                    probe = self._probes.get(partition)
-                    if probe and owned.task.offset >= probe.offset:
-                        owned.task.stage.caught_up(self._probes.pop(partition).wall_ms)
-                    await owned.flush(broadcast=True)
-                    await self._refetch_if_dropped(partition, owned.task.offset)
-        for partition, fenced_ms in list(self._assignment.fenced_ms.items()):
-            # Had another worker taken it, a rebalance would have said so by now. So Redis itself has changed.
-            if wall_ms() - fenced_ms > self._reclaim_after_ms:
-                await self._assignment.reclaim(partition)
+        if broadcast := wall_ms() - self._broadcast_ms >= self._broadcast_every_ms:
+            self._broadcast_ms = wall_ms()
+            await self._probe()
+        for partition, held in list(self._assignment.owned.items()):
+            if broadcast or held.commit_is_due or held.task.stage.has_orders:
+                async with self._assignment.working_on(partition) as owned:
+                    if owned:
+                        await owned.obey()
+                        await (self._broadcast(partition, owned) if broadcast else owned.flush())
+        # Had another worker taken them, a rebalance would have said so by now. So Redis itself has changed.
+        fenced = self._assignment.fenced_ms
+        if overdue := [name for name, fenced_ms in fenced.items() if wall_ms() - fenced_ms > self._reclaim_after_ms]:
+            await self._assignment.reclaim(overdue)
+
+    async def _broadcast(self, partition: TP, owned: OwnedPartition) -> None:
+        task, probe = owned.task, self._probes.get(partition)
+        if probe and probe.fetched and task.offset >= self._consumer.fetched_to(partition):
+            # A transaction's marker takes an offset but is never delivered.
+            await self._assignment.pass_gap(partition, owned, probe.offset)
+        if probe and task.offset >= probe.offset:
+            del self._probes[partition]
+            task.stage.status.progress_ms = max(task.stage.status.progress_ms, probe.wall_ms)
+            if isinstance(task.stage, RouteStage):
+                task.stage.caught_up(probe.wall_ms)
+        elif partition in self._consumer.held_back:
+            task.stage.status.progress_ms = wall_ms()
+        await owned.flush(broadcast=True)
+        await self._refetch_if_dropped(partition, task.offset)
 
     def _hold_back_leaders(self) -> None:
         """Clicks are small, and are read far faster than impressions. Unchecked, a backlog's would fill the memory."""
@@ -65,6 +91,7 @@ class Ticker:
             partition: owned.task.stage.clock_ms
             for partition, probe in self._probes.items()
             if (owned := self._assignment.owned.get(partition))
+            and owned.stage_name == "route"
             and self._consumer.fetched_to(partition) < probe.offset
             and owned.task.stage.clock_ms != NO_TIME
         }
@@ -85,17 +112,23 @@ class Ticker:
 
     async def _probe(self) -> None:
         """Asks the broker itself, because the high-water mark of the last fetch goes stale when it is away."""
-        inputs = [name for name, owned in self._assignment.owned.items() if isinstance(owned.task.stage, RouteStage)]
-        self._probes = {name: probe for name, probe in self._probes.items() if name in inputs}
-        asked_ms, consumer = wall_ms(), self._consumer
+        owned, consumer, asked_ms = dict(self._assignment.owned), self._consumer, wall_ms()
+        offsets = {TopicPartition(*name): one.task.offset for name, one in owned.items()}
+        self._probes = {name: probe._replace(fetched=False) for name, probe in self._probes.items() if name in owned}
+        lags = Counter[str]()
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT_S):
-                for name, probe in self._probes.items():
-                    # A transaction's marker takes an offset but is never delivered.
-                    if await consumer.ask("position", TopicPartition(*name)) >= probe.offset:
-                        self._probes[name] = _Probe(probe.wall_ms, min(probe.offset, consumer.fetched_to(name)))
-                if unprobed := [TopicPartition(*name) for name in inputs if name not in self._probes]:
-                    for name, end in (await consumer.ask("end_offsets", unprobed)).items():
-                        self._probes[TP(*name)] = _Probe(asked_ms, end)
+                for asked, end in (await consumer.ask("end_offsets", list(offsets)) if offsets else {}).items():
+                    name = TP(*asked)
+                    self._continuity.check_end(name, offsets[asked], end)
+                    lags[owned[name].stage_name] += end - offsets[asked]
+                    probe = self._probes.setdefault(name, _Probe(asked_ms, end))
+                    unseen = max(offsets[asked], consumer.fetched_to(name)) < probe.offset
+                    if unseen and await consumer.ask("position", asked) >= probe.offset:
+                        self._probes[name] = probe._replace(fetched=True)
         except (TimeoutError, KafkaError, IllegalStateError):
-            pass  # The clock holds until the broker answers.
+            return  # The clock holds until the broker answers.
+        self._metrics.tasks.set(len(owned))
+        self._metrics.lag.clear()
+        for stage, lag in lags.items():
+            self._metrics.lag.labels(stage).set(lag)

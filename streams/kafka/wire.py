@@ -5,22 +5,25 @@ from typing import Any, Final, NamedTuple
 
 import msgspec
 
-from models.records import Record, Source
+from models.keys import record_id
+from models.records import OUTPUTS, Record, Source
 from streams.errors import BadRecordError
 from streams.formats import native, recognise
-from streams.formats.validate import Item, SessionEvent, check_not_late, reject
+from streams.formats.validate import Item, SessionEvent, check_not_late, check_trusted, reject
 from streams.settings import KafkaSettings, PipelineSettings
 from streams.stages.base import Output, pack
-from streams.stages.messages import ClosedPage, Envelope, Routed, RoutedPiece, Sampled
+from streams.stages.messages import Envelope, Routed, RoutedPiece, Sampled, ToQueries
 from streams.stages.watermarks import Close
 from streams.stores.base import FORMAT_VERSION, check_format
 
 CONTROL_HEADER: Final = "goalstream-control"
+CLIENT_HEADER: Final = "goalstream-client"
+_SIGNATURE: Final = b"\xffgoal"
 _ENVELOPE_BYTES: Final = 500_000
 _ENVELOPES: Final[dict[str, msgspec.msgpack.Decoder[Any]]] = {
     "sessions": msgspec.msgpack.Decoder(Envelope[Routed]),
     "join": msgspec.msgpack.Decoder(Envelope[RoutedPiece]),
-    "queries": msgspec.msgpack.Decoder(Envelope[ClosedPage]),
+    "queries": msgspec.msgpack.Decoder(Envelope[ToQueries]),
     "ranker": msgspec.msgpack.Decoder(Envelope[Sampled]),
 }
 _json: Final = msgspec.json.Encoder().encode
@@ -31,6 +34,7 @@ class Message(NamedTuple):
     key: bytes | None
     value: bytes
     partition: int | None = None
+    headers: list[tuple[str, bytes]] = []  # noqa: RUF012
 
 
 OUTBOX: Final = msgspec.msgpack.Decoder(list[Message])
@@ -43,13 +47,44 @@ class _CloseRecord(msgspec.Struct, tag="close", tag_field="type"):
     format: int = FORMAT_VERSION
 
 
-def messages(output: Output, settings: KafkaSettings) -> list[Message]:
-    onward = [
-        Message(settings.stage_topic(stage), None, value, partition)
-        for stage, partition, envelope in output.envelopes
-        for value in _encode_envelope(envelope)
-    ]
-    return [*onward, *(record_message(record, settings) for record in output.records)]
+class Wire:
+    """An envelope goes after a signature, the format version, and the epoch of the state that made it."""
+
+    def __init__(self, kafka: KafkaSettings, epoch: str) -> None:
+        self.kafka = kafka
+        self._head = _SIGNATURE + bytes([FORMAT_VERSION]) + bytes.fromhex(epoch)
+        self._topics = {output: kafka.topic(output) for output in OUTPUTS}
+
+    def messages(self, output: Output) -> list[Message]:
+        onward = [
+            Message(self.kafka.stage_topic(stage), None, value, partition)
+            for stage, partition, envelope in output.envelopes
+            for value in self._encoded(envelope)
+        ]
+        topics = self._topics
+        return onward + [Message(topics[r.output], (key := r.key()) and _json(key), _json(r)) for r in output.records]
+
+    def envelope(self, stage: str, value: bytes) -> Envelope[Any] | None:
+        """None if it is from before Redis lost its state: all that is being made again, with other numbers."""
+        if not value.startswith(_SIGNATURE) or len(value) < len(self._head):
+            raise BadRecordError("not an envelope")
+        check_format(value[len(_SIGNATURE)], f"the topic that feeds the {stage} stage")
+        try:
+            return (
+                _ENVELOPES[stage].decode(memoryview(value)[len(self._head) :]) if value.startswith(self._head) else None
+            )
+        except msgspec.DecodeError:
+            raise BadRecordError("not an envelope") from None
+
+    def _encoded(self, envelope: Envelope[Any]) -> Iterator[bytes]:
+        """A large one is halved, and only its last part carries the mark."""
+        value, records = pack(envelope), envelope.records
+        if len(value) <= _ENVELOPE_BYTES or len(records) == 1:
+            yield self._head + value
+            return
+        half = len(records) // 2
+        yield from self._encoded(Envelope(envelope.source, None, records[:half]))
+        yield from self._encoded(Envelope(envelope.source, envelope.mark, records[half:]))
 
 
 def record_message(record: Record, settings: KafkaSettings) -> Message:
@@ -65,18 +100,16 @@ def input_message(
         found = recognise.read(raw, None, settings.formats, wall_ms + settings.clock.future_after_ms, wall_ms)
         if found is None:
             return None
+        if isinstance(found.event, Item):
+            check_trusted(source)
         if timed := found.event.event if isinstance(found.event, SessionEvent) else found.piece:
             check_not_late(timed.time_ms, clock_ms, settings.session.late_after_ms)
     except BadRecordError as error:
         return reject(error, raw, source, clock_ms, recognise.app_named(raw))
     name = found.event.id if isinstance(found.event, Item) else found.event.session if found.event else found.search
-    return Message(kafka.topic(found.topic), _json((found.app, name)), raw.strip())
-
-
-def decode_envelope(stage: str, value: bytes) -> Envelope[Any]:
-    check_format(value[0], f"the topic that feeds the {stage} stage")
-    envelope: Envelope[Any] = _ENVELOPES[stage].decode(memoryview(value)[1:])
-    return envelope
+    headers = [(CLIENT_HEADER, bytes.fromhex(source.client))] if source.client else []
+    # A hash, or a long id in the key could push a record that is just within the limit over the broker's.
+    return Message(kafka.topic(found.topic), record_id(found.app, name).encode(), raw.strip(), None, headers)
 
 
 def encode_close(close: Close) -> bytes:
@@ -85,14 +118,3 @@ def encode_close(close: Close) -> bytes:
 
 def decode_close(value: bytes) -> Close:
     return native.decode(msgspec.json.Decoder(_CloseRecord), value).close
-
-
-def _encode_envelope(envelope: Envelope[Any]) -> Iterator[bytes]:
-    """The format version, then the envelope. A large one is halved, and only its last part carries the mark."""
-    value, records = pack(envelope), envelope.records
-    if len(value) <= _ENVELOPE_BYTES or len(records) == 1:
-        yield bytes([FORMAT_VERSION]) + value
-        return
-    half = len(records) // 2
-    yield from _encode_envelope(Envelope(envelope.source, None, records[:half]))
-    yield from _encode_envelope(Envelope(envelope.source, envelope.mark, records[half:]))

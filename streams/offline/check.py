@@ -19,7 +19,7 @@ from streams.formats.files import Log
 from streams.formats.validate import SessionEvent
 from streams.offline.replay import replay
 from streams.settings import PipelineSettings
-from streams.stages.base import summary
+from streams.stages.status import summary
 from streams.stages.texts import TextReader
 from streams.wall import wall_ms
 

@@ -14,7 +14,7 @@ from streams.formats.outputs import output_files
 from streams.formats.validate import SessionEvent
 from streams.offline.shadow import OnSearch, before_each_search
 from streams.serving.rerank import Known, Listed, rerank
-from streams.stages.base import summary
+from streams.stages.status import summary
 from streams.wall import wall_ms
 
 SHADOW: Final = "shadow-rankings"

@@ -2,29 +2,27 @@
 
 import heapq
 
-import msgspec
-
-from models.goals.query import FirstSight, QueryState
+from models.goals.query import QueryState
 from models.goals.results import KnownResult
 from models.goals.view import GoalView
+from models.keys import app_scope
 from streams.formats.native import ResultIn
-from streams.serving.service import STORED_GOALS
-from streams.stages.topology import GOALS_PREFIX, Topology, query_key
+from streams.stages.query_states import STORED_GOALS, STORED_QUERY
+from streams.stages.topology import GOALS_PREFIX, Topology
 from streams.stores.base import Store
 
 
 def busiest_queries(store: Store, topology: Topology, app: str, limit: int) -> list[GoalView]:
     """Those that have goals. It reads every query's, so it is for people and not for the request path."""
-    stored = (raw for task in topology.query_tasks() for raw in store.scan(str(task), GOALS_PREFIX))
-    views = (view for view in map(STORED_GOALS.decode, stored) if view.app == app and view.goals)
+    stored = (raw for task in topology.query_tasks() for _, raw in store.scan(str(task), GOALS_PREFIX + app_scope(app)))
+    views = (view for view in map(STORED_GOALS.decode, stored) if view.goals)
     return heapq.nsmallest(limit, views, key=lambda view: (-view.sessions, view.query))
 
 
 def one_query(store: Store, topology: Topology, app: str, query: str) -> tuple[GoalView, dict[str, KnownResult]]:
     """Its goals, and the results that it has shown."""
-    address = topology.goals_address(app, query)
-    view, raw = store.fetch([address, address._replace(key=query_key(app, query))])
-    state = raw and msgspec.msgpack.Decoder(FirstSight | QueryState).decode(raw)
+    view, raw = store.fetch([topology.goals_address(app, query), topology.query_address(app, query)])
+    state = raw and STORED_QUERY.decode(raw)
     if not (view and isinstance(state, QueryState)):
         return GoalView(app, query, sessions=int(bool(state))), {}
     return STORED_GOALS.decode(view), state.results.by_id

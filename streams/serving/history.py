@@ -7,6 +7,7 @@ from typing import Final
 from msgspec import Struct
 
 from models.goals.query import QueryState
+from models.records import DriftKind
 from streams.formats.times import iso_ms
 
 _FORMULA_STARTS: Final = ("=", "+", "-", "@", "\t", "\r")
@@ -26,20 +27,29 @@ class PeriodReply(Struct, gc=False):
     goals: list[GoalInPeriod]
 
 
+class AlertMark(Struct, gc=False):
+    time: int
+    kind: DriftKind
+
+
 class HistoryReply(Struct, gc=False):
     app: str
     query: str
     periods: list[PeriodReply] = []
+    alerts: list[AlertMark] = []
 
 
 def history(state: QueryState) -> HistoryReply:
-    labels, reply = {goal.id: goal.label for goal in state.view.goals}, HistoryReply(state.view.app, state.view.query)
+    view = state.view
+    labels = {goal.id: view.label_of(goal) for goal in view.goals}
+    reply = HistoryReply(view.app, view.query, alerts=[AlertMark(*alert) for alert in state.history.alerts])
     for period in state.history.periods:
         goals = [
             GoalInPeriod(
                 name, labels.get(name, ""), round(sessions / period.sessions, 3), round(satisfied / sessions, 3)
             )
             for name, (sessions, satisfied) in sorted(period.goals.items())
+            if name not in view.hidden
         ]
         reply.periods.append(PeriodReply(period.start_ms, period.end_ms, period.sessions, goals))
     return reply

@@ -1,72 +1,44 @@
 """What every stage has in common."""
 
+import logging
 import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any, Final, NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, Final, NamedTuple, TypeVar
 
 import msgspec
 
-from models.events import NO_TIME
 from models.records import Record, Reject, Source
 from streams.errors import BadRecordError, GoalstreamError
+from streams.settings import PipelineSettings
 from streams.stages.messages import Envelope
-from streams.stores.base import Changes
+from streams.stages.orders import Import, Order, Orders
+from streams.stages.staging import Part, staged
+from streams.stages.status import Status
+from streams.stages.topology import TaskId, Topology
+from streams.stores.base import Changes, Reader
+
+T = TypeVar("T")
 
 pack: Final = msgspec.msgpack.Encoder().encode
-_RESULT_COUNTS: Final = (
-    "orphan_clicks",
-    "sessions",
-    "feedback_sessions",
-    "goal_updates",
-    "drift_alerts",
-    "capped_pages",
-    "typing_impressions",
-    "unusable_ids",
-    "faults",
-)
+log: Final = logging.getLogger(__name__)
 
 
-class Status(msgspec.Struct, gc=False):
-    """What a task shows of itself in the store."""
+class Start(NamedTuple):
+    """What a stage is made from."""
 
-    clock_ms: int = NO_TIME
-    counts: dict[str, int] = {}
-    committed_ms: int = 0
-    """Wall time of a worker's last commit."""
+    task: TaskId
+    topology: Topology
+    settings: PipelineSettings
+    store: Reader
+    orders: Orders
+    state: bytes
+    status: Status
 
-
-_STATUS: Final = msgspec.msgpack.Decoder(Status)
-
-
-def read_status(stored: bytes | None) -> Status:
-    return _STATUS.decode(stored) if stored else Status()
-
-
-def summary(counts: Mapping[str, int]) -> dict[str, object]:
-    """Counts as users see them. The ten after `records` add up to it."""
-    names = (
-        "records",
-        "impressions",
-        "clicks",
-        "dwells",
-        "conversions",
-        "ends",
-        "items",
-        "merged",
-        "skipped",
-        "duplicates",
-        "rejected",
-    )
-    shown: dict[str, object] = {name: counts.get(name, 0) for name in (*names, *_RESULT_COUNTS)}
-    for name, whole in (
-        ("skipped_by_action", "skipped."),
-        ("rejected_by_kind", "rejected."),
-        ("orphans_by_cause", "orphan_clicks."),
-    ):
-        shown[name] = {key.removeprefix(whole): count for key, count in sorted(counts.items()) if key.startswith(whole)}
-    return shown
+    def decoded(self, kind: type[T]) -> T | None:
+        return msgspec.msgpack.decode(self.state, type=kind) if self.state else None
 
 
 class Output(NamedTuple):
@@ -81,10 +53,13 @@ class Output(NamedTuple):
 class Stage(ABC):
     """Records and marks in; records, envelopes and changed state out."""
 
-    def __init__(self, status: Status) -> None:
-        self.counts = Counter(status.counts)
-        self.wall_ms = 0
+    def __init__(self, start: Start) -> None:
+        self.status = start.status
+        self.counts = Counter(start.status.counts)
         self.first_duplicate: Source | None = None
+        self._name, self._partition = str(start.task), start.task.partition
+        self._topology, self._settings = start.topology, start.settings
+        self._store, self._orders = start.store, start.orders
         self._records: list[Record] = []
 
     @property
@@ -100,11 +75,48 @@ class Stage(ABC):
         records, self._records = self._records, []
         return Output(records, self._take_envelopes(broadcast))
 
+    @property
+    def has_orders(self) -> bool:
+        return self._obeyed() < self._orders.end
+
+    def obey(self) -> Iterator[None]:
+        """Applies the orders that are new. Yields whenever its outputs and changes must be taken and committed."""
+        if not self.has_orders:
+            return
+        log_id, end = self._orders.log_id, self._orders.end
+        for imports, run in groupby(self._orders.since(self._obeyed()), lambda entry: isinstance(entry[1], Import)):
+            entries = list(run)
+            yield
+            if not imports:
+                self._obey([order for _, order in entries])
+            for _, order in entries:
+                if isinstance(order, Import):
+                    if (parts := staged(self._store, order, self._name)) is not None:
+                        yield from self._restore(order, parts)
+                    elif self._name == "ranker/0":
+                        log.warning(
+                            "An import is no longer in the store, and was passed over: repeat it if you need it"
+                        )
+            self.status.orders = log_id, entries[-1][0] + 1
+        self.status.orders = log_id, end
+        yield
+
+    def _obeyed(self) -> int:
+        log_id, offset = self.status.orders
+        return offset if log_id == self._orders.log_id else 0
+
+    def _obey(self, orders: Sequence[Order]) -> None:
+        return
+
+    def _restore(self, order: Import, parts: Iterator[Part]) -> Iterator[None]:
+        return iter(())
+
     def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
         return []
 
     def _status(self) -> bytes:
-        return pack(Status(self.clock_ms, dict(self.counts), self.wall_ms))
+        self.status.clock_ms, self.status.counts = self.clock_ms, dict(self.counts)
+        return pack(self.status)
 
     def _fault(self, error: Exception) -> BadRecordError:
         """A fault of ours on one record must not stop the rest. A store that fails is another matter."""
@@ -120,15 +132,11 @@ class Stage(ABC):
         self.counts["duplicates"] += 1
         self.first_duplicate = self.first_duplicate or source
 
+    def _skip(self, why: str) -> None:
+        self.counts["skipped"] += 1
+        self.counts[f"skipped.{why}"] += 1
+
     def _reject(self, reject: Reject) -> None:
         self.counts["rejected"] += 1
         self.counts[f"rejected.{reject.kind}"] += 1
         self._records.append(reject)
-
-
-def added_up(counts: Iterable[Mapping[str, int]]) -> Counter[str]:
-    """One stage's count can be below 0, which adding Counters would drop."""
-    total = Counter[str]()
-    for some in counts:
-        total.update(some)
-    return +total

@@ -1,19 +1,18 @@
 """The join stage: UBI's query records name no session, so they meet their events here first."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 import msgspec
 
 from models.keys import digest
-from models.session.searches import Asked, Search
+from models.session.searches import Asked, Piece, Search
 from streams.errors import BadRecordError
 from streams.formats.validate import check_not_late, reject
-from streams.settings import PipelineSettings
-from streams.stages.base import Stage, Status, pack
+from streams.stages.base import Stage, Start, pack
 from streams.stages.messages import Envelope, Hop, Inbox, Routed, RoutedPiece
-from streams.stages.topology import TaskId, Topology
+from streams.stages.orders import Forget, Order
 from streams.stages.watermarks import Mark, Watermark
 from streams.stores.base import Changes
 
@@ -28,22 +27,13 @@ class _State(msgspec.Struct, array_like=True, gc=False):
 class JoinStage(Stage):
     """It holds nothing back: a list is sent on at once, and sent again as more of it becomes known."""
 
-    def __init__(
-        self,
-        task: TaskId,
-        topology: Topology,
-        settings: PipelineSettings,
-        state: bytes,
-        status: Status,
-        residents: Iterable[bytes],
-    ) -> None:
-        super().__init__(status)
-        self._topology = topology
-        self._settings = settings
-        self._state = msgspec.msgpack.decode(state, type=_State) if state else _State(Inbox(Watermark()))
+    def __init__(self, start: Start) -> None:
+        super().__init__(start)
+        topology, residents = self._topology, self._store.residents(self._name)
+        self._state = start.decoded(_State) or _State(Inbox(Watermark()))
         self._watermark = self._state.inbox.watermark
         self._watermark.expect([str(source) for source in topology.route_tasks()])
-        self._hop: Hop[Routed] = Hop(str(task), topology.sessions)
+        self._hop: Hop[Routed] = Hop(self._name, topology.sessions)
         self._searches = {(search.app, search.id): search for search in map(_SEARCH.decode, residents)}
         self._timers = sorted((search.last_ms(), name) for name, search in self._searches.items())
         self.changed: set[tuple[str, str]] = set()
@@ -67,6 +57,23 @@ class JoinStage(Stage):
         self.changed.clear()
         return Changes(pack(self._state), self._status(), residents)
 
+    def _obey(self, orders: Sequence[Order]) -> None:
+        if any(isinstance(order, Forget) for order in orders):
+            for name, search in list(self._searches.items()):
+                pieces: list[Piece] = [*search.asked, *search.met]
+                if any(self._is_forgotten(search.app, search.user, piece) for piece in pieces):
+                    del self._searches[name]
+                    self.changed.add(name)
+
+    def _is_forgotten(self, app: str, user: str, piece: Piece) -> bool:
+        orders, time_ms = self._orders, piece.time_ms
+        if isinstance(piece, Asked):
+            return bool(
+                orders.forgets("query", app, piece.query, time_ms)
+                or orders.forgets_person(app, piece.client, user, time_ms)
+            )
+        return bool(orders.forgets_person(app, piece.session, user, time_ms))
+
     def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
         in_use = any(mark.joins for mark in self._watermark.marks.values())
         return (
@@ -78,6 +85,12 @@ class JoinStage(Stage):
         name, piece, rules = (routed.app, routed.search), routed.piece, self._settings.session
         search = self._searches.get(name) or Search(*name)
         is_whole_record = isinstance(piece, Asked) or piece.only_seen
+        if self._orders.forgotten and self._is_forgotten(routed.app, routed.user, piece):
+            if is_whole_record:
+                self._skip("(forgotten)")
+            if self._searches.pop(name, None):
+                self.changed.add(name)
+            return
         if piece in search:
             if is_whole_record:
                 self._duplicate(routed.source)

@@ -1,14 +1,15 @@
 """What stages send each other."""
 
 from collections import defaultdict
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, json
 
-from models.events import Event, Revision
-from models.pages import Page
+from models.events import Erased, Event, Revision
+from models.pages import FirstClick, Page
 from models.ranking.ranker import Example
 from models.records import Source
+from models.session.census import Traffic
 from models.session.searches import Piece
 from streams.stages.watermarks import Mark, Watermark
 
@@ -28,7 +29,7 @@ class Routed(Struct, array_like=True, gc=False):
     app: str
     session: str
     user: str
-    event: Event | Revision
+    event: Event | Revision | Erased
     source: Source
     raw: bytes
 
@@ -45,12 +46,54 @@ class RoutedPiece(Struct, array_like=True, gc=False):
     raw: bytes
 
 
-class ClosedPage(Struct, array_like=True, gc=False):
+class ClosedPage(Struct, tag=0, array_like=True, gc=False):
     """A page on its way to its query."""
 
     seq: int
     clock_ms: int
     page: Page
+    due_ms: int
+    """When it was due to close. In a backlog the clock jumps, and passes many such times at once."""
+
+    def query_name(self) -> tuple[str, str]:
+        return self.page.app, self.page.impression.query
+
+    def about(self) -> tuple[str, bytes]:
+        """Its app, and what to say of it if it must be set aside."""
+        return self.page.app, json.encode({"impression": self.page.impression.id, "session": self.page.session})
+
+
+class Glimpse(Struct, tag=1, array_like=True, gc=False):
+    """A first click on its way to its query."""
+
+    seq: int
+    clock_ms: int
+    app: str
+    query: str
+    click: FirstClick
+
+    def query_name(self) -> tuple[str, str]:
+        return self.app, self.query
+
+    def about(self) -> tuple[str, bytes]:
+        return self.app, json.encode({"session": self.click.who[0]})
+
+
+class Counted(Struct, tag=2, array_like=True, gc=False):
+    """A period's traffic on its way to every partition of queries."""
+
+    seq: int
+    clock_ms: int
+    traffic: Traffic
+
+    def query_name(self) -> None:
+        return None
+
+    def about(self) -> tuple[str, bytes]:
+        return self.traffic.app, b"{}"
+
+
+ToQueries: TypeAlias = ClosedPage | Glimpse | Counted
 
 
 class Sampled(Struct, array_like=True, gc=False):

@@ -1,67 +1,63 @@
-"""The queries stage: makes the ranker's examples, feeds pages to the goal learner, and stores what that learns."""
+"""The queries stage: makes the ranker's examples, feeds pages to the goal learner, and raises alerts."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Final
 
 import msgspec
 
+from models.apps import AppState, quality_alert
 from models.arrays import Floats
 from models.drift.pace import Pace
 from models.encoders.base import Encoder
 from models.events import NEVER
-from models.goals.learner import GoalLearner, QueryName, teaches
-from models.goals.mixture.browsing import Browsing
-from models.goals.query import FirstSight, QueryModel, QueryState
+from models.goals.learner import GoalLearner, teaches
+from models.goals.query import QueryModel
 from models.goals.view import GoalView
-from models.keys import record_id
+from models.keys import name_key
 from models.pages import Page
 from models.ranking.examples import Sampler, example, outcome
 from models.records import DriftAlert, Source
 from streams.encoders.library import Encoders
 from streams.formats.validate import reject
-from streams.settings import PipelineSettings
-from streams.stages.base import Stage, Status, pack
+from streams.stages.alerts import HeldAlerts
+from streams.stages.base import Stage, Start, pack
 from streams.stages.examples import page_features
-from streams.stages.messages import ClosedPage, Envelope, Hop, Inbox, Sampled
+from streams.stages.messages import ClosedPage, Counted, Envelope, Glimpse, Hop, Inbox, Sampled, ToQueries
+from streams.stages.orders import Forget, Import, Order
+from streams.stages.query_orders import QueryOrders
+from streams.stages.query_states import QueryStates
+from streams.stages.staging import Part
 from streams.stages.texts import TextReader
-from streams.stages.topology import TaskId, Topology, browsing_key, goals_key, query_key
 from streams.stages.watermarks import Mark, Watermark
-from streams.stores.base import Address, Changes, Reader, Write
+from streams.stores.base import Changes
 
-STORED_QUERY: Final = msgspec.msgpack.Decoder(FirstSight | QueryState)
-_MODELS_IN_MEMORY: Final = 500
+_APPS_LISTED: Final = 100
 
 
 class _State(msgspec.Struct, array_like=True, gc=False):
     inbox: Inbox
-    sampler: Sampler
+    sampler: Sampler = msgspec.field(default_factory=Sampler)
     examples_sent: int = 0
     pace: Pace = msgspec.field(default_factory=Pace)
+    alerts: HeldAlerts = msgspec.field(default_factory=HeldAlerts)
 
 
 class QueriesStage(Stage):
-    """Loads a query when a page for it comes, and keeps only the busiest in memory."""
-
-    def __init__(
-        self, task: TaskId, topology: Topology, settings: PipelineSettings, state: bytes, status: Status, store: Reader
-    ) -> None:
-        super().__init__(status)
-        self._task = str(task)
-        self._settings = settings
-        self._store = store
-        self._texts = TextReader(store)
-        self._topology = topology
+    def __init__(self, start: Start) -> None:
+        super().__init__(start)
+        settings = self._settings
+        self._texts = TextReader(self._store)
         self._goal_encoders = Encoders([name] if (name := settings.goals.goal_encoder) else [])
-        self._hop: Hop[Sampled] = Hop(self._task, topology.ranker)
-        self._state = msgspec.msgpack.decode(state, type=_State) if state else _State(Inbox(Watermark()), Sampler())
+        self._hop: Hop[Sampled] = Hop(self._name, self._topology.ranker)
+        self._state = start.decoded(_State) or _State(Inbox(Watermark()))
         self._inbox = self._state.inbox
-        self._inbox.watermark.expect([str(source) for source in topology.session_tasks()])
-        self._learner = GoalLearner(
-            settings.goals, settings.retention.query_retention_ms, self.counts, self._goal_encoder, self._patience
-        )
-        self._browsing_stored: dict[str, float] = {}
+        self._inbox.watermark.expect([str(source) for source in self._topology.session_tasks()])
+        keep_ms = settings.retention.query_retention_ms
+        self._learner = GoalLearner(settings.goals, keep_ms, self.counts, self._goal_encoder, self._patience)
+        self._states = QueryStates(self._name, self._store, self._learner, keep_ms)
+        self._obeying = QueryOrders(self._states, self._orders, self._publish)
 
     @property
     def clock_ms(self) -> int:
@@ -74,77 +70,135 @@ class QueriesStage(Stage):
 
     def view(self, app: str, query: str) -> GoalView:
         """What serving would read of a query, were it committed now."""
-        self._load({(app, query)})
+        self._states.load([(app, query)])
         model = self._learner.models.get((app, query))
-        return model.for_serving() if model else GoalView(app, query)
+        return model.state.for_serving() if model else GoalView(app, query)
 
     def attention(self, app: str) -> list[float]:
-        self._load({(app, "")})
+        self._states.app(app)
         return self._learner.browsing[app].attention()
 
-    def process(self, envelopes: Iterable[Envelope[ClosedPage]]) -> None:
+    def process(self, envelopes: Iterable[Envelope[ToQueries]]) -> None:
         self._texts.refresh()
-        watermark, idle_after_ms = self._inbox.watermark, self._settings.clock.idle_after_ms
-        for envelope in envelopes:
-            pages = [closed for closed in self._inbox.fresh(envelope) if teaches(closed.page)]
-            self._load({(closed.page.app, closed.page.impression.query) for closed in pages})
-            for closed in pages:
+        watermark, alerts = self._inbox.watermark, self._state.alerts
+        fresh = [(envelope, self._inbox.fresh(envelope)) for envelope in envelopes]
+        self._states.load({name for _, records in fresh for record in records if (name := record.query_name())})
+        for envelope, records in fresh:
+            for record in records:
                 try:
-                    self._learn(closed)
+                    if isinstance(record, ClosedPage):
+                        self._take_page(record)
+                    elif isinstance(record, Glimpse):
+                        self._take_glimpse(record)
+                    else:
+                        self._take_traffic(record)
                 except Exception as error:
-                    page = closed.page
-                    about = msgspec.json.encode({"impression": page.impression.id, "session": page.session})
-                    source = Source(topic=envelope.source, offset=closed.seq)
-                    self._records.append(reject(self._fault(error), about, source, closed.clock_ms, page.app))
-            if envelope.mark and watermark.update(envelope.source, envelope.mark, idle_after_ms):
-                for model in self._learner.finish():
-                    self._publish(model, self.clock_ms)
+                    app, about = record.about()
+                    source = Source(topic=envelope.source, offset=record.seq)
+                    self._records.append(reject(self._fault(error), about, source, record.clock_ms, app))
+                if alerts.held:
+                    self._announce(alerts.release(self._states, record.clock_ms))
+            if envelope.mark:
+                ended = watermark.update(envelope.source, envelope.mark, self._settings.clock.idle_after_ms)
+                for model in self._learner.finish() if ended else ():
+                    self._publish(model.state.view)
+                self._announce(alerts.release(self._states, self.clock_ms, everything=bool(ended)))
 
     def take_changes(self) -> Changes:
-        learner, keep_ms, writes = self._learner, self._settings.retention.query_retention_ms, []
-        for name in learner.changed:
-            if model := learner.models.get(name):
-                state = model.snapshot()
-                writes.append(Write(query_key(*name), pack(state), state.last_ms, keep_ms))
-                writes.append(Write(goals_key(*name), pack(model.for_serving()), state.last_ms, keep_ms))
-            else:
-                first = learner.first_sights[name]
-                writes.append(Write(query_key(*name), pack(first), first.last_ms, keep_ms))
-        for app, browsing in learner.browsing.items():
-            if browsing.sessions != self._browsing_stored[app]:
-                self._browsing_stored[app] = browsing.sessions
-                writes.append(Write(browsing_key(app), pack(browsing), self.clock_ms, keep_ms))
-        self._free_memory()
         self._state.sampler.forget_full(self.clock_ms)
-        return Changes(pack(self._state), self._status(), owned=writes)
+        return Changes(pack(self._state), self._status(), owned=self._states.take_writes(self.clock_ms))
+
+    def _obey(self, orders: Sequence[Order]) -> None:
+        for order in orders:
+            self._obeying.obey(order)
+        gone = {order.key for order in orders if isinstance(order, Forget) and order.subject == "query"}
+        alerts = self._state.alerts
+        alerts.held = [held for held in alerts.held if name_key(held[1].app, held[1].query) not in gone]
+
+    def _restore(self, order: Import, parts: Iterator[Part]) -> Iterator[None]:
+        yield from self._obeying.restore(order, parts, self._store, self._name)
+        self._list(self._states.app(order.app))
 
     def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
         return self._hop.take("ranker", Mark(self.clock_ms, close=self._inbox.watermark.closed), broadcast)
 
-    def _learn(self, closed: ClosedPage) -> None:
-        page = closed.page
+    def _take_page(self, closed: ClosedPage) -> None:
+        page, shown = closed.page, closed.page.impression
+        if not teaches(page):
+            return
         # Its own time, so that a backlog fades as it would have live; but a wrong clock must age nothing.
-        time_ms = min(page.impression.time_ms, closed.clock_ms or NEVER)
-        self._send_example(page, time_ms)
+        now_ms = closed.clock_ms or NEVER
+        app, time_ms = self._states.apps[page.app], min(shown.time_ms, now_ms)
+        if not self._may_learn(app, shown.query, page.session, page.user, shown.time_ms):
+            self.counts["paused_pages"] += app.is_paused(shown.time_ms)
+            return
+        last_ms = page.clicks[-1].time_ms if page.clicks else shown.time_ms
+        app.seen_ms = max(app.seen_ms, shown.time_ms, last_ms)
+        if app.may_teach_ranker(page, time_ms):
+            self._send_example(page, time_ms)
         if page.clicks:
             self._state.pace.add(time_ms)
-        if model := self._learner.learn(page, time_ms, partial(self._texts.texts, page.app, page.impression)):
-            self._publish(model, closed.clock_ms)
-        if (model := self._learner.models.get((page.app, page.impression.query))) and model.drift:
-            self._alert(model, max(closed.clock_ms, time_ms))
+        look_up = partial(self._texts.texts, page.app, shown)
+        if changed := self._learner.learn(page, time_ms, look_up, min(closed.due_ms, now_ms)):
+            self._publish(changed.state.view, closed.clock_ms)
+        if (model := self._learner.models.get((page.app, shown.query))) and model.monitor.changes:
+            self._hold_alerts(model, min(last_ms, now_ms), closed.clock_ms)
+
+    def _take_glimpse(self, glimpse: Glimpse) -> None:
+        click, name = glimpse.click, (glimpse.app, glimpse.query)
+        model, (session, user, _) = self._learner.models.get(name), click.who
+        if model and self._may_learn(self._states.apps[glimpse.app], glimpse.query, session, user, click.time_ms):
+            model.monitor.see_first_click(click)
+            self._learner.changed.add(name)
+            self._hold_alerts(model, click.time_ms, glimpse.clock_ms)
+
+    def _take_traffic(self, counted: Counted) -> None:
+        """Every task hears of all traffic, and pauses by itself. One of them speaks for the app."""
+        traffic = counted.traffic
+        app = self._states.app(traffic.app)
+        alarm = app.quality.update(traffic)
+        if self._topology.board_partition(app.app) == self._partition:
+            app.board.add_traffic(traffic)
+            self._list(app)
+            if alarm:
+                self._announce([quality_alert(app.app, alarm, counted.clock_ms)])
+
+    def _may_learn(self, app: AppState, query: str, session: str, user: str, time_ms: int) -> bool:
+        orders = self._orders
+        if time_ms <= app.imported_ms or app.is_paused(time_ms):
+            return False
+        if app.quality.outages and (model := self._learner.models.get((app.app, query))):
+            outage = app.quality.outages[-1]
+            if time_ms >= outage.until_ms:
+                model.monitor.allow_for_outage(outage.from_ms)
+        return not orders.forgotten or not (
+            orders.forgets("query", app.app, query, time_ms) or orders.forgets_person(app.app, session, user, time_ms)
+        )
+
+    def _list(self, app: AppState) -> None:
+        listed = self.status.apps
+        if app.app in listed or len(listed) < _APPS_LISTED:
+            listed[app.app] = app.quality.outage() is not None
 
     def _patience(self) -> float:
         """Queries are spread evenly over the tasks, so this one's pace tells that of all."""
         budget = self._settings.goals.false_alerts_a_day
         return self._state.pace.pages_a_day() * self._topology.queries / budget if budget else math.inf
 
-    def _alert(self, model: QueryModel, clock_ms: int) -> None:
-        view = model.state.view
-        for change in model.drift:
-            alert_id = record_id("drift", view.app, view.query, model.state.last_ms, model.state.learned)
-            self._records.append(DriftAlert(alert_id, view.app, clock_ms, view.query, *change))
-            self.counts["drift_alerts"] += 1
-        model.drift.clear()
+    def _hold_alerts(self, model: QueryModel, clicked_ms: int, clock_ms: int) -> None:
+        for change in model.monitor.changes:
+            self._state.alerts.add(model.state.view, change, clicked_ms, clock_ms)
+        model.monitor.changes.clear()
+
+    def _announce(self, alerts: Iterable[DriftAlert]) -> None:
+        for alert in alerts:
+            self._records.append(alert)
+            self.counts["quality_alerts" if alert.trouble else "drift_alerts"] += 1
+            self._states.app(alert.app).board.add_alert(alert)
+            self._states.load([name := (alert.app, alert.query)])
+            if model := self._learner.models.get(name):
+                model.state.history.mark(alert.time, alert.kind)
+                self._learner.changed.add(name)
 
     def _send_example(self, page: Page, time_ms: int) -> None:
         """Before the query learns from the page: afterwards its click rates would give the answer away."""
@@ -153,7 +207,7 @@ class QueriesStage(Stage):
 
             def features() -> Floats:
                 model = self._learner.models.get((app, page.impression.query))
-                view = model.for_serving(with_moves=False) if model else GoalView(app, page.impression.query)
+                view = model.state.for_serving(with_moves=False) if model else GoalView(app, page.impression.query)
                 return page_features(page, view, self._store, self._texts, self._settings.ranking)
 
             made = example(page, self._learner.browsing[app].attention(), features)
@@ -167,31 +221,7 @@ class QueriesStage(Stage):
     def _goal_encoder(self, app: str) -> Encoder | None:
         return next(iter(self._goal_encoders.current(app, self._store)), None)
 
-    def _free_memory(self) -> None:
-        learner = self._learner
-        learner.changed.clear()
-        learner.first_sights.clear()
-        while len(learner.models) > _MODELS_IN_MEMORY:
-            learner.models.popitem(last=False)
-        if len(learner.browsing) > _MODELS_IN_MEMORY:
-            for app in learner.browsing.keys() - {app for app, _ in learner.models}:
-                del learner.browsing[app], self._browsing_stored[app]
-
-    def _load(self, names: set[QueryName]) -> None:
-        learner = self._learner
-        apps = sorted({app for app, _ in names} - learner.browsing.keys())
-        missing = sorted(name for name in names if name not in learner.models and name not in learner.first_sights)
-        keys = [*map(browsing_key, apps), *(query_key(*name) for name in missing)]
-        stored = self._store.fetch([Address("owned", self._task, key) for key in keys]) if keys else []
-        for app, raw in zip(apps, stored, strict=False):
-            learner.browsing[app] = msgspec.msgpack.decode(raw, type=Browsing) if raw else Browsing()
-            self._browsing_stored[app] = learner.browsing[app].sessions
-        for name, raw in zip(missing, stored[len(apps) :], strict=True):
-            if raw:
-                learner.load(name, STORED_QUERY.decode(raw))
-
-    def _publish(self, model: QueryModel, clock_ms: int) -> None:
-        view = model.state.view
-        view.time_ms = max(clock_ms, view.time_ms)
+    def _publish(self, view: GoalView, clock_ms: int | None = None) -> None:
+        view.time_ms = max(self.clock_ms if clock_ms is None else clock_ms, view.time_ms)
         self.counts["goal_updates"] += 1
         self._records.append(view.update())

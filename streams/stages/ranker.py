@@ -1,7 +1,7 @@
 """The ranker stage: learns each app's weights from a sample of its pages."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Final
 
 import msgspec
@@ -12,12 +12,13 @@ from models.keys import next_version
 from models.ranking.popularity import MAX_RESULTS, Popularity
 from models.ranking.ranker import Example, Ranker, RankerState
 from models.ranking.semantic import feature_table
-from streams.settings import PipelineSettings
-from streams.stages.base import Stage, Status, pack
+from streams.stages.base import Stage, Start, pack
 from streams.stages.messages import Envelope, Inbox, Sampled
-from streams.stages.topology import TaskId, Topology, popularity_key, ranker_key, weights_key
+from streams.stages.orders import Import
+from streams.stages.staging import Part
+from streams.stages.topology import popularity_key, ranker_key, weights_key
 from streams.stages.watermarks import Watermark
-from streams.stores.base import Address, Changes, Reader, Write
+from streams.stores.base import Address, Changes, Write
 
 _APPS_IN_MEMORY: Final = 50
 # The popularity table can reach 500 KB, so a large one is written less often. A crash loses only its latest counts.
@@ -25,16 +26,12 @@ _RESULTS_AN_UNWRITTEN_PAGE: Final = 50
 
 
 class RankerStage(Stage):
-    def __init__(
-        self, task: TaskId, topology: Topology, settings: PipelineSettings, state: bytes, status: Status, store: Reader
-    ) -> None:
-        super().__init__(status)
-        self._task = str(task)
-        self._settings = settings
-        self._store = store
-        self._table = feature_table(settings.ranking.encoder)
-        self._inbox = msgspec.msgpack.decode(state, type=Inbox) if state else Inbox(Watermark())
-        self._inbox.watermark.expect([str(source) for source in topology.query_tasks()])
+    def __init__(self, start: Start) -> None:
+        super().__init__(start)
+        self._table = feature_table(self._settings.ranking.encoder)
+        self._inbox = start.decoded(Inbox) or Inbox(Watermark())
+        self._inbox.watermark.expect([str(source) for source in self._topology.query_tasks()])
+        self._restored: dict[str, bytes] = {}
         self._rankers: OrderedDict[str, Ranker] = OrderedDict()
         self._unwritten: dict[str, int] = {}
         self.changed: set[str] = set()
@@ -47,7 +44,7 @@ class RankerStage(Stage):
     def ranker(self, app: str) -> Ranker:
         if app not in self._rankers:
             raw, table = self._store.fetch(
-                [Address("owned", self._task, key(app)) for key in (ranker_key, popularity_key)]
+                [Address("owned", self._name, key(app)) for key in (ranker_key, popularity_key)]
             )
             state = msgspec.msgpack.decode(raw, type=RankerState) if raw else RankerState()
             self._rankers[app] = Ranker(self._table, self._settings.ranking.max_move, state, Popularity(table or b""))
@@ -70,7 +67,7 @@ class RankerStage(Stage):
     def take_changes(self) -> Changes:
         leaving = list(self._rankers)[:-_APPS_IN_MEMORY]
         self._write_all_of(leaving)
-        values = {}
+        values, self._restored = self._restored, {}
         for app in self.changed:
             ranker = self._rankers[app]
             if self._unwritten.get(app, 0) * _RESULTS_AN_UNWRITTEN_PAGE > len(ranker.popularity):
@@ -89,6 +86,14 @@ class RankerStage(Stage):
         return Changes(
             pack(self._inbox), self._status(), owned=[Write(k, v, time_ms, keep_ms) for k, v in values.items()]
         )
+
+    def _restore(self, order: Import, parts: Iterator[Part]) -> Iterator[None]:
+        app, values = order.app, {key: value for part in parts for key, value in part}
+        if self._topology.ranker_partition(app) == self._partition and not (order.merge and not values):
+            self._rankers.pop(app, None)
+            self._unwritten.pop(app, None)
+            self._restored |= {key(app): values.get(key(app), b"") for key in (ranker_key, weights_key, popularity_key)}
+            yield
 
     def _write_all_of(self, apps: Iterable[str]) -> None:
         for app in [app for app in apps if self._unwritten.get(app)]:

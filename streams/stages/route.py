@@ -1,27 +1,27 @@
 """The route stage: validates one input partition, stores its text, and re-keys its events by session."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from models.encoders.base import Readable
-from models.events import NEVER, Impression
+from models.events import NEVER, NO_TIME, Erased, Event, Impression
 from models.records import Source
 from models.session.searches import Asked
 from streams.encoders.library import built_in
 from streams.errors import BadRecordError
 from streams.formats import native, recognise
 from streams.formats.translated import Translated
-from streams.formats.validate import Item, SessionEvent, readable, reject, validate
-from streams.settings import PipelineSettings
-from streams.stages.base import Stage, Status, pack
+from streams.formats.validate import Item, SessionEvent, check_trusted, readable, reject, validate
+from streams.stages.base import Stage, Start, pack
 from streams.stages.encodings import EncodingWriter
 from streams.stages.messages import Envelope, Hop, Routed, RoutedPiece
+from streams.stages.orders import Import
+from streams.stages.staging import Part
 from streams.stages.texts import TextWriter
-from streams.stages.topology import TaskId, Topology
 from streams.stages.watermarks import Close, Mark, PartitionClock
-from streams.stores.base import Changes, Reader
+from streams.stores.base import Changes
 
 _MAX_COUNTS = 200
 
@@ -33,31 +33,25 @@ class _State(msgspec.Struct, array_like=True, gc=False):
     close: Close = Close()
     watched_since_ms: int = 0
     joins: bool = False
+    first_seq: int = 0
+    """The number of the record at offset 0, which is not 0 if the topic has been made anew."""
+    imported_ms: dict[str, int] = {}
+    """By app: events up to this time were replayed elsewhere."""
 
 
 class RouteStage(Stage):
-    def __init__(
-        self,
-        task: TaskId,
-        topology: Topology,
-        settings: PipelineSettings,
-        state: bytes,
-        status: Status,
-        store: Reader,
-        kind: str | None,
-    ) -> None:
+    def __init__(self, start: Start, kind: str | None = None) -> None:
         """`kind` is the input that this partition's topic carries, or None if it carries all of them."""
-        super().__init__(status)
-        self._topology = topology
-        self._settings = settings.clock
+        super().__init__(start)
+        settings, topology = self._settings, self._topology
         self._kind = kind
         self._formats = settings.formats
-        self._to_join: Hop[RoutedPiece] = Hop(str(task), topology.join)
-        self._state = msgspec.msgpack.decode(state, type=_State) if state else _State(PartitionClock())
+        self._to_join: Hop[RoutedPiece] = Hop(self._name, topology.join)
+        self._state = start.decoded(_State) or _State(PartitionClock())
         self._texts = TextWriter(settings.retention)
-        self._encodings = EncodingWriter(store, list(map(built_in, settings.ranking.encoder)))
+        self._encodings = EncodingWriter(self._store, list(map(built_in, settings.ranking.encoder)))
         self._item_retention_ms = settings.retention.item_retention_ms
-        self._hop: Hop[Routed] = Hop(str(task), topology.sessions)
+        self._hop: Hop[Routed] = Hop(self._name, topology.sessions)
         self.clock_limit_ms = NEVER
 
     @property
@@ -71,9 +65,10 @@ class RouteStage(Stage):
 
     def process(self, records: Iterable[tuple[int, Source, bytes]], wall_ms: int) -> None:
         """Takes records, each with its offset and source."""
-        latest_ms = wall_ms + self._settings.future_after_ms
+        latest_ms = wall_ms + self._settings.clock.future_after_ms
         self._texts.note_wall(wall_ms)
         for offset, source, raw in records:
+            offset += self._state.first_seq
             try:
                 try:
                     written = native.decode_event(raw, self._kind)
@@ -94,11 +89,19 @@ class RouteStage(Stage):
         state.watched_since_ms = state.watched_since_ms or wall_ms
         # Items have no times, so there is nothing to wait for on their topic but its backlog.
         silent_since_ms = state.heard_ms or (0 if self._kind == "items" else state.watched_since_ms)
-        if wall_ms - silent_since_ms >= self._settings.idle_after_ms:
+        if wall_ms - silent_since_ms >= self._settings.clock.idle_after_ms:
             state.idle_as_of_ms = wall_ms
 
     def close(self, close: Close) -> None:
         self._state.close = max(self._state.close, close)
+
+    def renumber(self, read: int) -> None:
+        """The topic has been made anew, after so many offsets had been read."""
+        self._state.first_seq += read
+
+    def _restore(self, order: Import, parts: Iterator[Part]) -> Iterator[None]:
+        self._state.imported_ms[order.app] = order.skip_ms
+        return iter(())
 
     def take_changes(self) -> Changes:
         return Changes(
@@ -107,27 +110,36 @@ class RouteStage(Stage):
 
     def _take(self, valid: SessionEvent | Item, offset: int, source: Source, raw: bytes, wall_ms: int) -> None:
         if isinstance(valid, Item):
+            check_trusted(source)
             self.counts["items"] += 1
             self._texts.add_item(valid, wall_ms)
             if self._encodings.encoders:
                 text = Readable.of(valid.id, valid.text.title, valid.text.snippet)
                 self._encodings.add_item(valid.app, text, wall_ms, self._item_retention_ms)
             return
-        state, event = self._state, valid.event
+        state, app, user = self._state, valid.app, valid.user
+        event: Event | Erased = valid.event
         state.heard_ms, state.idle_as_of_ms = wall_ms, 0
-        state.clock.observe(event.time_ms, valid.session, self.clock_limit_ms)
+        state.clock.observe(event.time_ms, source.client or valid.session, min(self.clock_limit_ms, wall_ms))
+        if state.imported_ms and event.time_ms <= state.imported_ms.get(app, NO_TIME):
+            self._skip("(imported)")
+            return
+        if self._orders.forgotten:
+            if through_ms := self._orders.forgets_person(app, valid.session, user, event.time_ms):
+                event, user, raw = Erased(event.time_ms, through_ms), "", b""
+            elif isinstance(event, Impression) and self._orders.forgets("query", app, event.query, event.time_ms):
+                event.query, raw = "", b""
         if valid.listed and isinstance(event, Impression):
-            self._store_text(valid.app, event, valid.listed)
-        routed = Routed(offset, state.clock.time_ms, valid.app, valid.session, valid.user, event, source, raw)
-        self._hop.add(self._topology.session_partition(valid.app, valid.session), routed)
+            self._store_text(app, event, valid.listed)
+        routed = Routed(offset, state.clock.time_ms, app, valid.session, user, event, source, raw)
+        self._hop.add(self._topology.session_partition(app, valid.session), routed)
 
     def _take_foreign(self, found: Translated, offset: int, source: Source, raw: bytes, wall_ms: int) -> None:
         state, piece = self._state, found.piece
         self.counts["unusable_ids"] += found.unusable_ids
         if found.skipped:
-            name = f"skipped.{found.skipped[:60]}"
-            self.counts["skipped"] += 1
-            self.counts[name if name in self.counts or len(self.counts) < _MAX_COUNTS else "skipped.(others)"] += 1
+            name = found.skipped[:60]
+            self._skip(name if f"skipped.{name}" in self.counts or len(self.counts) < _MAX_COUNTS else "(others)")
         if found.hint:
             self._texts.add_item(found.hint, wall_ms, if_absent=True)
         if found.event:
@@ -135,7 +147,11 @@ class RouteStage(Stage):
         if piece:
             state.heard_ms, state.idle_as_of_ms, state.joins = wall_ms, 0, True
             if not found.event and (not isinstance(piece, Asked) or piece.timed):
-                state.clock.observe(piece.time_ms, found.search, self.clock_limit_ms)
+                state.clock.observe(piece.time_ms, source.client or found.search, min(self.clock_limit_ms, wall_ms))
+            if piece.time_ms <= state.imported_ms.get(found.app, NO_TIME):
+                if not found.event:
+                    self._skip("(imported)")
+                return
             routed = RoutedPiece(
                 offset, found.app, found.search, found.user, piece, source, b"" if found.event else raw
             )
@@ -150,6 +166,8 @@ class RouteStage(Stage):
 
     def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
         state = self._state
-        latest_ms = min(state.clock.latest_ms, self.clock_limit_ms)
-        mark = Mark(self.clock_ms, latest_ms, state.heard_ms, state.idle_as_of_ms, state.close, state.joins)
+        latest_ms = min(state.clock.latest_ms, self.clock_limit_ms, state.heard_ms)
+        mark = Mark(
+            self.clock_ms, latest_ms, state.heard_ms, state.idle_as_of_ms, state.close, state.joins, state.clock.witness
+        )
         return [*self._to_join.take("join", mark, broadcast), *self._hop.take("sessions", mark, broadcast)]

@@ -1,24 +1,26 @@
 """The sessions stage: joins clicks to impressions, keeps the counters, and sends pages on as they close."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 import msgspec
 
-from models.events import NEVER, Click, Conversion, Dwell, End, Impression, Revision
+from models.events import NEVER, Click, Conversion, Dwell, End, Erased, Impression, Revision
 from models.pages import feedback_session
+from models.session.census import Census
 from models.session.session import Effects, Session, SessionState, StoredSession
 from streams.errors import BadRecordError
 from streams.formats.validate import check_not_late, reject
-from streams.settings import PipelineSettings
-from streams.stages.base import Stage, Status, pack
-from streams.stages.messages import ClosedPage, Envelope, Hop, Inbox, Routed
+from streams.stages.base import Stage, Start, pack
+from streams.stages.messages import ClosedPage, Envelope, Hop, Inbox, Routed, ToQueries
+from streams.stages.orders import Forget, Order
+from streams.stages.pulse import Pulse
 from streams.stages.signals import SignalWork
 from streams.stages.texts import TextReader
-from streams.stages.topology import TaskId, Topology, session_key
+from streams.stages.topology import session_key
 from streams.stages.watermarks import Mark, Watermark
-from streams.stores.base import Changes, Reader
+from streams.stores.base import Changes
 
 STORED_SESSION: Final = msgspec.msgpack.Decoder(StoredSession)
 _COUNT_NAMES: Final = {
@@ -34,27 +36,21 @@ _Name = tuple[str, str]
 
 class _State(msgspec.Struct, array_like=True, gc=False):
     inbox: Inbox
-    pages_sent: int = 0
+    sent: int = 0
+    census: Census = msgspec.field(default_factory=Census)
+    erased: dict[str, tuple[int, int]] = {}
+    """By key, the sessions of forgotten users: the time through which they are erased, and when to stop looking."""
 
 
 class SessionsStage(Stage):
     """Boosts aside, its output depends only on the envelopes it has read, so a second reading repeats it."""
 
-    def __init__(
-        self,
-        task: TaskId,
-        topology: Topology,
-        settings: PipelineSettings,
-        state: bytes,
-        status: Status,
-        store: Reader,
-        residents: Iterable[bytes],
-    ) -> None:
-        super().__init__(status)
-        self._topology = topology
+    def __init__(self, start: Start) -> None:
+        super().__init__(start)
+        settings, topology, store = self._settings, self._topology, self._store
         self._rules = settings.session
         self._idle_after_ms = settings.clock.idle_after_ms
-        self._state = msgspec.msgpack.decode(state, type=_State) if state else _State(Inbox(Watermark()))
+        self._state = start.decoded(_State) or _State(Inbox(Watermark()))
         self._watermark = self._state.inbox.watermark
         self._expect_sources(any(mark.joins for mark in self._watermark.marks.values()))
         self._texts = TextReader(store)
@@ -62,13 +58,15 @@ class SessionsStage(Stage):
         self._encodes = bool(settings.ranking.encoder)
         self._effects = Effects(self.counts, self._texts.domain_of)
         self._effects.clock_ms = self.clock_ms
-        self._hop: Hop[ClosedPage] = Hop(str(task), topology.queries)
+        self._hop: Hop[ToQueries] = Hop(self._name, topology.queries)
+        self._census = self._state.census
+        self._pulse = Pulse(self._census, topology, self._hop, self._number)
         self._sessions: dict[_Name, Session] = {}
         self._timers: list[tuple[int, _Name]] = []
         self._timer_ms: dict[_Name, int] = {}
         self._changed: set[_Name] = set()
         self._stored: set[_Name] = set()
-        for stored in map(STORED_SESSION.decode, residents):
+        for stored in map(STORED_SESSION.decode, store.residents(self._name)):
             name = stored.state.app, stored.state.id
             self._sessions[name] = session = Session(self._rules, stored.state, stored.events)
             self._stored.add(name)
@@ -122,6 +120,7 @@ class SessionsStage(Stage):
                 residents[session_key(*name)] = None
                 self._stored.discard(name)
         self._changed.clear()
+        self._state.erased = {key: times for key, times in self._state.erased.items() if times[1] > self.clock_ms}
         return Changes(pack(self._state), self._status(), residents)
 
     def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
@@ -133,12 +132,69 @@ class SessionsStage(Stage):
         joins = self._topology.join_tasks() if awaits_join else []
         self._watermark.expect([str(source) for source in (*self._topology.route_tasks(), *joins)])
 
-    def _apply(self, routed: Routed) -> None:
+    def _obey(self, orders: Sequence[Order]) -> None:
+        if not any(isinstance(order, Forget) for order in orders):
+            return
+        for name, session in list(self._sessions.items()):
+            state, events = session.state, session.timeline.events()
+            first_ms = min((event.time_ms for event in events), default=0)
+            if through_ms := self._orders.forgets_person(*name, state.user, first_ms):
+                self._erase(name, Erased(max(session.timeline.latest_ms, self.clock_ms), through_ms))
+            for event in events:
+                if isinstance(event, Impression) and self._orders.forgets(
+                    "query", state.app, event.query, event.time_ms
+                ):
+                    event.query, state.encodings = "", None
+                    self._changed.add(name)
+        for period in self._census.periods.values():
+            for traffic in period.values():
+                traffic.session = ""
+
+    def _erase(self, name: _Name, erased: Erased) -> None:
+        """Its later events may not name the user."""
+        until_ms = erased.time_ms + self._rules.session_timeout_ms + self._rules.late_after_ms
+        self._state.erased[session_key(*name)] = erased.through_ms, until_ms
+        if session := self._sessions.get(name):
+            self._census.recount_strays(name[0], session.timeline.strays(), [])
+            self._timer_ms.pop(name, None)
+            self._forget(name)
+
+    def _is_erased(self, routed: Routed) -> bool:
+        """Orders may come while events are on their way here."""
         name, event = (routed.app, routed.session), routed.event
+        events = event.impressions if isinstance(event, Revision) else [event]
+        time_ms = min((one.time_ms for one in events), default=NEVER)
+        if through_ms := self._orders.forgets_person(*name, routed.user, time_ms):
+            self._erase(name, Erased(time_ms, through_ms))
+        for one in events:
+            if isinstance(one, Impression) and self._orders.forgets("query", routed.app, one.query, one.time_ms):
+                one.query = ""
+        return time_ms <= self._state.erased.get(session_key(*name), (-1, 0))[0]
+
+    def _open(self, routed: Routed) -> Session:
+        client = routed.source.client or ""
+        state = SessionState(routed.app, routed.session, routed.user, client=client)
+        state.in_census = self._census.admits(client or routed.user, self._watermark.clock_ms)
+        session = self._sessions[routed.app, routed.session] = Session(self._rules, state)
+        return session
+
+    def _apply(self, routed: Routed) -> None:
+        name, event, clock_ms = (routed.app, routed.session), routed.event, self._watermark.clock_ms
+        if isinstance(event, Erased):
+            self._erase(name, event)
+        if isinstance(event, Erased) or ((self._orders.forgotten or self._state.erased) and self._is_erased(routed)):
+            if not isinstance(event, Revision):
+                self._skip("(forgotten)")
+            return
         session = self._sessions.get(name)
         if isinstance(event, Revision):
-            session = self._sessions[name] = session or Session(self._rules, SessionState(*name, routed.user))
+            session = session or self._open(routed)
+            strays, lists = session.timeline.strays(), self.counts["impressions"]
             session.revise(event, self._effects)
+            if session.state.in_census:
+                shown_ms = max((shown.time_ms for shown in event.impressions), default=clock_ms)
+                self._census.period(routed.app, shown_ms).searches += self.counts["impressions"] - lists
+                self._pulse.note(session, None, strays, clock_ms)
             self._changed.add(name)
             self._schedule(name, session)
             return
@@ -146,15 +202,21 @@ class SessionsStage(Stage):
             self._duplicate(routed.source)
             self._changed.add(name)
             return
-        check_not_late(event.time_ms, self._watermark.clock_ms, self._rules.late_after_ms)
+        if event.time_ms < clock_ms - self._rules.late_after_ms:
+            if isinstance(event, Click):
+                self._pulse.note_too_late(routed, clock_ms)
+            check_not_late(event.time_ms, clock_ms, self._rules.late_after_ms)
         if session is None:
-            session = self._sessions[name] = Session(self._rules, SessionState(*name))
+            session = self._open(routed)
         elif len(session.timeline) >= self._rules.max_session_events and not isinstance(event, End):
             raise BadRecordError(f"`session` has {len(session.timeline):,} events open, the limit", "too_large")
         self.counts[_COUNT_NAMES[type(event)]] += 1
-        session.state.user = routed.user or session.state.user
-        in_order = event.time_ms > session.timeline.latest_ms
+        state = session.state
+        state.user, state.client = routed.user or state.user, routed.source.client or state.client
+        in_order, strays = event.time_ms > session.timeline.latest_ms, session.timeline.strays()
         session.add(event, self._effects)
+        if state.in_census:
+            self._pulse.note(session, event, strays, clock_ms)
         if self._encodes:
             self._work.encode(session)
         self._changed.add(name)
@@ -172,6 +234,8 @@ class SessionsStage(Stage):
     def _run_timers(self) -> None:
         timers = self._timers
         clock_ms = self._effects.clock_ms = self._watermark.clock_ms
+        if self._census.due_ms <= clock_ms:
+            self._pulse.report(clock_ms)
         while timers and timers[0][0] <= clock_ms:
             rang_ms, name = heapq.heappop(timers)
             if self._timer_ms.get(name) != rang_ms:
@@ -184,15 +248,15 @@ class SessionsStage(Stage):
                     continue
                 session.close_due(rang_ms, self._effects)
                 self._changed.add(name)
-                self._send_pages()
+                self._send_pages(rang_ms)
             self._schedule(name, session)
 
     def _close_through(self, time_ms: int) -> None:
         still_open = [(session.due_ms(), name) for name, session in self._sessions.items() if session.is_open()]
-        for _, name in sorted(still_open):
+        for due_ms, name in sorted(still_open):
             self._sessions[name].close_through(time_ms, self._effects)
             self._changed.add(name)
-            self._send_pages()
+            self._send_pages(due_ms)
 
     def _forget(self, name: _Name) -> None:
         del self._sessions[name]
@@ -201,16 +265,19 @@ class SessionsStage(Stage):
         else:
             self._changed.discard(name)
 
-    def _send_pages(self) -> None:
-        clock_ms, state = max(self.clock_ms, 0), self._state
+    def _send_pages(self, due_ms: int) -> None:
+        clock_ms = max(self.clock_ms, 0)
         for page in self._effects.pages:
             if page.clicks:
                 self.counts["feedback_sessions"] += 1
                 self._records.append(feedback_session(page, clock_ms))
             partition = self._topology.query_partition(page.app, page.impression.query)
-            self._hop.add(partition, ClosedPage(state.pages_sent, clock_ms, page))
-            state.pages_sent += 1
+            self._hop.add(partition, ClosedPage(self._number(), clock_ms, page, due_ms))
         self._effects.pages.clear()
+
+    def _number(self) -> int:
+        self._state.sent += 1
+        return self._state.sent
 
     def _send_signals(self) -> None:
         self._work.boost(self._effects.signals)

@@ -8,7 +8,7 @@ import msgspec
 
 from models.domains import registrable_domain
 from models.events import NO_TEXT, Impression, Text
-from models.keys import digest
+from models.keys import digest, name_key
 from streams.formats.native import ResultIn
 from streams.formats.validate import Item, readable
 from streams.settings import Retention
@@ -20,15 +20,15 @@ _REMEMBERED_TEXTS: Final = 100_000
 
 
 def item_address(app: str, item: str) -> Address:
-    return Address("shared", key=f"i:{digest(app, item)}")
+    return Address("shared", key=f"i:{name_key(app, item)}")
 
 
 def read_text(stored: bytes | None) -> Text | None:
     return _TEXT.decode(stored) if stored else None
 
 
-def _text_key(text_hash: int) -> str:
-    return f"t:{text_hash:x}"
+def text_address(text_hash: int) -> Address:
+    return Address("shared", key=f"t:{text_hash:x}")
 
 
 def catalogue_address(app: str) -> Address:
@@ -59,7 +59,9 @@ class TextWriter:
         for text_hash, result in zip(impression.texts, listed, strict=True):
             if text_hash != NO_TEXT and written_ms.get(text_hash, stale_ms) <= stale_ms:
                 written_ms[text_hash] = time_ms
-                self._write(_text_key(text_hash), pack(readable(result)), time_ms, self._retention.text_retention_ms)
+                self._write(
+                    text_address(text_hash).key, pack(readable(result)), time_ms, self._retention.text_retention_ms
+                )
 
     def add_item(self, item: Item, wall_ms: int, if_absent: bool = False) -> None:
         # An item has no time of its own.
@@ -112,7 +114,7 @@ class TextReader:
         addresses = {}
         for position in positions:
             if (text_hash := impression.texts[position]) != NO_TEXT:
-                addresses[position] = Address("shared", key=_text_key(text_hash))
+                addresses[position] = text_address(text_hash)
             elif self._catalogued(app):
                 addresses[position] = item_address(app, impression.results[position])
         stored = self._store.fetch(list(addresses.values())) if addresses else []

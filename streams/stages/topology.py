@@ -5,13 +5,16 @@ from typing import Final, Literal, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from models.keys import digest
+from models.keys import digest, name_key
 from streams.stores.base import Address
 
 EMBEDDED_INPUT: Final = "events"
 STAGES: Final = ("join", "sessions", "queries", "ranker")
 """Those that an internal topic feeds."""
+QUERY_PREFIX: Final = "q:"
+"""What has been learned of a query, which is too large for serving to read on every search."""
 GOALS_PREFIX: Final = "g:"
+"""What has been published, which serving reads."""
 
 
 class TaskId(NamedTuple):
@@ -62,7 +65,15 @@ class Topology:
         return _partition(app, session, self.sessions)
 
     def query_partition(self, app: str, query: str) -> int:
-        return _partition(app, query, self.queries)
+        return self.key_partition(name_key(app, query)) if self.queries > 1 else 0
+
+    def key_partition(self, key: str) -> int:
+        """By the key alone, so that state can be moved to another number of partitions."""
+        return int(key[-8:], 16) % self.queries
+
+    def board_partition(self, app: str) -> int:
+        """The queries task that speaks for the app."""
+        return _partition(app, "", self.queries)
 
     def ranker_partition(self, app: str) -> int:
         return _partition(app, "", self.ranker)
@@ -74,9 +85,12 @@ class Topology:
         task = TaskId("sessions", self.session_partition(app, session))
         return Address("resident", str(task), session_key(app, session))
 
-    def goals_address(self, app: str, query: str) -> Address:
-        task = TaskId("queries", self.query_partition(app, query))
-        return Address("owned", str(task), goals_key(app, query))
+    def goals_address(self, app: str, query: str, prefix: str = GOALS_PREFIX) -> Address:
+        key = name_key(app, query)
+        return Address("owned", f"queries/{self.key_partition(key)}", prefix + key)
+
+    def query_address(self, app: str, query: str) -> Address:
+        return self.goals_address(app, query, QUERY_PREFIX)
 
 
 EMBEDDED: Final = Topology({EMBEDDED_INPUT: 1})
@@ -86,14 +100,8 @@ def session_key(app: str, session: str) -> str:
     return digest(app, session)
 
 
-def query_key(app: str, query: str) -> str:
-    """What has been learned, which is too large for serving to read on every search."""
-    return f"q:{digest(app, query)}"
-
-
-def goals_key(app: str, query: str) -> str:
-    """What has been published, which serving reads."""
-    return GOALS_PREFIX + digest(app, query)
+def app_key(app: str) -> str:
+    return f"a:{digest(app)}"
 
 
 def browsing_key(app: str) -> str:

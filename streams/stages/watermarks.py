@@ -3,6 +3,7 @@
 from typing import Final
 
 from msgspec import Struct
+from xxhash import xxh32_intdigest
 
 from models.events import NEVER, NO_TIME
 
@@ -32,22 +33,30 @@ class Mark(Struct, array_like=True, frozen=True, gc=False):
     close: Close = Close()
     joins: bool = False
     """It has sent records to the join stage, which must therefore be waited for too."""
+    witness: int = 0
+    """Tells who sent its latest event from others."""
 
 
 class PartitionClock(Struct, array_like=True, gc=False):
-    """An input partition's time. It takes two events in a row to move it, so one wrong clock cannot."""
+    """An input partition's time. It takes two senders to move it, so one wrong clock cannot."""
 
     time_ms: int = NO_TIME
     latest_ms: int = NO_TIME
-    latest_session: str = ""
+    witness: int = 0
+    other_ms: int = NO_TIME
+    """The time of the latest event from any other sender."""
 
-    def observe(self, time_ms: int, session: str, limit_ms: int = NEVER) -> None:
-        if time_ms == self.latest_ms and session == self.latest_session:
+    def observe(self, time_ms: int, sender: str, limit_ms: int = NEVER) -> None:
+        witness = xxh32_intdigest(sender.encode()) >> 8
+        if witness != self.witness:
+            self.witness, self.other_ms = witness, self.latest_ms
+        elif time_ms == self.latest_ms:
             return  # An event delivered twice cannot vouch for itself.
-        vouched_ms = min(time_ms, self.latest_ms, limit_ms)
+        # A sender that has the partition to itself misleads nobody.
+        vouched_ms = min(time_ms, self.latest_ms if self.other_ms == NO_TIME else self.other_ms, limit_ms)
         if vouched_ms > self.time_ms:
             self.time_ms = vouched_ms
-        self.latest_ms, self.latest_session = time_ms, session
+        self.latest_ms = time_ms
 
 
 class Watermark(Struct, array_like=True, gc=False):
@@ -108,7 +117,9 @@ class Watermark(Struct, array_like=True, gc=False):
         marks = self.marks.values()
         quiet_ms = min(m.idle_as_of_ms for m in marks) - max(m.heard_ms for m in marks) - idle_after_ms
         # In thin traffic an event's only witness is on another partition.
-        witnessed_ms = sorted([NO_TIME, *(mark.latest_ms for mark in marks)])[-2]
+        latest, *rest = sorted(marks, key=lambda mark: -mark.latest_ms)
+        others = [mark.latest_ms for mark in rest if mark.witness != latest.witness and mark.latest_ms != NO_TIME]
+        witnessed_ms = max(others or [mark.latest_ms for mark in rest], default=NO_TIME)
         start_ms = max(self.rest_ms, witnessed_ms, *(mark.time_ms for mark in marks))
         self.proposed = None
         if quiet_ms >= 0 and start_ms != NO_TIME:

@@ -25,7 +25,7 @@ class Address(NamedTuple):
 
 
 class Write(NamedTuple):
-    """A value that expires `keep_ms` after `time_ms`."""
+    """A value that expires `keep_ms` after `time_ms`. An empty value deletes its key."""
 
     key: str
     value: bytes
@@ -60,6 +60,11 @@ class Claim:
 class Reader(Protocol):
     def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]: ...
 
+    def residents(self, task: str) -> Iterator[bytes]: ...
+
+    def scan(self, task: str, prefix: str) -> Iterator[tuple[str, bytes]]:
+        """The task's owned keys that start with these letters, and their values. Task "" has the shared ones."""
+
 
 class Store(Reader, Protocol):
     def claim(self, task: str) -> Claim:
@@ -68,16 +73,11 @@ class Store(Reader, Protocol):
     def holds(self, claim: Claim) -> bool:
         """Whether the claim is the latest, and the task is as the claim left it."""
 
-    def residents(self, task: str) -> Iterator[bytes]: ...
-
-    def scan(self, task: str, prefix: str) -> Iterator[bytes]:
-        """The task's owned values whose keys start with these letters."""
-
     def commit(self, claim: Claim, offset: int, changes: Changes, outbox: bytes) -> None:
         """Writes state, offset and outbox together and moves the claim on, or raises `FencedError`."""
 
-    def put(self, write: Write) -> None:
-        """Writes a shared value that no task has made."""
+    def put(self, *writes: Write) -> None:
+        """Writes shared values that no task has made."""
 
     def clear_outbox(self, claim: Claim) -> None:
         """The last commit's outputs have been delivered. Does nothing if the claim is void."""

@@ -2,7 +2,7 @@
 -- KEYS: the task's head, its residents, then each owned key.
 -- ARGV: the header named below; a field and value for each resident ('' deletes); a value and life for each owned key.
 local token, serial, previous_offset, offset, state, status, outbox, life, resident_count = unpack(ARGV, 1, 9)
-local head = redis.call('HMGET', KEYS[1], 'token', 'serial', 'offset')
+local head = redis.call('HMGET', KEYS[1], 'token', 'serial', 'offset', 'residents')
 if head[1] ~= token then return 0 end
 
 -- The client retries after a timeout, so this very commit may be in already.
@@ -10,6 +10,7 @@ local stored_serial = tonumber(head[2] or 0)
 if stored_serial == tonumber(serial) + 1 and head[3] == offset then return 1 end
 -- The token alone would miss a Redis that was restored from a snapshot under a live worker.
 if stored_serial ~= tonumber(serial) or (head[3] or '') ~= previous_offset then return 0 end
+if redis.call('HLEN', KEYS[2]) ~= tonumber(head[4] or 0) then return 0 end
 
 -- At its memory limit Redis refuses a script's first write and allows the rest, but only if that write can
 -- take memory. So the head goes first: the commit is whole or absent.
@@ -25,9 +26,14 @@ for _ = 1, tonumber(resident_count) do
   at = at + 2
 end
 for i = 3, #KEYS do
-  redis.call('SET', KEYS[i], ARGV[at], 'PX', ARGV[at + 1])
+  if ARGV[at] == '' then
+    redis.call('DEL', KEYS[i])
+  else
+    redis.call('SET', KEYS[i], ARGV[at], 'PX', ARGV[at + 1])
+  end
   at = at + 2
 end
+redis.call('HSET', KEYS[1], 'residents', redis.call('HLEN', KEYS[2]))
 redis.call('PEXPIRE', KEYS[1], life)
 redis.call('PEXPIRE', KEYS[2], life)
 return 1

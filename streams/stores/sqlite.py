@@ -22,6 +22,7 @@ CREATE TABLE tasks (
 );
 CREATE TABLE residents (task TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (task, key));
 CREATE TABLE entries (task TEXT, key TEXT, expires INTEGER NOT NULL, value BLOB NOT NULL, PRIMARY KEY (task, key));
+CREATE TABLE orders (number INTEGER PRIMARY KEY, value BLOB NOT NULL);
 CREATE INDEX entries_by_expiry ON entries (expires);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
@@ -70,9 +71,23 @@ class SqliteStore:
     def residents(self, task: str) -> Iterator[bytes]:
         return (value for (value,) in self._db.execute("SELECT value FROM residents WHERE task = ?", (task,)))
 
-    def scan(self, task: str, prefix: str) -> Iterator[bytes]:
-        rows = self._db.execute("SELECT value FROM entries WHERE task = ? AND key GLOB ?", (task, f"{prefix}*"))
-        return (value for (value,) in rows)
+    def scan(self, task: str, prefix: str) -> Iterator[tuple[str, bytes]]:
+        query = "SELECT key, value FROM entries WHERE task = ? AND key >= ? AND key < ?"
+        return self._db.execute(query, (task, prefix, prefix + "~"))
+
+    def add_order(self, raw: bytes) -> int:
+        """Gives its number."""
+        with self.transaction():
+            return int(self._db.execute("INSERT INTO orders (value) VALUES (?)", (raw,)).lastrowid or 0)
+
+    def orders(self, first: int) -> list[tuple[int, bytes]]:
+        with self._explained():
+            return self._db.execute("SELECT number, value FROM orders WHERE number >= ?", (first,)).fetchall()
+
+    def scrub(self) -> None:
+        """Leaves no copy of what was deleted in the write-ahead log."""
+        with self._explained():
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def commit(self, claim: Claim, offset: int, changes: Changes, outbox: bytes) -> None:
         task, db = claim.task, self._db
@@ -93,9 +108,9 @@ class SqliteStore:
             self._write("", changes.shared)
         claim.serial, claim.offset = claim.serial + 1, offset
 
-    def put(self, write: Write) -> None:
+    def put(self, *writes: Write) -> None:
         with self.transaction():
-            self._write("", [write])
+            self._write("", writes)
 
     def clear_outbox(self, claim: Claim) -> None:
         with self.transaction():
@@ -124,10 +139,14 @@ class SqliteStore:
             values.update(self._db.execute(query, (task, *some)))
         return values
 
-    def _write(self, task: str, writes: list[Write]) -> None:
+    def _write(self, task: str, writes: Sequence[Write]) -> None:
         for conflict, if_absent in (("REPLACE", False), ("IGNORE", True)):
-            if rows := [(task, w.key, w.time_ms + w.keep_ms, w.value) for w in writes if w.if_absent is if_absent]:
+            if rows := [
+                (task, w.key, w.time_ms + w.keep_ms, w.value) for w in writes if w.if_absent is if_absent and w.value
+            ]:
                 self._db.executemany(f"INSERT OR {conflict} INTO entries VALUES (?, ?, ?, ?)", rows)
+        if deleted := [(task, write.key) for write in writes if not write.value]:
+            self._db.executemany("DELETE FROM entries WHERE task = ? AND key = ?", deleted)
 
     def _prepare(self) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
@@ -135,6 +154,7 @@ class SqliteStore:
             check_format(version, self._where)
         # FULL, because an event is acknowledged only once it would survive a power cut.
         self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -65536;")
+        self._db.execute("PRAGMA secure_delete = ON")
         if not version:
             self._db.executescript(_SCHEMA)
 

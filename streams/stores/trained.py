@@ -6,23 +6,23 @@ from typing import Final, Generic, TypeVar
 import msgspec
 
 from models.events import NEVER
-from models.keys import digest
+from models.keys import digest, name_key
 from models.options import DAY
 from streams.errors import GoalstreamError
 from streams.stores.base import Address, Store, Write
 
 M = TypeVar("M")
 
-_KEEP_MS: Final = 3650 * DAY
+KEEP_MS: Final = 3650 * DAY
 _MODELS_IN_MEMORY: Final = 32
 
 
 def version_address(kind: str, app: str, name: str) -> Address:
-    return Address("shared", key=f"v:{digest(kind, app, name)}")
+    return Address("shared", key=f"v:{name_key(app, kind, name)}")
 
 
 def _model_address(kind: str, app: str, name: str) -> Address:
-    return Address("shared", key=f"m:{digest(kind, app, name)}")
+    return Address("shared", key=f"m:{name_key(app, kind, name)}")
 
 
 def save_model(store: Store, kind: str, app: str, name: str, model: msgspec.Struct, wall_ms: int) -> str:
@@ -33,7 +33,7 @@ def save_model(store: Store, kind: str, app: str, name: str, model: msgspec.Stru
         (_model_address(kind, app, name), raw),
         (version_address(kind, app, name), version.encode()),
     ):
-        store.put(Write(address.key, value, wall_ms, _KEEP_MS))
+        store.put(Write(address.key, value, wall_ms, KEEP_MS))
     return version
 
 

@@ -3,6 +3,7 @@
   "use strict";
   const script = document.currentScript;
   const endpoint = new URL("v1/events", script.src);
+  if (script.dataset.key) endpoint.searchParams.set("key", script.dataset.key);
   const LIST = "[data-goalstream-query]";
   const RESULT = "[data-goalstream-result]";
   const MAX_BEACON_BYTES = 20000;

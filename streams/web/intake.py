@@ -1,17 +1,25 @@
-"""Where posted events go: into the embedded pipeline, or on to Kafka."""
+"""Where posted events and orders go when the pipeline is in this process."""
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final, Protocol
 
-from models.records import Reject, Source
+import msgspec
+
+from models.records import DriftAlert, Record, Reject, Source
 from streams.embedded import Pipeline
 from streams.errors import GoalstreamError
 from streams.formats.outputs import OutputFiles
+from streams.stages.orders import Order
+from streams.stores.base import Address, Write
 from streams.wall import wall_ms
+from streams.webhook import GIVE_UP_MS, Webhook
 
 _TICK_S: Final = 1.0
+_UNSENT: Final = Address("shared", key="unsent-alerts")
+_MAX_UNSENT: Final = 1000
+
 log: Final = logging.getLogger(__name__)
 
 
@@ -23,24 +31,65 @@ class Intake(Protocol):
 class EmbeddedIntake:
     """Outputs are written before the commit, so a crash can repeat one but not lose it."""
 
-    def __init__(self, pipeline: Pipeline, files: OutputFiles) -> None:
+    def __init__(self, pipeline: Pipeline, files: OutputFiles, webhook: Webhook | None) -> None:
         self._pipeline = pipeline
         self._files = files
+        self._webhook = webhook
         self._started_ms = wall_ms()
+        self.failure: str | None = None
+        """Why the last transaction failed, if it did."""
 
     async def accept(self, records: Sequence[tuple[Source, bytes]]) -> list[Reject]:
-        with self._pipeline.transaction():
-            outputs = self._pipeline.feed(records, wall_ms())
-            self._files.write(outputs)
+        outputs = self._run(lambda: self._pipeline.feed(records, wall_ms()))
         return [record for record in outputs if isinstance(record, Reject)]
+
+    async def submit(self, order: Order) -> tuple[str, int]:
+        number = self._pipeline.store.add_order(msgspec.json.encode(order))
+        self._run(self._pipeline.take_pending)
+        return "", number
 
     async def keep_time(self) -> None:
         """Lets the clock run on in silence, but only after a first event: stored state can be looked at at leisure."""
         while True:
             await asyncio.sleep(_TICK_S)
-            if self._pipeline.route.stage.heard_ms >= self._started_ms:
-                try:
-                    with self._pipeline.transaction():
-                        self._files.write(self._pipeline.tick(wall_ms()))
-                except GoalstreamError as error:
-                    log.error("%s", error)
+            try:
+                if self._pipeline.route.stage.heard_ms >= self._started_ms:
+                    self._run(lambda: self._pipeline.tick(wall_ms()))
+                elif self.failure or self._pipeline.has_orders():
+                    self._run(self._pipeline.take_pending)
+            except GoalstreamError:
+                continue
+
+    async def forward_alerts(self) -> None:
+        """They wait in the store, so a restart loses none."""
+        while self._webhook:
+            try:
+                for alert in self._unsent():
+                    await self._webhook.send(alert)
+                    self._keep_unsent([other for other in self._unsent() if other.id != alert.id])
+            except GoalstreamError as error:
+                log.error("%s", error)
+            await asyncio.sleep(_TICK_S)
+
+    def _run(self, step: Callable[[], list[Record]]) -> list[Record]:
+        try:
+            with self._pipeline.transaction():
+                outputs = step()
+                self._files.write(outputs)
+                if self._webhook and (alerts := [record for record in outputs if isinstance(record, DriftAlert)]):
+                    self._keep_unsent([*self._unsent(), *alerts][-_MAX_UNSENT:])
+        except GoalstreamError as error:
+            if self.failure != str(error):
+                log.error("%s", error)
+            self.failure = str(error)
+            raise
+        self.failure = None
+        return outputs
+
+    def _unsent(self) -> list[DriftAlert]:
+        (raw,) = self._pipeline.store.fetch([_UNSENT])
+        return msgspec.msgpack.decode(raw, type=list[DriftAlert]) if raw else []
+
+    def _keep_unsent(self, alerts: list[DriftAlert]) -> None:
+        value = msgspec.msgpack.encode(alerts) if alerts else b""
+        self._pipeline.store.put(Write(_UNSENT.key, value, wall_ms(), GIVE_UP_MS))

@@ -9,9 +9,12 @@ from models.records import DriftAlert, FeedbackSession, GoalUpdate, Reject, Rera
 from streams.formats import native
 from streams.serving.group import GroupReply
 from streams.serving.history import HistoryReply
+from streams.serving.inspection import Inspection
+from streams.serving.overview import BadlyServedReply, Overview, QueryDetail
 from streams.serving.requests import GroupRequest, RerankRequest
 from streams.serving.rerank import RerankReply
-from streams.web.replies import ErrorReply, EventsReply, FeedbackReply
+from streams.web.admin_routes import ForgetRequest, FreezeRequest, GoalRequest, ResetRequest
+from streams.web.replies import ErrorReply, EventsReply, FeedbackReply, OrderReply
 
 _TYPES: Final[dict[str, Any]] = {
     "events": native.EventIn,
@@ -31,6 +34,15 @@ _ROUTES: Final[list[tuple[str, str, str, Any, Any]]] = [
     ("get", "/v1/history", "A query's shares and satisfaction over time", None, HistoryReply),
     ("get", "/v1/sessions/{id}", "A session's counters and boosts", None, RerankSignal),
     ("get", "/v1/ranker", "How re-ranking is doing", None, _Object),
+    ("get", "/v1/badly-served", "Large goals that are unsatisfied, or shown far down", None, BadlyServedReply),
+    ("get", "/v1/apps", "The apps that this key may read", None, _Object),
+    ("get", "/v1/overview", "An app's traffic, top queries and alerts", None, Overview),
+    ("get", "/v1/query", "A query's goals in full", None, QueryDetail),
+    ("get", "/v1/inspect", "A session's timeline, and why its results move", None, Inspection),
+    ("post", "/v1/admin/forget", "Erase a user, a session or a query", ForgetRequest, OrderReply),
+    ("post", "/v1/admin/freeze", "Stop or resume learning", FreezeRequest, OrderReply),
+    ("post", "/v1/admin/reset", "Learn a query afresh", ResetRequest, OrderReply),
+    ("post", "/v1/admin/goal", "Rename or hide a goal", GoalRequest, OrderReply),
     ("get", "/healthz", "Health, the clock and counts", None, _Object),
 ]
 
@@ -49,6 +61,8 @@ def openapi() -> dict[str, Any]:
         parameters += {
             "/v1/goals": [_parameter("query", "query", True)],
             "/v1/history": [_parameter("query", "query", True)],
+            "/v1/query": [_parameter("query", "query", True)],
+            "/v1/inspect": [_parameter("session", "query", True)],
             "/v1/sessions/{id}": [_parameter("id", "path", True)],
         }.get(path, [])
         responses = {
@@ -58,7 +72,8 @@ def openapi() -> dict[str, Any]:
         takes = {"requestBody": {"required": True, **_content(request)}} if body else {}
         paths[path] = {method: {"summary": summary, "parameters": parameters, **takes, "responses": responses}}
     info = {"title": "goalstream", "version": version("goalstream")}
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}
+    parts = {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": parts, "security": [{"key": []}, {}]}
 
 
 def _components(types: list[Any], reference: str) -> tuple[list[dict[str, Any]], dict[str, Any]]:

@@ -1,8 +1,9 @@
 """Runs the API, in front of the embedded pipeline or of the workers."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -11,68 +12,86 @@ from models.records import OUTPUTS
 from streams.embedded import Pipeline, open_store
 from streams.errors import GoalstreamError
 from streams.formats.outputs import output_files
+from streams.kafka.alerts import forward_alerts
+from streams.kafka.clients import open_consumer
 from streams.kafka.intake import KafkaIntake
+from streams.kafka.lag import lags
+from streams.kafka.orders import KafkaDesk
 from streams.kafka.producer import open_producer
-from streams.kafka.topics import read_topology
+from streams.kafka.topics import read_topics, topology_of
+from streams.serving.hurry import Hurry
 from streams.serving.service import Service
-from streams.settings import KafkaSettings, PipelineSettings, RedisSettings, ServerSettings
-from streams.stores.redis import RedisReader, RedisStore
-from streams.web.api import Api
+from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, ServerSettings
+from streams.stores.redis import RedisStore
+from streams.stores.redis_reader import RedisReader
+from streams.tasks import in_background
+from streams.web.access import Access
+from streams.web.api import Backend, application
 from streams.web.intake import EmbeddedIntake
+from streams.webhook import Webhook
 
 
-def serve_embedded(
-    data: Path, out: Path | None, settings: PipelineSettings, server: ServerSettings, say: Callable[[str], None]
-) -> None:
-    with open_store(data) as store, output_files(out, OUTPUTS, append=True) as files:
-        pipeline = Pipeline(store, settings)
-        intake = EmbeddedIntake(pipeline, files)
+@dataclass(frozen=True)
+class Server:
+    pipeline: PipelineSettings
+    settings: ServerSettings
+    alerts: AlertSettings
 
-        async def keep_time(_: web.Application) -> AsyncIterator[None]:
-            ticking = asyncio.create_task(intake.keep_time())
-            yield
-            ticking.cancel()
+    @asynccontextmanager
+    async def embedded(self, data: Path | None, out: Path | None = None) -> AsyncIterator[Backend]:
+        with open_store(data) as store, output_files(out, OUTPUTS, append=True) as files:
+            pipeline, webhook = Pipeline(store, self.pipeline), self._webhook()
+            intake = EmbeddedIntake(pipeline, files, webhook)
+            service = Service(pipeline.service.fetch, pipeline.service.topology, self.pipeline, Hurry(None))
+            async with in_background(intake.keep_time(), intake.forward_alerts()):
+                yield Backend(service, intake, intake, webhook, failure=lambda: intake.failure)
 
-        application = Api(pipeline.service, intake, server).application()
-        application.cleanup_ctx.append(keep_time)
-        _run(application, server, say)
+    @asynccontextmanager
+    async def in_front(self, kafka: KafkaSettings, redis: RedisSettings) -> AsyncIterator[Backend]:
+        with closing(RedisStore(redis, self.pipeline.retention.longest_ms)) as store:
+            topics = read_topics(kafka)
+            topology = topology_of(topics, kafka)
+            store.check_layout(topology.stateful_partitions(), record=False)
+        reader, webhook = RedisReader(redis), self._webhook()
+        service = Service(reader.fetch, topology, self.pipeline, Hurry(self.settings.read_timeout_ms))
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(reader.close)
+            await service.clock_ms()  # Connects, so that the first search need not.
+            producer = await stack.enter_async_context(open_producer(kafka))
+            consumer = await stack.enter_async_context(open_consumer(kafka))
+            if webhook:
+                await stack.enter_async_context(in_background(forward_alerts(kafka, webhook)))
+            intake = KafkaIntake(kafka, self.pipeline, service, producer)
+            desk = KafkaDesk(producer, kafka, topics[kafka.topic("orders")].id)
+            yield Backend(service, intake, desk, webhook, partial(lags, consumer, kafka))
 
+    def run(
+        self,
+        backend: AbstractAsyncContextManager[Backend],
+        started: Callable[[str], None],
+        more_routes: Sequence[web.RouteDef] = (),
+    ) -> None:
+        """Until SIGTERM or SIGINT. `started` is told the address."""
+        server, access = self.settings, Access(self.settings)
 
-def serve_kafka(
-    kafka: KafkaSettings,
-    redis: RedisSettings,
-    settings: PipelineSettings,
-    server: ServerSettings,
-    say: Callable[[str], None],
-) -> None:
-    prefix = redis.redis_prefix or kafka.group
-    with closing(RedisStore(redis.redis, prefix, settings.retention.longest_ms)) as store:
-        store.ping()
-        topology = read_topology(kafka)
-        store.check_layout(topology.stateful_partitions(), record=False)
-    reader = RedisReader(redis.redis, prefix, server.read_timeout_ms)
-    service = Service(reader.fetch, topology, settings)
-    intake = KafkaIntake(kafka, settings, service)
+        async def build() -> web.Application:
+            made = application(await backend.__aenter__(), access, self.pipeline, server, self.alerts)
+            made.add_routes(more_routes)
+            made.on_cleanup.append(close)
+            return made
 
-    async def connect(_: web.Application) -> AsyncIterator[None]:
-        async with open_producer(kafka) as intake.producer:
-            yield
-        await reader.close()
+        async def close(_: web.Application) -> None:
+            await backend.__aexit__(None, None, None)
 
-    application = Api(service, intake, server).application()
-    application.cleanup_ctx.append(connect)
-    _run(application, server, say)
+        def say(_: str) -> None:
+            started(f"http://{server.host}:{server.port}")
 
+        try:
+            # No access log: paths and query strings hold session ids and users' queries.
+            web.run_app(build(), host=server.host, port=server.port, access_log=None, print=say, shutdown_timeout=10)
+        except (OSError, OverflowError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise GoalstreamError(f"cannot listen on {server.host}:{server.port}: {cause}") from None
 
-def _run(application: web.Application, server: ServerSettings, say: Callable[[str], None]) -> None:
-    def started(_: str) -> None:
-        say(f"Serving on http://{server.host}:{server.port} (Ctrl+C stops)")
-
-    try:
-        # No access log: paths and query strings hold session ids and users' queries.
-        web.run_app(
-            application, host=server.host, port=server.port, access_log=None, print=started, shutdown_timeout=10
-        )
-    except (OSError, OverflowError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise GoalstreamError(f"cannot listen on {server.host}:{server.port}: {cause}") from None
+    def _webhook(self) -> Webhook | None:
+        return Webhook(self.alerts.webhook) if self.alerts.webhook else None

@@ -3,14 +3,15 @@
 import json
 import subprocess
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import redis
 
 from models.records import OUTPUTS
 from streams.kafka.tail import tail
-from streams.kafka.topics import create_topics, read_topology
-from streams.settings import KafkaSettings
-from streams.stages.base import added_up, read_status
+from streams.kafka.topics import create_topics, read_topics, topology_of
+from streams.settings import KafkaSettings, RedisSettings
+from streams.stages.status import added_up, read_status
 from streams.stores.base import Address
 from streams.stores.redis import RedisStore
 from tests.running import GOALSTREAM, Outputs, goalstream
@@ -18,22 +19,22 @@ from tests.servers import wait_until
 
 
 class Cluster(ExitStack):
-    def __init__(self, kafka_address, redis_url, name, folder, partitions=4):
+    def __init__(self, kafka_address, redis_url, name, folder, partitions=4, redis_cluster=False):
         super().__init__()
         self.name, self.folder, self.workers = name, folder, []
         self.settings = KafkaSettings(kafka_address, group=name, topic_prefix=f"{name}-")
         self.kafka = ["--kafka", kafka_address, "--group", name, "--topic-prefix", f"{name}-"]
-        self.both = [*self.kafka, "--redis", redis_url]
-        self.store = self.enter_context(closing(RedisStore(redis_url, name, 1)))
-        self.redis = self.enter_context(redis.Redis.from_url(redis_url))
+        self.both = [*self.kafka, *["--redis-cluster"] * redis_cluster, "--redis", redis_url]
+        self.store = self.enter_context(closing(RedisStore(RedisSettings(redis_url, name, redis_cluster), 1)))
+        self.redis = self.enter_context((redis.RedisCluster if redis_cluster else redis.Redis).from_url(redis_url))
         create_topics(self.settings, partitions, None)
-        self.topology = read_topology(self.settings)
+        self.topology = topology_of(read_topics(self.settings), self.settings)
 
     def start_worker(self, *options, program=(GOALSTREAM,)):
         log = self.folder / f"worker-{len(self.workers)}.log"
         with log.open("w") as output:
             command = [*program, "worker", *self.both, "--takeover-after", "4s", *options]
-            worker = subprocess.Popen(command, stdout=output, stderr=output)
+            worker = subprocess.Popen(command, stdout=output, stderr=output, cwd=Path(__file__).parents[2])
         worker.log = log
         self.callback(worker.wait)
         self.callback(worker.kill)
@@ -50,15 +51,23 @@ class Cluster(ExitStack):
     def send(self, *arguments):
         return goalstream("send", *arguments, *self.kafka)
 
-    def counts(self):
-        stored = self.store.fetch([Address("status", str(task)) for task in self.topology.tasks()])
-        return added_up(read_status(status).counts for status in stored)
+    def statuses(self):
+        return list(
+            map(read_status, self.store.fetch([Address("status", str(task)) for task in self.topology.tasks()]))
+        )
 
-    def wait_until(self, condition, what):
+    def counts(self):
+        return added_up(status.counts for status in self.statuses())
+
+    def wait_until(self, condition, what, timeout_s=90):
+        def checked():
+            assert not any(worker.poll() and "Traceback" in worker.log.read_text() for worker in self.workers[-3:])
+            return condition()
+
         try:
-            return wait_until(condition, what)
+            return wait_until(checked, what, timeout_s)
         except AssertionError as error:
-            error.add_note(f"{self.counts()}\n" + "\n--\n".join(worker.log.read_text() for worker in self.workers))
+            error.add_note(f"{self.counts()}\n" + "\n--\n".join(worker.log.read_text() for worker in self.workers[-4:]))
             raise
 
     def wait_for(self, **counts):

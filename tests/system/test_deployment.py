@@ -8,7 +8,7 @@ from kafka import KafkaAdminClient, KafkaProducer
 
 from tests.events import click, show, write_log
 from tests.running import goalstream, serving
-from tests.servers import redis_server
+from tests.servers import Redis
 
 
 def now(event):
@@ -72,9 +72,8 @@ def test_the_api_in_front_of_a_worker(cluster, tmp_path):
 
 def test_without_redis_lists_come_back_in_the_engines_order(cluster, tmp_path):
     request = {"session": "s", "query": "q", "results": [{"id": "a"}, {"id": "b"}]}
-    redis = redis_server(tmp_path)
-    with serving(tmp_path, *cluster.kafka, "--redis", redis.__enter__()) as call:
-        redis.__exit__(None, None, None)
+    with Redis(tmp_path) as redis, serving(tmp_path, *cluster.kafka, "--redis", redis.url) as call:
+        redis.kill()
         status, reply = call("/v1/rerank", request)
         assert (status, reply["degraded"], [result["id"] for result in reply["results"]]) == (200, True, ["a", "b"])
         assert call("/v1/group", request) == (

@@ -91,3 +91,8 @@ class GoalMethod(Clusterer):
 
 def clicked_slots(x: Search) -> list[int]:
     return [slot for slot, clicked in x.items() if clicked]
+
+
+def pattern_of(x: Search) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The slots shown, and the positions clicked."""
+    return tuple(x), tuple([position for position, hit in enumerate(x.values()) if hit])

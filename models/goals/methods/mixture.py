@@ -6,7 +6,7 @@ from typing import Final
 
 import msgspec
 
-from models.goals.methods.base import NO_GOAL, Cluster, Context, GoalMethod, Search
+from models.goals.methods.base import NO_GOAL, Cluster, Context, GoalMethod, Search, pattern_of
 from models.goals.mixture.model import Model
 from models.goals.mixture.refit import refit
 from models.goals.mixture.text_prior import TextPrior
@@ -64,7 +64,7 @@ class MixtureMethod(GoalMethod):
     def learn_one(self, x: Search, earlier: Earlier = NOTHING_EARLIER) -> None:
         if not any(x.values()):
             return
-        state, page = self._state, self._window.add(x, earlier)
+        state, page = self._state, self._window.add(*pattern_of(x), earlier)
         state.since_fit += 1
         state.since_afresh += 1
         if state.model:

@@ -11,7 +11,7 @@ from numpy.random import Generator, default_rng
 
 from models.arrays import Floats
 from models.clustering.kmeans import nearest
-from models.goals.methods.base import Cluster, Context, GoalMethod, Search
+from models.goals.methods.base import Cluster, Context, GoalMethod, Search, pattern_of
 from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier, Space
 from models.goals.window import StoredWindow, Window
 from models.measures.cap import cap
@@ -55,7 +55,7 @@ class PeriodicMethod(GoalMethod):
 
     def learn_one(self, x: Search, earlier: Earlier = NOTHING_EARLIER) -> None:
         if any(x.values()):
-            self._window.add(x, earlier)
+            self._window.add(*pattern_of(x), earlier)
             self._state.since_fit += 1
             if (goal := self.predict_one(x)) >= 0:
                 self._state.clusters[goal].sessions += 1

@@ -10,7 +10,17 @@ IDLE_MS = 60_000
 def test_one_event_from_a_wrong_clock_never_moves_it_even_if_delivered_twice(live):
     stray = click(300 * DAY, "a")
     live.send(show(0), click(1, "a"), stray, stray, show(10, "i2", session="t"), click(12, "b", "i2", "t"))
-    assert (live.clock_ms, live.counts["rejected"], live.counts["feedback_sessions"]) == (at(10), 0, 0)
+    assert (live.clock_ms, live.counts["rejected"], live.counts["feedback_sessions"]) == (at(12), 0, 0)
+
+
+def test_one_session_with_a_wrong_clock_never_moves_it(live):
+    live.send(*clock_to(0), show(DAY, session="wrong"), *(click(DAY + n, "a", session="wrong") for n in range(1, 9)))
+    assert live.wait(60).clock_ms == at(0)
+
+
+def test_the_clock_never_passes_the_wall_clock(live):
+    live.wall_ms = at(0)
+    assert live.send(*clock_to(4 * MIN)).clock_ms == at(0)
 
 
 def test_a_late_event_is_rejected_whole(live):
@@ -46,7 +56,7 @@ def test_everything_expires_when_traffic_stops(live):
 
     assert rows() == (20, 20)
     live.wait(4 * HOUR)
-    assert rows() == (0, 12 + 8 + 3)
+    assert rows() == (0, 12 + 8 + 4)
     live.wait(90 * DAY)
     assert rows() == (0, 3), "only the app's ranker is left"
     live.wait(365 * DAY)

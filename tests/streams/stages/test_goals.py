@@ -8,8 +8,7 @@ from models.goals.settings import GoalSettings
 from models.simulation.corpus import TOPICS
 from models.simulation.traffic import simulate
 from streams.settings import PipelineSettings
-from streams.stages.topology import query_key
-from streams.stores.base import Address
+from streams.stages.topology import EMBEDDED
 from tests.events import DAY, T0, click, clock_to, show
 from tests.running import Embedded
 
@@ -116,7 +115,7 @@ def test_grouping_lists_each_result_once_and_places_newcomers_by_text(live):
 
 def test_a_query_costs_a_few_bytes_if_seen_once_and_is_bounded_however_its_lists_change(live):
     def size(query):
-        return len(live.pipeline.store.fetch([Address("owned", "queries/0", query_key("default", query))])[0])
+        return len(live.pipeline.store.fetch([EMBEDDED.query_address("default", query)])[0])
 
     random = Random(1)
     live.send(*searches(0, [CARS], query="once"))

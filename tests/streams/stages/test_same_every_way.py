@@ -1,22 +1,14 @@
 """Seeded properties: slicing, restarts, partitioning and repeats change no feedback session or counter."""
 
-import json
-from collections import deque
-from contextlib import closing
 from itertools import pairwise
 from random import Random
 
 import pytest
 
-from models.records import Source
-from streams.kafka.wire import decode_envelope, messages
-from streams.settings import KafkaSettings, PipelineSettings
-from streams.stages.task import Wiring
-from streams.stages.topology import TaskId, Topology
-from streams.stages.watermarks import Close
-from streams.stores.sqlite import SqliteStore
-from tests.events import DAY, at
+from tests.events import at
+from tests.partitioned import as_a_backlog
 from tests.running import Embedded, Outputs
+from tests.streams.stages.test_drift import traffic
 from tests.traffic import untidy_traffic
 
 
@@ -46,43 +38,18 @@ def test_partitions_read_at_any_pace_with_repeats_give_what_one_process_gives(se
     events, random = untidy_traffic(250, seed), Random(seed)
     expected = in_one_go(events)
     assert min(expected.counts[name] for name in ("duplicates", "orphan_clicks", "dwells", "conversions")) > 5
-    topology, kafka, outputs = (
-        Topology({"impressions": 2, "clicks": 3}, sessions=3, queries=2),
-        KafkaSettings(),
-        Outputs(),
-    )
-    queues = {task: deque() for task in topology.tasks()}
-    for offset, event in enumerate(events):
-        topic = "impressions" if event["type"] == "impression" else "clicks"
-        task = TaskId("route", random.randrange(topology.inputs[topic]), topic)
-        queues[task].append((offset, Source(), json.dumps(event).encode()))
-    pace = {task: random.choice([1, 3, 30]) for task in queues}
-    with closing(SqliteStore(None)) as store:
-        wiring = Wiring(store, topology, PipelineSettings())
-
-        def load(task):
-            return wiring.route(task, None) if task.stage == "route" else getattr(wiring, task.stage)(task)
-
-        tasks = {task: load(task) for task in queues}
-        while busy := [task for task, queue in queues.items() if queue]:
-            (name,) = random.choices(busy, [pace[task] for task in busy])
-            stage, queue = tasks[name].stage, queues[name]
-            taken = [queue.popleft() for _ in range(min(len(queue), random.randint(1, 20)))]
-            if name.stage == "route":
-                stage.process(taken, at(DAY))
-                if not queue:
-                    stage.close(Close(1, events[-1]["time"]))
-            else:
-                stage.process([decode_envelope(name.stage, value) for value in taken])
-            output = stage.take_output(random.random() < 0.3)
-            tasks[name].commit()
-            outputs.add(output.records)
-            for message in messages(output._replace(records=[]), kafka) * random.choice([1, 1, 2]):
-                queues[TaskId(message.topic.rpartition("-")[2], message.partition)].append(message.value)
-            if random.random() < 0.05:
-                tasks[name] = load(name)
+    outputs, counts = as_a_backlog(events, random)
     assert outputs.feedback() == expected.outputs.feedback()
     assert len(outputs["feedback-sessions"]) == len(expected.outputs["feedback-sessions"])
     assert outputs.counters() == expected.outputs.counters()
-    for count in ("orphan_clicks", "duplicates", "rejected", "sessions"):
-        assert sum(task.stage.counts[count] for task in tasks.values()) == expected.counts[count]
+    for count in ("orphan_clicks", "duplicates", "rejected", "sessions", "paused_pages"):
+        assert counts[count] == expected.counts[count]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_consumer_catching_up_raises_no_alert_of_its_own(seed):
+    _, counts = as_a_backlog(untidy_traffic(800, seed), Random(seed), most=300)
+    assert (counts["paused_pages"], counts["quality_alerts"], counts["drift_alerts"]) == (0, 0, 0)
+    events = traffic(3000, lambda n: [0.8, 0.2, 0] if n < 1500 else [0.2, 0.8, 0], spacing_s=60)
+    outputs, _ = as_a_backlog(events, Random(seed), most=300)
+    assert [alert["time"] > at(1500 * 60) for alert in outputs["drift-alerts"]] == [True]

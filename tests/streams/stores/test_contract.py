@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from streams.errors import FencedError
+from streams.settings import RedisSettings
 from streams.stores.base import Address, Changes, Write
 from streams.stores.redis import RedisStore
 from streams.stores.sqlite import SqliteStore
@@ -15,7 +16,9 @@ from streams.stores.sqlite import SqliteStore
 def store(request, unique):
     is_redis = request.param == "redis"
     with closing(
-        RedisStore(request.getfixturevalue("redis_url"), unique, 60_000) if is_redis else SqliteStore(None)
+        RedisStore(RedisSettings(request.getfixturevalue("redis_url"), unique), 60_000)
+        if is_redis
+        else SqliteStore(None)
     ) as store:
         yield store
 
@@ -43,7 +46,7 @@ def test_the_next_owner_finds_state_offset_and_outbox(store, offset):
     assert list(store.residents("a")) == [b"resident1"]
     assert visible(store) == [b"resident1", b"owned1", b"status1"]
     assert store.fetch([Address("shared", key="t")]) == [b"shared"]
-    assert [list(store.scan("a", prefix)) for prefix in ("q", "g")] == [[b"owned1"], []]
+    assert [list(store.scan("a", prefix)) for prefix in ("q", "g")] == [[("q", b"owned1")], []]
     assert visible(store, "b") == [None, None, None]
     store.commit(claim, offset + 1, changes(), b"")
 

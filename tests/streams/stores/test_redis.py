@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 import redis
 
-from streams.errors import GoalstreamError
+from streams.errors import FencedError, GoalstreamError, LossError
+from streams.settings import RedisSettings
 from streams.stores.redis import RedisStore
 from tests.servers import free_ports
 from tests.streams.stores.test_contract import changes, visible
@@ -12,7 +13,7 @@ from tests.streams.stores.test_contract import changes, visible
 
 @pytest.fixture
 def store(redis_url, unique):
-    with closing(RedisStore(redis_url, unique, 60_000)) as store:
+    with closing(RedisStore(RedisSettings(redis_url, unique), 60_000)) as store:
         yield store
 
 
@@ -45,6 +46,7 @@ def test_a_commit_retried_after_a_timeout_succeeds_once(store):
 def test_a_full_redis_takes_none_of_a_commit(store, client):
     claim = store.claim("a")
     store.commit(claim, 1, changes(), b"")
+    store._redis.get_retry().update_retries(1)
     client.config_set("maxmemory", 1)
     try:
         with pytest.raises(GoalstreamError, match="maxmemory"):
@@ -56,14 +58,26 @@ def test_a_full_redis_takes_none_of_a_commit(store, client):
 
 def test_another_partition_count_or_format_is_refused(store, client, unique):
     store.check_layout({"sessions": 4}, record=True)
-    with pytest.raises(GoalstreamError, match="partitions"):
+    with pytest.raises(GoalstreamError, match="partition count"):
         store.check_layout({"sessions": 8}, record=True)
     client.set(f"{unique}:layout", '{"format": 99}')
     with pytest.raises(GoalstreamError, match="format version 99"):
         store.check_layout({"sessions": 4}, record=True)
 
 
+def test_sessions_that_have_been_evicted_are_noticed(store, client, unique, redis_url):
+    store.commit(claim := store.claim("a"), 1, changes(), b"")
+    client.delete(f"{unique}:{{a}}:residents")
+    with pytest.raises(FencedError):
+        store.commit(claim, 2, changes(), b"")
+    with pytest.raises(LossError, match="evicted or deleted"):
+        store.claim("a")
+    with closing(RedisStore(RedisSettings(redis_url, unique), 60_000, accept_loss=True)) as resigned:
+        assert resigned.claim("a").offset == 1
+    assert store.claim("a").offset == 1
+
+
 def test_an_error_shows_no_password():
     with pytest.raises(GoalstreamError, match=r"cannot reach Redis at 127\.0\.0\.1") as raised:
-        RedisStore(f"redis://user:hunter2@127.0.0.1:{free_ports(1)[0]}", "x", 1).ping()
+        RedisStore(RedisSettings(f"redis://user:hunter2@127.0.0.1:{free_ports(1)[0]}", "x"), 1)
     assert "hunter2" not in str(raised.value)

@@ -1,15 +1,12 @@
 """Other trackers' routes, our browser script, and the generated descriptions."""
 
 import json
-import os
-import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import jsonschema
 import pytest
-from playwright.sync_api import sync_playwright
 
 from models.records import OUTPUTS
 from streams.web.schemas import json_schema
@@ -24,15 +21,6 @@ RESULTS_PAGE = """<!doctype html><meta charset="utf-8"><script src="{server}/goa
   <li data-goalstream-result><a href="result.html?utm_source=x">The star</a><p data-goalstream-snippet>Hot plasma</p>
   <li data-goalstream-result="paper"><a href="result.html?n=2">The newspaper</a>
 </ol>"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is missing: `sudo apt install chromium`")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

@@ -51,8 +51,7 @@ async def run_demo(data: Path | None, settings: PipelineSettings, progress: Call
     now_ms, topic = wall_ms(), TOPICS[1]
     with open_store(data) as store:
         pipeline = Pipeline(store, settings)
-        if pipeline.counts:
-            raise GoalstreamError(f"{data} already holds state; simulated clicks must not be mixed into it")
+        check_empty(pipeline.counts, data)
         events = demo_traffic(now_ms)
         with pipeline.transaction():
             for first in range(0, len(events), _BATCH):
@@ -69,6 +68,11 @@ async def run_demo(data: Path | None, settings: PipelineSettings, progress: Call
             await service.session(DEFAULT_APP, _SESSION),
             await service.rerank(RerankRequest(topic.query, results, _SESSION, time=now_ms)),
         )
+
+
+def check_empty(counts: Counter[str], data: Path | None) -> None:
+    if counts:
+        raise GoalstreamError(f"{data} already holds state; simulated clicks must not be mixed into it")
 
 
 def _disappointed_session(topic: Topic, now_ms: int) -> list[JsonEvent]:

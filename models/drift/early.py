@@ -1,0 +1,79 @@
+"""Watches a busy query's first clicks, which come half an hour before their pages close."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Final
+
+from msgspec import Struct, field
+
+from models.drift.news import UNNAMED, Shares
+from models.drift.watch import Watch, WatchState
+from models.goals.methods.base import GoalMethod
+from models.goals.quota import Quota
+from models.goals.results import ResultTable
+from models.goals.window import StoredWindow, Window
+from models.options import MINUTE
+from models.pages import FirstClick
+from models.records import Goal
+
+_ALWAYS_STOPS: Final = [[0.999, 0.999], [0.999, 0.999]]
+_WINDOW_PAGES: Final = 300
+_WINDOW_CELLS: Final = 2200
+# Closed pages spend the budget for false alerts. This watch adds a tenth to it.
+_MORE_PATIENCE: Final = 10
+_SHOWN_OFTEN: Final = 30
+_IGNORED_CLICK_RATE: Final = 0.12
+
+
+class EarlyState(Struct, array_like=True, gc=False):
+    watch: WatchState = field(default_factory=WatchState)
+    window: StoredWindow = field(default_factory=StoredWindow)
+    quota: Quota = field(default_factory=Quota)
+
+
+class EarlyWatch:
+    """The results that users have long ignored are watched as one more goal, so that a new one shows too."""
+
+    def __init__(self, state: EarlyState, method: GoalMethod, results: ResultTable) -> None:
+        self._state = state
+        self._results = results
+        self._window = Window(state.window, _WINDOW_PAGES, _WINDOW_CELLS)
+        self._watch = Watch(state.watch, method, self._window.latest, MINUTE, _ALWAYS_STOPS)
+        self._slots = self._watched_slots()
+
+    def snapshot(self) -> EarlyState:
+        self._state.window = self._window.snapshot()
+        return self._state
+
+    def follow(self, goals: Sequence[Goal]) -> None:
+        known, wanted = self._results.by_id, {name for goal in goals for name in goal.results}
+        often = max(_SHOWN_OFTEN, max((result.shown for result in known.values()), default=0) / 2)
+        ignored = [
+            name
+            for name, result in known.items()
+            if name not in wanted and result.shown > often and result.clicks < _IGNORED_CLICK_RATE * result.looks
+        ]
+        self._watch.follow([*goals, Goal(UNNAMED, "", [], 0.0, ignored)] if goals and ignored else goals, self._results)
+        self._slots = self._watched_slots()
+
+    def discard_evidence(self) -> None:
+        self._watch.discard_evidence()
+
+    def see(self, click: FirstClick, patience: float) -> tuple[Shares, Shares] | None:
+        # A result that closed pages have not judged could take any goal's clicks, so the list ends above it.
+        shown = tuple(map(self._slots.__getitem__, takewhile(self._slots.__contains__, click.results)))
+        if click.position >= len(shown) or not self._state.quota.admits(click.who, click.time_ms):
+            return None
+        page = self._window.add(shown, (click.position,))
+        return self._watch.see(page[:2], click.time_ms, patience * _MORE_PATIENCE)
+
+    def unnamed_label(self) -> str:
+        """The title of the ignored result that is now clicked most."""
+        clicks = Counter(shown[clicked[0]] for shown, clicked in self._window.latest())
+        slot = max(self._state.watch.goals.get(UNNAMED, ()), key=clicks.__getitem__, default=None)
+        return next((known.title or name for name, known in self._results.by_id.items() if known.slot == slot), "")
+
+    def _watched_slots(self) -> dict[str, int]:
+        watched = {slot for slots in self._state.watch.goals.values() for slot in slots}
+        return {name: known.slot for name, known in self._results.by_id.items() if known.slot in watched}

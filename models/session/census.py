@@ -1,0 +1,85 @@
+"""Counts each app's searches and clicks by period, whatever order they arrive in."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from msgspec import Struct, field
+
+from models.events import NEVER, Click, Event, Impression
+from models.goals.quota import Quota
+from models.options import MINUTE, SECOND
+from models.session.session import SessionState
+from models.session.timeline import Timeline
+
+PERIOD_MS: Final = 10 * SECOND
+_LATE_MS: Final = 5 * MINUTE
+# No one session or client may look like an outage.
+_EVENTS_OF_A_KIND: Final = 10
+_STRAYS_A_SESSION: Final = 3
+_SESSIONS_A_CLIENT: Final = 3
+
+
+class Traffic(Struct, array_like=True, gc=False):
+    app: str
+    time_ms: int
+    searches: int = 0
+    clicks: int = 0
+    strays: int = 0
+    """Those of the clicks that have joined no list."""
+    late: int = 0
+    session: str = ""
+    """One that clicked."""
+
+
+class Census(Struct, array_like=True, gc=False):
+    periods: dict[int, dict[str, Traffic]] = {}
+    from_ms: int = 0
+    """Earlier periods have been reported."""
+    due_ms: int = NEVER
+    quota: Quota = field(default_factory=Quota)
+
+    def admits(self, client: str, time_ms: int) -> bool:
+        """Whether this client's new session is to be counted."""
+        return not client or self.quota.take(client, _SESSIONS_A_CLIENT, 10 * MINUTE, time_ms)
+
+    def count(self, session: SessionState, timeline: Timeline, event: Event, clock_ms: int) -> None:
+        kind = type(event)
+        if kind is not Click and kind is not Impression:
+            return
+        if len(timeline) > _EVENTS_OF_A_KIND:
+            # By their own times: in a backlog, it may hold days of one kind and none of the other.
+            since_ms = event.time_ms - _LATE_MS
+            if (
+                sum(type(e) is kind and since_ms < e.time_ms <= event.time_ms for e in timeline.events())
+                > _EVENTS_OF_A_KIND
+            ):
+                return
+        if kind is Impression:
+            self.period(session.app, event.time_ms).searches += 1
+        elif event.time_ms < clock_ms - _LATE_MS:
+            self.period(session.app, clock_ms).late += 1
+        else:
+            period = self.period(session.app, event.time_ms)
+            period.clicks += 1
+            period.session = session.id
+
+    def recount_strays(self, app: str, before: list[Click], after: list[Click]) -> None:
+        for clicks, sign in ((before, -1), (after, 1)):
+            for time_ms in sorted(click.time_ms for click in clicks)[:_STRAYS_A_SESSION]:
+                if time_ms >= self.from_ms:
+                    self.period(app, time_ms).strays += sign
+
+    def period(self, app: str, time_ms: int) -> Traffic:
+        start_ms = max(time_ms - time_ms % PERIOD_MS, self.from_ms)
+        try:
+            return self.periods[start_ms][app]
+        except KeyError:
+            self.due_ms = min(self.due_ms, start_ms + 2 * PERIOD_MS)
+            return self.periods.setdefault(start_ms, {}).setdefault(app, Traffic(app, start_ms))
+
+    def finished(self, clock_ms: int) -> Iterator[Traffic]:
+        """A period waits one more, for the lists of clicks that were stamped early."""
+        self.from_ms = max(self.from_ms, clock_ms - clock_ms % PERIOD_MS - PERIOD_MS)
+        for start_ms in sorted(start_ms for start_ms in self.periods if start_ms < self.from_ms):
+            yield from self.periods.pop(start_ms).values()
+        self.due_ms = min(self.periods, default=NEVER) + 2 * PERIOD_MS

@@ -1,0 +1,105 @@
+"""Opens the deployment that an operator's command is for."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+import click
+import msgspec
+
+from streams.cli.console import out
+from streams.cli.options import FOLDER, Command, build, given_more_directly, option, require, settings_options
+from streams.cli.stores import open_state, service_on
+from streams.embedded import InUseError, Pipeline, open_store
+from streams.formats.native import DEFAULT_APP
+from streams.kafka.orders import KafkaDesk
+from streams.kafka.producer import open_producer
+from streams.kafka.topics import read_topics, topology_of
+from streams.operations.operator import Desk, Operator
+from streams.serving.insights import Insights
+from streams.settings import KafkaSettings, PipelineSettings, RedisSettings
+from streams.stages.orders import Order
+from streams.stages.topology import Topology
+from streams.stores.base import Store
+from streams.stores.redis import RedisStore
+from streams.stores.sqlite import SqliteStore
+from streams.wall import wall_ms
+
+_WAIT_S: Final = 60
+_ALIVE_MS: Final = 30_000
+
+
+class Deployment(NamedTuple):
+    store: Store
+    topology: Topology
+    operator: Operator
+
+
+class _FolderDesk:
+    """A server that has the folder finds the order within a second. If none has, it is applied here."""
+
+    def __init__(self, store: SqliteStore, folder: Path, settings: PipelineSettings) -> None:
+        self._store = store
+        self._folder = folder
+        self._settings = settings
+
+    async def submit(self, order: Order) -> tuple[str, int]:
+        number = self._store.add_order(msgspec.json.encode(order))
+        with suppress(InUseError), open_store(self._folder) as store, Pipeline(store, self._settings).transaction():
+            pass
+        return "", number
+
+
+def deployment_options(command: Command) -> Command:
+    command = settings_options(KafkaSettings, RedisSettings, PipelineSettings)(command)
+    return option("data", type=FOLDER, help="The folder of an embedded store.")(command)
+
+
+def app_option(command: Command) -> Command:
+    return click.option("--app", default=DEFAULT_APP, show_default=True)(command)
+
+
+def is_embedded(values: dict[str, Any]) -> bool:
+    if (chosen := given_more_directly(values, "data", "redis")) is None:
+        raise click.UsageError("Give --data DIR, or --kafka HOSTS and --redis URL.")
+    if chosen == "redis":
+        require(values, "kafka")
+    return chosen == "data"
+
+
+@asynccontextmanager
+async def open_deployment(values: dict[str, Any], create: bool = False) -> AsyncIterator[Deployment]:
+    settings = build(PipelineSettings, values)
+
+    async def opened(store: Store, topology: Topology, desk: Desk) -> Deployment:
+        insights = Insights(service_on(store, topology, settings))
+        progress_ms = max(status.progress_ms for status in (await insights.health()).tasks.values())
+        wait_s = _WAIT_S if isinstance(desk, _FolderDesk) or progress_ms > wall_ms() - _ALIVE_MS else 0.1
+        return Deployment(store, topology, Operator(desk, insights, settings.clock.future_after_ms, wait_s))
+
+    if is_embedded(values):
+        with open_state(values, create=create) as (embedded, topology):
+            assert isinstance(embedded, SqliteStore)
+            yield await opened(embedded, topology, _FolderDesk(embedded, values["data"], settings))
+        return
+    kafka = build(KafkaSettings, values)
+    with closing(RedisStore(build(RedisSettings, values), settings.retention.longest_ms)) as store:
+        topics = read_topics(kafka)
+        topology = topology_of(topics, kafka)
+        store.check_layout(topology.stateful_partitions(), record=False)
+        async with open_producer(kafka) as producer:
+            yield await opened(store, topology, KafkaDesk(producer, kafka, topics[kafka.topic("orders")].id))
+
+
+def give_order(values: dict[str, Any], order: Callable[[Operator], Awaitable[bool]]) -> None:
+    async def give() -> bool:
+        async with open_deployment(values) as deployment:
+            return await order(deployment.operator)
+
+    say_whether_applied(asyncio.run(give()))
+
+
+def say_whether_applied(applied: bool) -> None:
+    out.print("Done." if applied else "Recorded, but not yet applied everywhere: each worker applies it when it runs.")

@@ -1,0 +1,1 @@
+"""Simulated users through the real pipeline: as a report, or live."""

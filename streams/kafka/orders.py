@@ -1,0 +1,62 @@
+"""The topic of operators' orders, which every worker reads whole."""
+
+import asyncio
+import logging
+from typing import Any, Final
+
+import msgspec
+from aiokafka import TopicPartition
+
+from streams.kafka.clients import explained
+from streams.kafka.producer import Producer
+from streams.kafka.wire import Message
+from streams.settings import KafkaSettings
+from streams.stages.orders import Forget, Order, Orders
+
+_TIMEOUT_S: Final = 30
+
+log: Final = logging.getLogger(__name__)
+
+
+class KafkaDesk:
+    """Takes orders for the workers."""
+
+    def __init__(self, producer: Producer, kafka: KafkaSettings, log_id: str) -> None:
+        self._producer = producer
+        self._kafka = kafka
+        self._log_id = log_id
+
+    async def submit(self, order: Order) -> tuple[str, int]:
+        # A group that starts later reads the same events, and must forget the same.
+        order.group = "" if isinstance(order, Forget) else self._kafka.group
+        message = Message(self._kafka.topic("orders"), None, msgspec.json.encode(order), 0)
+        return self._log_id, await self._producer.deliver([message], _TIMEOUT_S)
+
+
+class OrderReader:
+    def __init__(self, consumer: Any, kafka: KafkaSettings, orders: Orders) -> None:
+        self._consumer = consumer
+        self._kafka = kafka
+        self._orders = orders
+        self._partition = TopicPartition(kafka.topic("orders"), 0)
+        consumer.assign([self._partition])
+
+    async def catch_up(self) -> None:
+        """Before any event is read, so that none that was forgotten comes back."""
+        with explained(self._kafka):
+            async with asyncio.timeout(4 * _TIMEOUT_S):
+                end = (await self._consumer.end_offsets([self._partition]))[self._partition]
+                while await self._consumer.position(self._partition) < end:
+                    await self._read()
+
+    async def follow(self) -> None:
+        with explained(self._kafka):
+            while True:
+                await self._read()
+
+    async def _read(self) -> None:
+        for record in (await self._consumer.getmany(timeout_ms=1000)).get(self._partition, ()):
+            try:
+                self._orders.add(record.offset, record.value or b"")
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                log.error("%s offset %d is not an order, and was passed over", record.topic, record.offset)

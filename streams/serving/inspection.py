@@ -1,0 +1,71 @@
+"""One session laid open: what it did, and what that does to its latest list."""
+
+from typing import Final
+
+from msgspec import Struct
+
+from models.events import Click, Conversion, Dwell, Event, Impression, Text
+from models.ranking.examples import engine_ranks
+from models.records import RerankSignal
+from models.session.session import Session
+from streams.formats.native import ResultIn
+from streams.serving.requests import RerankRequest
+from streams.serving.rerank import RerankReply
+
+_STEPS: Final = 200
+
+
+class Step(Struct, omit_defaults=True, gc=False):
+    time: int
+    type: str
+    query: str | None = None
+    result: str | None = None
+    rank: int | None = None
+    dwell_s: float | None = None
+    verdict: str | None = None
+    """Of a click: `satisfied`, `unsatisfied`, `open` while its dwell is running, or `orphan`."""
+
+
+class Inspection(Struct, gc=False):
+    signal: RerankSignal
+    timeline: list[Step] = []
+    """Empty once the session has closed."""
+    query: str = ""
+    ranking: RerankReply | None = None
+    """Its latest list, were it asked for again now."""
+    titles: dict[str, str] = {}
+
+
+def timeline(session: Session) -> list[Step]:
+    joined = {id(one.click): (visit, one) for visit in session.timeline.visits for one in visit.clicks}
+    steps = []
+    for event in sorted(session.timeline.events(), key=lambda event: event.time_ms)[-_STEPS:]:
+        steps.append(step := _step(event))
+        if isinstance(event, Click):
+            step.verdict = "orphan"
+        if id(event) in joined:
+            visit, one = joined[id(event)]
+            step.rank = one.impression.offset + one.position + 1
+            step.verdict = {True: "satisfied", False: "unsatisfied", None: "open"}[visit.satisfied(one)]
+    return steps
+
+
+def request_again(session: Session, shown: Impression, texts: list[Text]) -> RerankRequest:
+    """The list goes back to the engine's order."""
+    rows = sorted(zip(engine_ranks(shown), shown.results, shown.domains, texts, strict=True), key=lambda row: row[0])
+    results = [
+        ResultIn(name, name if domain is None else None, text.title, text.snippet, domain or None)
+        for _, name, domain, text in rows
+    ]
+    return RerankRequest(shown.query, results, session.state.id, session.state.app, offset=shown.offset, explain=True)
+
+
+def _step(event: Event) -> Step:
+    step = Step(event.time_ms, type(event).__name__.lower())
+    if isinstance(event, Impression):
+        step.query = event.query
+    if isinstance(event, Click | Dwell | Conversion):
+        step.result = event.result
+    if isinstance(event, Click | Dwell) and event.dwell_ms is not None:
+        step.dwell_s = event.dwell_ms / 1000
+    return step

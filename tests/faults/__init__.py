@@ -1,0 +1,1 @@
+"""Breaks a real deployment under load, and compares what it ends with against a clean run."""

@@ -1,0 +1,118 @@
+"""Each fault takes the deployment, breaks it, and returns once the cause has gone."""
+
+import shutil
+import signal
+import time
+from contextlib import closing, contextmanager, suppress
+
+import redis
+from kafka import KafkaProducer
+
+from streams.stages.topology import STAGES
+
+POISON = [b"\xff\xfe\x00", b"[" * 50_000, None, b'{"type":"click","time":1e400}', b"null", b"x" * 1_000_001, b"{}"]
+
+
+def kill_a_worker(run):
+    run.scale(2)
+    victim, killed = run.pick(), time.monotonic()
+    victim.kill()
+    run.settle(restart=False)
+    run.takeovers_s.append(time.monotonic() - killed)
+
+
+def kill_between_commit_and_send(run):
+    (victim := run.pick()).send_signal(signal.SIGUSR1)
+    run.cluster.wait_until(lambda: victim.poll() is not None, "the worker to die")
+
+
+def freeze_a_worker(run):
+    run.scale(2)
+    with _frozen(sleeper := run.pick()):
+        run.settle(without=sleeper)
+
+
+def three_workers_and_back(run):
+    for count in (1, 3, 1):
+        run.scale(count)
+
+
+def restart_the_broker(run):
+    run.kafka.kill()
+    run.kafka.start()
+
+
+def restart_redis(run):
+    run.redis.kill()
+    time.sleep(run.random.uniform(0, 3))
+    run.redis.start()
+
+
+def stall_redis(run):
+    with _frozen(run.redis.process):
+        time.sleep(run.random.uniform(0.3, 1.4) * run.takeover_s)
+
+
+def fill_redis(run):
+    client, name = run.cluster.redis, "ballast"
+    client.config_set("maxmemory", client.info("memory")["used_memory"] + 2_000_000)
+    deadline = time.monotonic() + run.random.uniform(2, 6)
+    while time.monotonic() < deadline:
+        with suppress(redis.exceptions.OutOfMemoryError):
+            client.rpush(name, b"x" * 1_000_000)
+        time.sleep(0.02)
+    client.delete(name)
+    client.config_set("maxmemory", 0)
+
+
+def restore_an_older_snapshot(run):
+    """From the start of the fault before, or of this one."""
+    time.sleep(1)
+    run.redis.kill()
+    shutil.rmtree(run.redis_files)
+    shutil.copytree(run.random.choice(run.snapshots[-2:]), run.redis_files)
+    run.redis.start()
+    time.sleep(1)
+    run.settle()
+
+
+def feed_poison(run):
+    settings = run.cluster.settings
+    with closing(
+        KafkaProducer(bootstrap_servers=settings.servers, max_request_size=2_000_000, metrics_enabled=False)
+    ) as producer:
+        for value in POISON:
+            inside = run.random.choice([*map(settings.stage_topic, STAGES), settings.topic("orders")])
+            for topic in (settings.topic(run.random.choice(["impressions", "clicks", "items"])), inside):
+                producer.send(topic, value, b"poison").get()
+    run.poisoned += len(POISON)
+
+
+def snapshot(run):
+    with _frozen(run.redis.process):
+        run.snapshots.append(shutil.copytree(run.redis_files, run.folder / f"snapshot-{len(run.snapshots)}"))
+    for old in run.snapshots[-3:-2]:
+        shutil.rmtree(old)
+
+
+@contextmanager
+def _frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+FAULTS = [
+    kill_a_worker,
+    kill_between_commit_and_send,
+    freeze_a_worker,
+    three_workers_and_back,
+    restart_the_broker,
+    restart_redis,
+    stall_redis,
+    fill_redis,
+    restore_an_older_snapshot,
+    feed_poison,
+]
