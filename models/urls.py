@@ -5,14 +5,15 @@ from typing import Final
 
 _TRACKING: Final = re.compile(
     r"(?:utm_\w+|[gdf]b?clid|gclsrc|[gw]braid|gad_\w+|msclkid|[yt]t?clid|twclid|igshid|srsltid|mc_[ce]id|_ga|_gl"
-    r"|_hsenc|_hsmi|mkt_tok|(?:pk|mtm)_(?:campaign|source|medium|kwd|keyword|content))(?:=|$)",
+    r"|_hsenc|_hsmi|mkt_tok|(?:pk|mtm)_(?:campaign|source|medium|kwd|keyword|content))(?:[=&#]|$)",
     re.I,
 )
+_ANYWHERE: Final = re.compile(f"[?&]{_TRACKING.pattern}", re.I)
 
 
 def without_tracking(name: str) -> str:
     """Drops the parameters that advertising and analytics add to a URL. Any other id is left as it is."""
-    if "?" not in name or "/" not in name:
+    if "?" not in name or "/" not in name or not _ANYWHERE.search(name):
         return name
     rest, hash_mark, fragment = name.partition("#")
     path, mark, query = rest.partition("?")

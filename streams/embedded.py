@@ -127,6 +127,7 @@ class Pipeline:
         self.route.commit()  # The later stages read its text from the store.
         self.join.stage.process(of_route.to("join"))
         of_join = self.join.stage.take_output(broadcast=True)
+        self.sessions.stage.refresh()
         self.sessions.stage.process([*of_join.to("sessions"), *of_route.to("sessions")])
         of_sessions = self.sessions.stage.take_output(broadcast=True)
         if self.on_page:

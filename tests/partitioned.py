@@ -4,6 +4,7 @@ import json
 from collections import deque
 from contextlib import closing
 
+from models.events import NEVER
 from models.records import Source
 from streams.kafka.assignment import STAGE_CLASSES
 from streams.kafka.wire import Wire
@@ -21,16 +22,16 @@ from tests.running import Outputs
 TOPOLOGY = Topology({"impressions": 2, "clicks": 3}, sessions=3, queries=2)
 
 
-def as_a_backlog(events, random, most=20):
-    """Gives the outputs and the counts. A slice has at most `most` records."""
+def as_a_backlog(events, random, most=20, store=None, sent=None, close=True):
+    """Gives the outputs and the counts. A slice has at most `most` records, and envelopes are added to `sent`."""
     queues, outputs, wire = {task: deque() for task in TOPOLOGY.tasks()}, Outputs(), Wire(KafkaSettings(), "00")
     for offset, event in enumerate(events):
-        topic = "impressions" if event["type"] == "impression" else "clicks"
+        topic = "impressions" if "results" in event or "user_query" in event else "clicks"
         task = TaskId("route", random.randrange(TOPOLOGY.inputs[topic]), topic)
         queues[task].append((offset, Source(), json.dumps(event).encode()))
     pace = {task: random.choice([1, 3, 30]) for task in queues}
-    with closing(SqliteStore(None)) as store:
-        wiring = Wiring(store, TOPOLOGY, PipelineSettings(), Orders())
+    with closing(SqliteStore(None)) as temporary:
+        wiring = Wiring(store or temporary, TOPOLOGY, PipelineSettings(), Orders())
 
         def load(task):
             return wiring.load(task, STAGE_CLASSES.get(task.stage, RouteStage))
@@ -42,8 +43,8 @@ def as_a_backlog(events, random, most=20):
             taken = [queue.popleft() for _ in range(min(len(queue), random.randint(1, most)))]
             if name.stage == "route":
                 stage.process(taken, at(1000 * DAY))
-                if not queue:
-                    stage.close(Close(1, events[-1]["time"]))
+                if close and not queue:
+                    stage.close(Close(1, NEVER))
             else:
                 stage.process([wire.envelope(name.stage, value) for value in taken])
             output = stage.take_output(random.random() < 0.3)
@@ -51,6 +52,8 @@ def as_a_backlog(events, random, most=20):
             outputs.add(output.records)
             for message in wire.messages(output._replace(records=[])) * random.choice([1, 1, 2]):
                 queues[TaskId(message.topic.rpartition("-")[2], message.partition)].append(message.value)
+                if sent is not None:
+                    sent.append(message)
             if random.random() < 0.05:
                 tasks[name] = load(name)
     return outputs, added_up(task.stage.counts for task in tasks.values())

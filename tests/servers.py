@@ -104,9 +104,16 @@ def redis_cluster(folder):
 class Kafka(Program):
     """`address` is open to all. `sasl_ssl`, `sasl_plaintext` and `ssl`, which wants a certificate, check rights."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, quick_start=True):
         _require_java()
-        java = ["java", "-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", _kafka_jars() / "*"]
+        java = [
+            "java",
+            "-Xmx768m",
+            *["-XX:TieredStopAtLevel=1"] * quick_start,
+            "-XX:+UseSerialGC",
+            "-cp",
+            _kafka_jars() / "*",
+        ]
         ports = free_ports(5)
         self.address, controller, self.sasl_ssl, self.sasl_plaintext, self.ssl = (f"127.0.0.1:{port}" for port in ports)
         self.ca, self.certificate = certificates(folder)

@@ -10,6 +10,7 @@ from river.base import DriftDetector
 
 _FACTORS: Final = (1 / 8, 1 / 3, 3.0, 8.0)
 """The changes in one goal's odds that are tested for."""
+_STEPS: Final = tuple(factor - 1 for factor in _FACTORS)
 _PAGES_A_FALSE_ALARM: Final = 16
 """One test raises a false alarm about once in this many times its threshold."""
 _LEAST_ODDS: Final = 20_000
@@ -63,15 +64,21 @@ class Tally(Struct, array_like=True, gc=False):
         return tally
 
     def count(self, x: Explanation, shares: list[float], weight: float = 1.0) -> tuple[float, list[float], list[float]]:
-        """Adds a page. Gives the chance that it has one of the goals, and each one's with and without the clicks."""
+        """Adds a page. Gives the chance that it has a goal, and each one's odds with and without the clicks."""
         joint, visible = list(map(mul, shares, x.clicks)), list(map(mul, shares, x.any_click))
         chance, any_click = sum(joint) or _TINY, sum(visible)
         known = chance / (chance + _STRAY_SHARE * x.stray + _TINY)
-        posterior = [part / chance for part in joint]
+        found, chances, to_found, to_chances = (
+            self.found,
+            self.chances,
+            weight * known / chance,
+            weight * known / any_click,
+        )
+        for goal, part in enumerate(joint):
+            found[goal] += to_found * part
+            chances[goal] += to_chances * x.any_click[goal]
         self.pages += weight
-        self.found = [n + weight * known * part for n, part in zip(self.found, posterior, strict=True)]
-        self.chances = [n + weight * known * a / any_click for n, a in zip(self.chances, x.any_click, strict=True)]
-        return known, posterior, [part / any_click for part in visible]
+        return known, joint, visible
 
     def shares(self) -> list[float]:
         rates = [(found + 0.01) / (chances + 1) for found, chances in zip(self.found, self.chances, strict=True)]
@@ -124,15 +131,16 @@ class ShareDetector(DriftDetector):
         state, self._drift_detected = self.state, False
         weights = self._weights = self._weights or [max(share, _LEAST_SHARE) for share in state.usual.shares()]
         suspect = state.suspect
-        known, posterior, expected = suspect.count(x, weights)
+        known, joint, visible = suspect.count(x, weights)
         state.seen += 1
-        if self.settled:
-            ratios = [
-                1 - known + known * (1 + (factor - 1) * found) / (1 + (factor - 1) * usual)
-                for found, usual in zip(posterior, expected, strict=True)
-                for factor in _FACTORS
-            ]
-            state.odds = [odds if odds > 1 else 1.0 for odds in map(mul, state.odds, ratios)]
+        if state.seen >= _WARM_UP_PAGES:
+            chance, any_click, odds, test = sum(joint) or _TINY, sum(visible), state.odds, 0
+            for part, seen in zip(joint, visible, strict=True):
+                found, usual = part / chance, seen / any_click
+                for step in _STEPS:
+                    grown = odds[test] * (1 - known + known * (1 + step * found) / (1 + step * usual))
+                    odds[test] = grown if grown > 1 else 1.0
+                    test += 1
         highest = max(state.odds)
         if highest > _CALM and math.log(highest) > self._bar():
             if not self._changed(state.usual, suspect, _LEAST_CHANGE):

@@ -67,6 +67,16 @@ class QueryState(Struct, tag=1, array_like=True):
         """The published goals, with what changes too often to publish."""
         return replace(self.view.as_edited(), sessions=self.sessions, usage=self.results.usage(with_moves))
 
+    def shrink(self) -> bool:
+        """Gives up its least used results, for when their ids are very long. Returns whether it had any to spare."""
+        if (count := len(self.results.by_id)) <= 2:
+            return False
+        self.results.evict(count)
+        known, view = self.results.by_id, self.view
+        view.goals = [replace(goal, results=[name for name in goal.results if name in known]) for goal in view.goals]
+        view.unwanted = [name for name in view.unwanted if name in known]
+        return True
+
     def line(self) -> QueryLine:
         """For an overview."""
         recent = self.history.recent()

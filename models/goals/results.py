@@ -88,13 +88,13 @@ class ResultTable(Struct, array_like=True, dict=True):
         deep = sorted([position for position in clicked if position >= _MAX_DEPTH][:_MAX_DEEP_CLICKS])
         if deep:
             shown = shown + [self._known(names, position, unread) for position in deep]
-        search = {}
-        places = [*range(len(self._last_known)), *deep]
-        for known, position in zip(shown, places, strict=True):
+        rank = impression.offset
+        for known, looked_at in zip(shown, attention + attention[-1:] * len(deep) if deep else attention, strict=False):
+            rank += 1
             known.shown += 1
-            known.looks += attention[min(position, _MAX_DEPTH - 1)]
-            known.ranks += impression.offset + position + 1
-            search[known.slot] = 0
+            known.looks += looked_at
+            known.ranks += rank
+        search = dict.fromkeys([known.slot for known in shown], 0)
         last = None
         for position in clicked:
             if position < _MAX_DEPTH or position in deep:
@@ -109,7 +109,7 @@ class ResultTable(Struct, array_like=True, dict=True):
         if unread:
             self._read(impression, look_up(unread))
         if len(self.by_id) > MAX_RESULTS:
-            self._evict()
+            self.evict(MAX_RESULTS)
         return search
 
     def slots(self, names: Sequence[str]) -> tuple[int, ...]:
@@ -174,11 +174,11 @@ class ResultTable(Struct, array_like=True, dict=True):
                 self.text_changes += known.clicks > 1
                 self._vectors = None
 
-    def _evict(self) -> None:
+    def evict(self, room: int) -> None:
         """Keeps the most used, and leaves a quarter of the room for newcomers to prove themselves in."""
         ranked = sorted(self.by_id, key=lambda name: -(self.by_id[name].clicks + self.by_id[name].shown / 20))
-        kept = set(ranked[: MAX_RESULTS * 5 // 8])
-        newest = [name for name in reversed(self.by_id) if name not in kept][: MAX_RESULTS // 4]
+        kept = set(ranked[: room * 5 // 8])
+        newest = [name for name in reversed(self.by_id) if name not in kept][: room // 4]
         kept.update(newest)
         self.by_id = {name: known for name, known in self.by_id.items() if name in kept}
         self._vectors = self._last_names = None

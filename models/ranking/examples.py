@@ -20,9 +20,9 @@ class Sampler(Struct, array_like=True, gc=False):
 
     full_at_ms: dict[str, int] = {}
 
-    def takes(self, app: str, time_ms: int, every_ms: int) -> bool:
+    def takes(self, app: str, time_ms: int, every_ms: int, partitions: int) -> bool:
         full_at_ms = max(self.full_at_ms.get(app, 0), time_ms)
-        if full_at_ms - time_ms >= _BURST * every_ms:
+        if full_at_ms - time_ms >= _BURST * every_ms / partitions:
             return False
         self.full_at_ms[app] = full_at_ms + every_ms
         return True

@@ -63,6 +63,12 @@ class Census(Struct, array_like=True, gc=False):
             period.clicks += 1
             period.session = session.id
 
+    def recount_lists(self, app: str, before: list[Event], after: list[Event]) -> None:
+        for events, sign in ((before, -1), (after, 1)):
+            for event in events:
+                if isinstance(event, Impression) and event.time_ms >= self.from_ms:
+                    self.period(app, event.time_ms).searches += sign
+
     def recount_strays(self, app: str, before: list[Click], after: list[Click]) -> None:
         for clicks, sign in ((before, -1), (after, 1)):
             for time_ms in sorted(click.time_ms for click in clicks)[:_STRAYS_A_SESSION]:

@@ -25,10 +25,8 @@ class Timeline:
             self._lay_out(events)
 
     def __len__(self) -> int:
-        count = len(self.waiting)
-        for visit in self.visits:
-            count += len(visit.events)
-        return count
+        visits = self.visits
+        return len(self.waiting) + (len(visits[0].events) if len(visits) == 1 else sum(len(v.events) for v in visits))
 
     def events(self) -> list[Event]:
         return [*(event for visit in self.visits for event in visit.events), *self.waiting]

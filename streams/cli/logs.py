@@ -1,6 +1,7 @@
 """Logging that holds no secrets and no users' text."""
 
 import logging
+import re
 import sys
 import traceback
 from types import TracebackType
@@ -29,7 +30,8 @@ def set_up_logging() -> None:
 
 
 def _without_values(record: logging.LogRecord) -> str:
-    return record.msg.partition("\n")[0] if isinstance(record.msg, str) else type(record.msg).__name__
+    """Some messages come with their values already in them, in quotes."""
+    return re.split("[\n'\"]", record.msg)[0] if isinstance(record.msg, str) else type(record.msg).__name__
 
 
 def _trace(kind: type[BaseException], frames: TracebackType | None) -> str:

@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, Final
 
@@ -15,11 +15,11 @@ from faust.types import TP
 from streams.errors import FencedError
 from streams.formats.native import INPUTS
 from streams.kafka.continuity import Continuity
-from streams.kafka.partitions import OwnedPartition
+from streams.kafka.partitions import DELIVERY_TIMEOUT_S, OwnedPartition
 from streams.kafka.producer import Producer
 from streams.kafka.slices import Slice, SliceConsumer
 from streams.kafka.topics import topic_of
-from streams.kafka.wire import Wire
+from streams.kafka.wire import Message, Wire
 from streams.stages.join import JoinStage
 from streams.stages.queries import QueriesStage
 from streams.stages.ranker import RankerStage
@@ -81,16 +81,28 @@ class Assignment:
                 for partition in self.owned.keys() & ours:
                     await self._consumer.rewind(partition, self.owned[partition].task.offset)
 
-    async def take(self, fetched: Slice) -> None:
-        async with self.working_on(fetched.partition) as owned:
-            if owned is None:
-                return
-            if fetched.start <= owned.task.offset:
-                await self.pass_gap(fetched.partition, owned, fetched.records[0].offset)
-                await owned.take(fetched)
-            elif fetched.partition in self._consumer.assignment():
-                # Faust drops queued events in a rebalance. Nothing may be skipped, so read them again.
-                await self._consumer.rewind(fetched.partition, owned.task.offset)
+    async def take(self, slices: list[Slice]) -> None:
+        """One stage's, whose outputs go in one request."""
+        async with AsyncExitStack() as held:
+            outgoing = []
+            for fetched in slices:
+                if owned := await held.enter_async_context(self.working_on(fetched.partition)):
+                    try:
+                        outgoing += await self._take_slice(fetched, owned)
+                    except FencedError as error:
+                        self._give_up(fetched.partition, error)
+            if outgoing:
+                await self._producer.deliver(outgoing, DELIVERY_TIMEOUT_S)
+
+    async def _take_slice(self, fetched: Slice, owned: OwnedPartition) -> list[Message]:
+        if fetched.start <= owned.task.offset:
+            await self.pass_gap(fetched.partition, owned, fetched.records[0].offset)
+            await owned.obey()
+            return await owned.take(fetched)
+        if fetched.partition in self._consumer.assignment():
+            # Faust drops queued events in a rebalance. Nothing may be skipped, so read them again.
+            await self._consumer.rewind(fetched.partition, owned.task.offset)
+        return []
 
     async def pass_gap(self, partition: TP, owned: OwnedPartition, offset: int) -> None:
         """Transactions and compaction leave gaps. So does retention, over which aiokafka jumps without a word."""
@@ -110,9 +122,16 @@ class Assignment:
             try:
                 yield owned if self.owned.get(partition) is owned else None
             except FencedError as error:
-                log.warning("%s: dropping what is in memory", error)
+                self._give_up(partition, error)
+            except BaseException:
+                # Its outputs may be unsent, and one more commit would lose them.
                 self.owned.pop(partition, None)
-                self.fenced_ms[partition] = wall_ms()
+                raise
+
+    def _give_up(self, partition: TP, error: FencedError) -> None:
+        log.warning("%s: dropping what is in memory", error)
+        self.owned.pop(partition, None)
+        self.fenced_ms[partition] = wall_ms()
 
     async def _claim(self, partitions: list[TP]) -> None:
         self._continuity.check_before_claiming(set(partitions) - self._tasks.keys())

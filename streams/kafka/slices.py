@@ -1,20 +1,23 @@
 """Every override of Faust's and aiokafka's private methods. Both are pinned for this file's sake.
 
-Faust spends about 150 µs on each event that it delivers, so here an event is a whole slice of fetched records.
+Faust spends about 150 µs on each event that it delivers, so here an event is all that one fetch gave a stage.
 Positions come from the store, not from the consumer group, whose offsets only inform lag monitors.
 """
 
+import asyncio
 import dataclasses
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, cast
 
 from aiokafka.errors import IllegalStateError
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 
-_SLICE_RECORDS: Final = 1000
+from streams.kafka.turns import LEARNING_TURN_S, Turns
+
 _FETCH_WAIT_MS: Final = 25
 
 
@@ -49,18 +52,24 @@ class _Thread(driver.AIOKafkaConsumerThread):
         consumer._isolation_level = "read_committed"
         return consumer
 
-    async def _fetch_records(self, *args: Any, **kwargs: Any) -> Any:
-        fetched = await super()._fetch_records(*args, **kwargs)
-        return {partition: self._sliced(TP(*partition), records) for partition, records in fetched.items()}
-
-    def _sliced(self, partition: TP, records: list[Any]) -> list[Any]:
-        events = []
-        for first in range(0, len(records), _SLICE_RECORDS):
-            some = records[first : first + _SLICE_RECORDS]
-            start, end = min(self.fetched_to.get(partition, some[0].offset), some[0].offset), some[-1].offset + 1
-            self.fetched_to[partition] = end
-            events.append(dataclasses.replace(some[-1], key=None, value=Slice(partition, start, end, some)))
-        return events
+    async def _fetch_records(self, consumer: Any, active_partitions: set[TP], *args: Any, **kwargs: Any) -> Any:
+        # Only what is asked for is fetched, and only then: what aiokafka fetches ahead is stale by the time it is used.
+        consumer._fetcher._prefetch_backoff = 0
+        consumer.resume(*[partition for partition in consumer.assignment() if partition in active_partitions])
+        fetched = await super()._fetch_records(consumer, active_partitions, *args, **kwargs)
+        consumer.pause(*consumer.assignment())
+        rounds = defaultdict[str, list[Slice]](list)
+        for (topic, number), records in fetched.items():
+            partition, first, end = TP(topic, number), records[0].offset, records[-1].offset + 1
+            start, self.fetched_to[partition] = min(self.fetched_to.get(partition, first), first), end
+            rounds[cast(SliceConsumer, self.consumer).turns.stage_of[topic]].append(
+                Slice(partition, start, end, records)
+            )
+        # Each stage's slices travel as one of their own records.
+        return {
+            some[0].partition: [dataclasses.replace(some[0].records[-1], key=None, value=some)]
+            for some in rounds.values()
+        }
 
 
 class SliceConsumer(driver.Consumer):
@@ -68,6 +77,7 @@ class SliceConsumer(driver.Consumer):
 
     positions: Callable[[set[TP]], Awaitable[dict[TP, int]]]
     """Loads the assigned partitions' tasks, and says where each must be read from."""
+    turns: Turns
     held_back: frozenset[TP] = frozenset()
 
     def fetched_to(self, partition: TP) -> int:
@@ -85,6 +95,7 @@ class SliceConsumer(driver.Consumer):
 
     async def seek_to_committed(self) -> Mapping[TP, int]:
         # Faust calls this last in a rebalance. A seek made in any of its signals would be undone here.
+        self.turns.reset()
         offsets = await self.positions(self.assignment())
         for partition, offset in offsets.items():
             await self.rewind(partition, offset)
@@ -100,19 +111,22 @@ class SliceConsumer(driver.Consumer):
         return _Thread(self, loop=self.loop, beacon=self.beacon)
 
     async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Any:
-        # To aiokafka, no partitions means all of them.
-        return await super()._getmany((active_partitions or set()) - self.held_back or active_partitions, timeout)
+        wanted = await self.turns.wanted((active_partitions or set()) - self.held_back)
+        if not wanted:  # To aiokafka, no partitions means all of them.
+            await asyncio.sleep(_FETCH_WAIT_MS / 1000)
+            return {}
+        fetched = await super()._getmany(wanted, min(timeout, LEARNING_TURN_S))
+        self.turns.begin(partition.topic for partition in fetched)
+        return fetched
 
     async def _add_gap(self, tp: TP, offset_from: int, offset_to: int) -> None:
         """The offsets between two slices' last records are not a gap."""
 
     def _new_offset(self, tp: TP) -> int | None:
-        # One agent takes a partition's slices in order, so the last acknowledged one covers the rest.
-        acked = self._acked[tp]
-        offset = max(acked) + 1 if acked else None
-        acked.clear()
+        # Faust has not seen most partitions' records, so the ticker commits the group's offsets.
+        self._acked[tp].clear()
         self._acked_index[tp].clear()
-        return offset
+        return None
 
 
 def install() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from typing import Final, NamedTuple
 
 from aiokafka import TopicPartition
@@ -59,12 +60,13 @@ class Ticker:
         if broadcast := wall_ms() - self._broadcast_ms >= self._broadcast_every_ms:
             self._broadcast_ms = wall_ms()
             await self._probe()
+            await self._commit_group_offsets()
         for partition, held in list(self._assignment.owned.items()):
-            if broadcast or held.commit_is_due or held.task.stage.has_orders:
+            if broadcast or held.is_untidy or held.task.stage.has_orders:
                 async with self._assignment.working_on(partition) as owned:
                     if owned:
                         await owned.obey()
-                        await (self._broadcast(partition, owned) if broadcast else owned.flush())
+                        await (self._broadcast(partition, owned) if broadcast else owned.tidy())
         # Had another worker taken them, a rebalance would have said so by now. So Redis itself has changed.
         fenced = self._assignment.fenced_ms
         if overdue := [name for name, fenced_ms in fenced.items() if wall_ms() - fenced_ms > self._reclaim_after_ms]:
@@ -84,6 +86,13 @@ class Ticker:
             task.stage.status.progress_ms = wall_ms()
         await owned.flush(broadcast=True)
         await self._refetch_if_dropped(partition, task.offset)
+
+    async def _commit_group_offsets(self) -> None:
+        """Only lag monitors read them."""
+        offsets = {TopicPartition(*name): one.task.claim.offset or 0 for name, one in self._assignment.owned.items()}
+        with suppress(TimeoutError, KafkaError, IllegalStateError):
+            if offsets:
+                await asyncio.wait_for(self._consumer.ask("commit", offsets), _PROBE_TIMEOUT_S)
 
     def _hold_back_leaders(self) -> None:
         """Clicks are small, and are read far faster than impressions. Unchecked, a backlog's would fill the memory."""

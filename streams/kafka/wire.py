@@ -19,7 +19,7 @@ from streams.stores.base import FORMAT_VERSION, check_format
 CONTROL_HEADER: Final = "goalstream-control"
 CLIENT_HEADER: Final = "goalstream-client"
 _SIGNATURE: Final = b"\xffgoal"
-_ENVELOPE_BYTES: Final = 500_000
+_ENVELOPE_BYTES: Final = 4_000_000
 _ENVELOPES: Final[dict[str, msgspec.msgpack.Decoder[Any]]] = {
     "sessions": msgspec.msgpack.Decoder(Envelope[Routed]),
     "join": msgspec.msgpack.Decoder(Envelope[RoutedPiece]),
@@ -77,14 +77,15 @@ class Wire:
             raise BadRecordError("not an envelope") from None
 
     def _encoded(self, envelope: Envelope[Any]) -> Iterator[bytes]:
-        """A large one is halved, and only its last part carries the mark."""
+        """A large one is split, and only its last part carries the mark."""
         value, records = pack(envelope), envelope.records
         if len(value) <= _ENVELOPE_BYTES or len(records) == 1:
             yield self._head + value
             return
-        half = len(records) // 2
-        yield from self._encoded(Envelope(envelope.source, None, records[:half]))
-        yield from self._encoded(Envelope(envelope.source, envelope.mark, records[half:]))
+        step = max(len(records) * _ENVELOPE_BYTES // len(value) // 2, 1)
+        for first in range(0, len(records), step):
+            mark = envelope.mark if first + step >= len(records) else None
+            yield from self._encoded(Envelope(envelope.source, mark, records[first : first + step]))
 
 
 def record_message(record: Record, settings: KafkaSettings) -> Message:

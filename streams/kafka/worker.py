@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import AsyncIterable, Awaitable
@@ -26,6 +27,7 @@ from streams.kafka.producer import Producer, open_producer
 from streams.kafka.security import tls_context
 from streams.kafka.ticker import TICK_S, Ticker
 from streams.kafka.topics import read_topics, topology_of
+from streams.kafka.turns import Turns
 from streams.kafka.wire import Wire
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, WorkerSettings
 from streams.stages.orders import Orders
@@ -37,6 +39,8 @@ from streams.wall import wall_ms
 from streams.webhook import Webhook
 
 _STOP_TIMEOUT_S: Final = 15
+_SWITCH_S: Final = 0.0005
+"""How long the thread that learns may keep the others waiting."""
 
 
 def run_worker(
@@ -50,6 +54,7 @@ def run_worker(
     start = worker.start if worker.start in ("earliest", "latest") else time_ms(worker.start, "--start")
     # Before joining the group: a first download must not hold up a rebalance.
     Encoders([*settings.ranking.encoder, *filter(None, [settings.goals.goal_encoder])])
+    sys.setswitchinterval(_SWITCH_S)
     with closing(RedisStore(redis, settings.retention.longest_ms, worker.accept_loss)) as store:
         asyncio.run(_Worker(kafka, worker, alerts, settings, store, start).run())
 
@@ -75,7 +80,7 @@ def new_app(kafka: KafkaSettings, takeover_after_ms: int, datadir: str) -> faust
         datadir=datadir,
         key_serializer="raw",
         value_serializer="raw",
-        stream_buffer_maxsize=8,
+        stream_buffer_maxsize=2,
         stream_recovery_delay=0,
         stream_wait_empty=False,
         table_standby_replicas=0,
@@ -153,17 +158,19 @@ class _Worker:
             return await self._or_stop(assignment.positions(assigned)) or {}
 
         def add_agent(stage: str, *topics: str) -> None:
+            consumer.turns.stage_of |= dict.fromkeys(topics, stage)
             work, delay = metrics.work.labels(stage), metrics.delay.labels(stage)
 
             @app.agent(app.topic(*topics), name=stage)
-            async def agent(stream: AsyncIterable[slices.Slice]) -> None:
+            async def agent(stream: AsyncIterable[list[slices.Slice]]) -> None:
                 async for fetched in stream:
                     started = time.perf_counter()
                     await self._or_stop(assignment.take(fetched))
-                    work.observe(time.perf_counter() - started)
-                    delay.observe(max(wall_ms() - fetched.records[0].timestamp, 0) / 1000)
+                    work.observe(took_s := time.perf_counter() - started)
+                    consumer.turns.end(stage, took_s)
+                    delay.observe(max(wall_ms() - fetched[0].records[0].timestamp, 0) / 1000)
 
-        self._assignment, consumer.positions = assignment, positions
+        self._assignment, consumer.positions, consumer.turns = assignment, positions, Turns()
         add_agent("route", *self._wiring.topology.inputs)
         for stage in STAGES:
             add_agent(stage, self._kafka.stage_topic(stage))

@@ -101,6 +101,10 @@ class Stage(ABC):
         self.status.orders = log_id, end
         yield
 
+    def refresh(self) -> None:
+        """What it has read of other tasks' models may be out of date."""
+        return
+
     def _obeyed(self) -> int:
         log_id, offset = self.status.orders
         return offset if log_id == self._orders.log_id else 0

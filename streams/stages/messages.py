@@ -5,7 +5,7 @@ from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from msgspec import Struct, json
 
-from models.events import Erased, Event, Revision
+from models.events import Erased, Event, Impression, Revision
 from models.pages import FirstClick, Page
 from models.ranking.ranker import Example
 from models.records import Source
@@ -32,6 +32,15 @@ class Routed(Struct, array_like=True, gc=False):
     event: Event | Revision | Erased
     source: Source
     raw: bytes
+
+    def record(self) -> bytes:
+        """A list that came without its record is written out again, with ids only."""
+        if self.raw or not isinstance(shown := self.event, Impression):
+            return self.raw
+        names = {"type": "impression", "app": self.app, "session": self.session, "id": shown.id, "time": shown.time_ms}
+        return json.encode(
+            {**names, "query": shown.query, "results": [{"id": n} for n in shown.as_sent or shown.results]}
+        )
 
 
 class RoutedPiece(Struct, array_like=True, gc=False):

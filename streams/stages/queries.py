@@ -203,7 +203,7 @@ class QueriesStage(Stage):
     def _send_example(self, page: Page, time_ms: int) -> None:
         """Before the query learns from the page: afterwards its click rates would give the answer away."""
         app, state = page.app, self._state
-        if state.sampler.takes(app, time_ms, self._settings.ranking.example_every_ms):
+        if state.sampler.takes(app, time_ms, self._settings.ranking.example_every_ms, self._topology.queries):
 
             def features() -> Floats:
                 model = self._learner.models.get((app, page.impression.query))

@@ -12,14 +12,17 @@ from models.goals.query import FirstSight, QueryState
 from models.goals.view import GoalView
 from models.keys import name_key
 from streams.stages.base import pack
+from streams.stages.squeezed import Unsqueezer, squeeze
 from streams.stages.topology import GOALS_PREFIX, QUERY_PREFIX, app_key, browsing_key
 from streams.stores.base import Address, Reader, Write
 
-STORED_QUERY: Final = msgspec.msgpack.Decoder(FirstSight | QueryState)
-STORED_GOALS: Final = msgspec.msgpack.Decoder(GoalView)
+STORED_QUERY: Final = Unsqueezer(msgspec.msgpack.Decoder(FirstSight | QueryState))
+STORED_GOALS: Final = Unsqueezer(msgspec.msgpack.Decoder(GoalView))
 STORED_APP: Final = msgspec.msgpack.Decoder(AppState)
 
 _IN_MEMORY: Final = 500
+_QUERY_BYTES: Final = 39_000
+"""Redis rounds a value's size up, by a quarter at most."""
 
 
 class QueryStates:
@@ -85,8 +88,12 @@ class QueryStates:
         self._writes[key] = Write(key, value, time_ms, self._keep_ms)
 
     def write_query(self, key: str, state: QueryState) -> None:
-        self.write(QUERY_PREFIX + key, pack(state), state.last_ms)
-        self.write(GOALS_PREFIX + key, pack(state.for_serving()), state.last_ms)
+        while True:
+            learned, published = squeeze(state), squeeze(state.for_serving())
+            if len(learned) + len(published) <= _QUERY_BYTES or not state.shrink():
+                break
+        self.write(QUERY_PREFIX + key, learned, state.last_ms)
+        self.write(GOALS_PREFIX + key, published, state.last_ms)
         lines = self.app(state.view.app).board.lines
         if state.view.goals:
             lines[state.view.query] = state.line()

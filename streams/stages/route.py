@@ -21,7 +21,7 @@ from streams.stages.orders import Import
 from streams.stages.staging import Part
 from streams.stages.texts import TextWriter
 from streams.stages.watermarks import Close, Mark, PartitionClock
-from streams.stores.base import Changes
+from streams.stores.base import Changes, Write
 
 _MAX_COUNTS = 200
 
@@ -33,6 +33,8 @@ class _State(msgspec.Struct, array_like=True, gc=False):
     close: Close = Close()
     watched_since_ms: int = 0
     joins: bool = False
+    was_idle: bool = False
+    """The clock may have run on without it."""
     first_seq: int = 0
     """The number of the record at offset 0, which is not 0 if the topic has been made anew."""
     imported_ms: dict[str, int] = {}
@@ -45,6 +47,7 @@ class RouteStage(Stage):
         super().__init__(start)
         settings, topology = self._settings, self._topology
         self._kind = kind
+        self._timely_ms = settings.session.late_after_ms // 2
         self._formats = settings.formats
         self._to_join: Hop[RoutedPiece] = Hop(self._name, topology.join)
         self._state = start.decoded(_State) or _State(PartitionClock())
@@ -90,10 +93,10 @@ class RouteStage(Stage):
         # Items have no times, so there is nothing to wait for on their topic but its backlog.
         silent_since_ms = state.heard_ms or (0 if self._kind == "items" else state.watched_since_ms)
         if wall_ms - silent_since_ms >= self._settings.clock.idle_after_ms:
-            state.idle_as_of_ms = wall_ms
+            state.idle_as_of_ms, state.was_idle = wall_ms, True
 
     def close(self, close: Close) -> None:
-        self._state.close = max(self._state.close, close)
+        self._state.close, self._state.was_idle = max(self._state.close, close), True
 
     def renumber(self, read: int) -> None:
         """The topic has been made anew, after so many offsets had been read."""
@@ -104,9 +107,11 @@ class RouteStage(Stage):
         return iter(())
 
     def take_changes(self) -> Changes:
-        return Changes(
-            pack(self._state), self._status(), shared=self._texts.take_writes() + self._encodings.take_writes()
-        )
+        return Changes(pack(self._state), self._status(), shared=self.take_shared())
+
+    def take_shared(self) -> list[Write]:
+        """The text that its envelopes name."""
+        return self._texts.take_writes() + self._encodings.take_writes()
 
     def _take(self, valid: SessionEvent | Item, offset: int, source: Source, raw: bytes, wall_ms: int) -> None:
         if isinstance(valid, Item):
@@ -131,6 +136,9 @@ class RouteStage(Stage):
                 event.query, raw = "", b""
         if valid.listed and isinstance(event, Impression):
             self._store_text(app, event, valid.listed)
+            # A list's text would double Kafka's traffic, and is wanted only if the list turns out to be late.
+            if self._kind and event.time_ms > (wall_ms if state.was_idle else state.clock.time_ms) - self._timely_ms:
+                raw = b""
         routed = Routed(offset, state.clock.time_ms, app, valid.session, user, event, source, raw)
         self._hop.add(self._topology.session_partition(app, valid.session), routed)
 

@@ -87,7 +87,6 @@ class SessionsStage(Stage):
     def process(self, envelopes: Iterable[Envelope[Routed]]) -> None:
         watermark = self._watermark
         self._texts.refresh()
-        self._work.refresh()
         for envelope in envelopes:
             if not self._awaits_join and (
                 envelope.source.startswith("join/") or (envelope.mark and envelope.mark.joins)
@@ -102,13 +101,16 @@ class SessionsStage(Stage):
                 try:
                     self._apply(routed)
                 except Exception as error:
-                    self._reject(reject(self._fault(error), routed.raw, routed.source, self.clock_ms, routed.app))
+                    self._reject(reject(self._fault(error), routed.record(), routed.source, self.clock_ms, routed.app))
             if envelope.mark:
                 close = watermark.update(envelope.source, envelope.mark, self._idle_after_ms)
                 self._run_timers()
                 if close:
                     self._close_through(close.through_ms)
         self._send_signals()
+
+    def refresh(self) -> None:
+        self._work.refresh()
 
     def take_changes(self) -> Changes:
         residents: dict[str, bytes | None] = {}
@@ -171,10 +173,10 @@ class SessionsStage(Stage):
                 one.query = ""
         return time_ms <= self._state.erased.get(session_key(*name), (-1, 0))[0]
 
-    def _open(self, routed: Routed) -> Session:
+    def _open(self, routed: Routed, time_ms: int) -> Session:
         client = routed.source.client or ""
         state = SessionState(routed.app, routed.session, routed.user, client=client)
-        state.in_census = self._census.admits(client or routed.user, self._watermark.clock_ms)
+        state.in_census = self._census.admits(client or routed.user, time_ms)
         session = self._sessions[routed.app, routed.session] = Session(self._rules, state)
         return session
 
@@ -188,12 +190,13 @@ class SessionsStage(Stage):
             return
         session = self._sessions.get(name)
         if isinstance(event, Revision):
-            session = session or self._open(routed)
-            strays, lists = session.timeline.strays(), self.counts["impressions"]
+            session = session or self._open(
+                routed, min((shown.time_ms for shown in event.impressions), default=clock_ms)
+            )
+            strays, before = session.timeline.strays(), session.timeline.events()
             session.revise(event, self._effects)
             if session.state.in_census:
-                shown_ms = max((shown.time_ms for shown in event.impressions), default=clock_ms)
-                self._census.period(routed.app, shown_ms).searches += self.counts["impressions"] - lists
+                self._census.recount_lists(routed.app, before, session.timeline.events())
                 self._pulse.note(session, None, strays, clock_ms)
             self._changed.add(name)
             self._schedule(name, session)
@@ -207,7 +210,7 @@ class SessionsStage(Stage):
                 self._pulse.note_too_late(routed, clock_ms)
             check_not_late(event.time_ms, clock_ms, self._rules.late_after_ms)
         if session is None:
-            session = self._open(routed)
+            session = self._open(routed, event.time_ms)
         elif len(session.timeline) >= self._rules.max_session_events and not isinstance(event, End):
             raise BadRecordError(f"`session` has {len(session.timeline):,} events open, the limit", "too_large")
         self.counts[_COUNT_NAMES[type(event)]] += 1

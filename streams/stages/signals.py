@@ -1,5 +1,6 @@
 """The sessions stage's work for ranking: boosts for signals, and encodings of what a session has done."""
 
+from functools import lru_cache
 from typing import Final
 
 import msgspec
@@ -35,13 +36,18 @@ def booster_for(view: RankerView, mode: str) -> Booster | None:
     return Booster(view.serving_weights(FEATURES)) if mode == "on" else None
 
 
+@lru_cache(maxsize=64)
+def _stored_booster(raw: bytes | None, switch: bytes | None, settings: RankingSettings) -> Booster | None:
+    return booster_for(*read_ranker(raw, switch, settings))
+
+
 def add_boosts(signal: RerankSignal, booster: Booster | None, holdout: float) -> None:
     if booster and not held_out(signal.app, signal.session, holdout):
         signal.boosts = booster.boosts(signal.urls, signal.domains)
 
 
 class SignalWork:
-    """What it reads of the store is good for one slice."""
+    """What it reads of the store is good until `refresh`."""
 
     def __init__(self, store: Reader, topology: Topology, settings: RankingSettings, texts: TextReader) -> None:
         self._store = store
@@ -61,7 +67,7 @@ class SignalWork:
             if signal.urls:
                 if signal.app not in self._boosters:
                     raw, switch = self._store.fetch(ranker_addresses(self._topology, signal.app))
-                    self._boosters[signal.app] = booster_for(*read_ranker(raw, switch, self._settings))
+                    self._boosters[signal.app] = _stored_booster(raw, switch, self._settings)
                 add_boosts(signal, self._boosters[signal.app], self._settings.holdout)
 
     def encode(self, session: Session) -> None:

@@ -8,7 +8,7 @@ from streams.stages.base import Stage, Start
 from streams.stages.orders import Orders
 from streams.stages.status import read_status
 from streams.stages.topology import TaskId, Topology
-from streams.stores.base import Address, Claim, Store
+from streams.stores.base import Address, Claim, Store, Write
 
 S = TypeVar("S", bound=Stage, covariant=True)
 
@@ -24,6 +24,10 @@ class Task(Generic[S]):
     def commit(self, outbox: bytes = b"") -> None:
         self.stage.status.offset = self.offset
         self._store.commit(self.claim, self.offset, self.stage.take_changes(), outbox)
+
+    def share(self, writes: list[Write]) -> None:
+        """Ahead of a commit."""
+        self._store.put(*writes)
 
     def is_current(self) -> bool:
         """Whether a commit would be accepted."""

@@ -17,6 +17,7 @@ def kill_a_worker(run):
     run.scale(2)
     victim, killed = run.pick(), time.monotonic()
     victim.kill()
+    victim.wait()
     run.settle(restart=False)
     run.takeovers_s.append(time.monotonic() - killed)
 

@@ -1,12 +1,16 @@
 """Seeded properties: slicing, restarts, partitioning and repeats change no feedback session or counter."""
 
+import json
 from itertools import pairwise
 from random import Random
 
 import pytest
 
+from models.events import NEVER
+from streams.formats.files import Log
 from tests.events import at
 from tests.partitioned import as_a_backlog
+from tests.rewrites import FORMATS, native_log
 from tests.running import Embedded, Outputs
 from tests.streams.stages.test_drift import traffic
 from tests.traffic import untidy_traffic
@@ -53,3 +57,11 @@ def test_a_consumer_catching_up_raises_no_alert_of_its_own(seed):
     events = traffic(3000, lambda n: [0.8, 0.2, 0] if n < 1500 else [0.2, 0.8, 0], spacing_s=60)
     outputs, _ = as_a_backlog(events, Random(seed), most=300)
     assert [alert["time"] > at(1500 * 60) for alert in outputs["drift-alerts"]] == [True]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_backlog_of_ubi_records_is_no_outage(tmp_path, seed):
+    with Log(list(map(str, FORMATS["ubi"](tmp_path, native_log(400)))), NEVER) as log:
+        records = [json.loads(raw) for batch in log.batches(100) for _, raw in batch]
+    _, counts = as_a_backlog(records, Random(seed), most=300)
+    assert (counts["feedback_sessions"] > 500, counts["paused_pages"]) == (True, 0)

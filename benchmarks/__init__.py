@@ -1,0 +1,1 @@
+"""Every figure for speed and memory, each beside its baseline from the same run."""

@@ -1,0 +1,142 @@
+"""CPU for each event, and how it changes with the traffic's size and shape."""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.bench import beside, cpu_s, publish, wait_until_done
+from benchmarks.workload import copies, workload
+from streams.wall import wall_ms
+from tests.events import write_log
+from tests.running import goalstream
+from tests.servers import redis_cluster
+from tests.system.cluster import Cluster
+
+
+def replay(bench):
+    folder, events = bench.new_folder(), workload(bench.topics, bench.searches)
+    log, started = write_log(folder / "log", events), time.process_time()
+    with log.open("rb") as lines:
+        for line in lines:
+            json.loads(line)
+    parsing_s, before = time.process_time() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
+    goalstream("replay", log, "--data", folder, "--out", folder)
+    replay_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
+    return beside(_per_event(replay_s, events), _per_event(parsing_s, events))
+
+
+def worker(bench):
+    events = workload(bench.topics, bench.searches)
+    with bench.deployment() as cluster:
+        before = cpu_s(cluster.redis_server.process), _log_bytes(bench)
+        ours = _through_workers(cluster, events)
+        redis_s, kafka_bytes = cpu_s(cluster.redis_server.process) - before[0], _log_bytes(bench) - before[1]
+        topics = [cluster.settings.topic(name) for name in ("impressions", "clicks")]
+        script = Path(__file__).with_name("empty_agent.py")
+        command = [sys.executable, script, cluster.settings.kafka, "empty", str(len(events)), *topics]
+        empty_s = float(subprocess.check_output(command, cwd=cluster.folder))
+    more = {
+        "redis_us_per_event": _per_event(redis_s, events)["us_per_event"],
+        "kafka_bytes_per_event": kafka_bytes // len(events),
+    }
+    return (
+        ours
+        | beside(ours, _per_event(empty_s, events))
+        | more
+        | {"events_a_search": round(len(events) / bench.searches, 2)}
+    )
+
+
+def growth(bench):
+    """The usual size is long enough, in event time, for sessions to expire."""
+    searches, topics = bench.searches // 5, bench.topics
+    sizes = {
+        "usual": (topics, searches, 3),
+        "10x events": (topics, 10 * searches, 3),
+        "10x events and open sessions": (topics, 10 * searches, 30),
+        "10x events and queries": (copies(topics, 10), 10 * searches, 3),
+        "10x queries, same events": (copies(topics, 10), searches, 3),
+    }
+    return _compared({name: _on_a_new_deployment(bench, workload(*size)) for name, size in sizes.items()})
+
+
+def shapes(bench):
+    events, folder = workload(bench.topics, bench.searches), bench.new_folder()
+    found = {
+        "usual": _on_a_new_deployment(bench, events),
+        "one query has half": _on_a_new_deployment(bench, workload(bench.topics, bench.searches, hot=True)),
+        "two workers": _on_a_new_deployment(bench, events, workers=2),
+    }
+    with (
+        redis_cluster(folder) as nodes,
+        Cluster(bench.kafka.address, nodes[0].url, folder.name, folder, redis_cluster=True) as cluster,
+    ):
+        found["Redis Cluster"] = _through_workers(cluster, events)
+    return _compared(found)
+
+
+def rebalance(bench):
+    """From a signal to one of two workers until the other has loaded every task."""
+    events, found = workload(bench.topics, 2 * bench.searches, a_second=500), {}
+    with bench.deployment() as cluster:
+        publish(cluster, events, close=False)
+        survivor = cluster.start_worker("--takeover-after", "10s")
+        cluster.wait_until(
+            lambda: cluster.counts()["clicks"] + cluster.counts()["impressions"] == len(events), "the log", 900
+        )
+        keys = cluster.redis.keys("*sessions*residents")
+        found["open_sessions"] = sum(map(cluster.redis.hlen, keys))
+        for name in ("terminate", "kill"):
+            leaving = cluster.start_worker("--takeover-after", "10s")
+            _until_owned_by(cluster, [survivor, leaving])
+            time.sleep(5)
+            getattr(leaving, name)()
+            found[f"{name}_s"] = _until_owned_by(cluster, [survivor])
+    return found
+
+
+def _until_owned_by(cluster, workers):
+    started_ms, pids = wall_ms(), {str(worker.pid) for worker in workers}
+    cluster.wait_until(lambda: {status.owner.rpartition(":")[2] for status in cluster.statuses()} == pids, "new owners")
+    return round((wall_ms() - started_ms) / 1000, 1)
+
+
+def _on_a_new_deployment(bench, events, workers=1):
+    with bench.deployment() as cluster:
+        return _through_workers(cluster, events, workers)
+
+
+def _through_workers(cluster, events, count=1):
+    """A backlog, from the workers' joining to the end of the log's close."""
+    publish(cluster, events)
+    workers, peak = [cluster.start_worker() for _ in range(count)], 0
+    cluster.wait_until(lambda: any(status.owner for status in cluster.statuses()), "a worker")
+    started, started_cpu_s = time.monotonic(), cpu_s(*workers)
+
+    def note_memory():
+        nonlocal peak
+        peak = max(peak, *(psutil.Process(worker.pid).memory_info().rss for worker in workers))
+
+    wait_until_done(cluster, events, note_memory)
+    pace = round(len(events) / (time.monotonic() - started))
+    return _per_event(cpu_s(*workers) - started_cpu_s, events) | {"events_a_second": pace, "peak_mb": peak // 10**6}
+
+
+def _compared(found):
+    return {
+        name: one | {"cpu_ratio": round(one["us_per_event"] / found["usual"]["us_per_event"], 2)}
+        for name, one in found.items()
+    }
+
+
+def _per_event(seconds, events):
+    return {"us_per_event": round(seconds / len(events) * 1e6, 1)}
+
+
+def _log_bytes(bench):
+    return sum(path.stat().st_size for path in bench.folder.glob("kafka/run*/*.log"))

@@ -1,0 +1,72 @@
+import gzip
+import json
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import pytest
+import redis
+
+from streams.kafka.assignment import STAGE_CLASSES
+from streams.kafka.wire import Wire
+from streams.settings import KafkaSettings, PipelineSettings, RedisSettings
+from streams.stages.orders import Orders
+from streams.stages.query_states import STORED_QUERY
+from streams.stages.route import RouteStage
+from streams.stages.task import Wiring
+from streams.stores.base import FORMAT_VERSION
+from streams.stores.redis import RedisStore
+from tests.events import click, show
+from tests.partitioned import TOPOLOGY
+from tests.running import Embedded, goalstream
+from tests.stored.make import SEARCH
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stored(request):
+    return Path(__file__).with_name(f"v{request.param}")
+
+
+def assert_learned_as_before(live, stored):
+    expected = json.loads((stored / "expected.json").read_text())
+    assert live.goals("jaguar")["goals"] == expected["goals"]["goals"] != []
+    assert live.history("jaguar") == expected["history"]
+    assert live.group(**SEARCH, facet="kind")["groups"] == expected["facet"]["groups"]
+    return expected["goals"]["sessions"]
+
+
+def test_the_embedded_store_opens_whole_and_goes_on(stored, tmp_path):
+    (tmp_path / "goalstream.sqlite").write_bytes(gzip.decompress((stored / "goalstream.sqlite.gz").read_bytes()))
+    with Embedded(folder=tmp_path) as live:
+        sessions = assert_learned_as_before(live, stored)
+        assert live.overview()["alerts"][0]["kind"] == "shift"
+        live.send(click(810, "sku", session="open", dwell_s=50), show(811, session="once")).finish()
+        assert (live.urls("open"), live.goals("jaguar")["sessions"]) == ({"sku": (1, 1)}, sessions + 1)
+        assert (live.counts["skipped"], live.counts["faults"]) == (1, 0)
+
+
+def test_an_export_is_imported(stored, tmp_path):
+    goalstream("import", stored / "export.gz", "--data", tmp_path)
+    with Embedded(folder=tmp_path) as live:
+        assert_learned_as_before(live, stored)
+
+
+def test_redis_and_the_internal_topics_open(stored, redis_url, unique):
+    keys, envelopes = msgspec.msgpack.decode(gzip.decompress((stored / "redis-and-topics.msgpack.gz").read_bytes()))
+    with redis.Redis.from_url(redis_url) as client:
+        for key, value in keys.items():
+            name = unique.encode() + key.removeprefix(b"old")
+            client.hset(name, mapping=value) if isinstance(value, dict) else client.set(name, value)
+    with closing(RedisStore(RedisSettings(redis_url, unique), 60_000)) as store:
+        assert store.check_layout(TOPOLOGY.stateful_partitions(), record=False).epoch
+        wiring = Wiring(store, TOPOLOGY, PipelineSettings(), Orders())
+        stages = {task: wiring.load(task, STAGE_CLASSES.get(task.stage, RouteStage)).stage for task in TOPOLOGY.tasks()}
+        assert sum(stage.counts["impressions"] for stage in stages.values()) == 703
+        assert stages[TOPOLOGY.session_tasks()[TOPOLOGY.session_partition("default", "open")]].session(
+            "default", "open"
+        )
+        assert STORED_QUERY.decode(store.fetch([TOPOLOGY.query_address("default", "jaguar")])[0]).view.goals
+    wire = Wire(KafkaSettings(), "00")
+    assert [bool(wire.envelope(topic.rpartition("-")[2], value).records) for topic, value in envelopes.items()] == [
+        True
+    ] * 4
