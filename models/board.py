@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import Struct
 
 from models.goals.service_level import ServedGoal
-from models.options import DAY, MINUTE
+from models.options import DAY, HOUR, MINUTE
 from models.records import DriftAlert
 from models.session.census import Traffic
 
@@ -37,7 +37,8 @@ class Board(Struct, array_like=True, gc=False):
     alerts: list[DriftAlert] = []
     minutes: dict[int, tuple[int, int]] = {}
     """Searches and clicks."""
-    sessions: list[str] = []
+    sessions: dict[str, int] = {}
+    """Some that have clicked, and when."""
 
     def add_traffic(self, traffic: Traffic) -> None:
         minute_ms = traffic.time_ms - traffic.time_ms % MINUTE
@@ -45,8 +46,8 @@ class Board(Struct, array_like=True, gc=False):
         self.minutes[minute_ms] = searches + traffic.searches, clicks + traffic.clicks
         if len(self.minutes) > _MINUTES:
             del self.minutes[min(self.minutes)]
-        if traffic.session and traffic.session not in self.sessions:
-            self.sessions = [traffic.session, *self.sessions[: _SESSIONS - 1]]
+        if traffic.session:
+            self.sessions[traffic.session] = traffic.time_ms
 
     def add_alert(self, alert: DriftAlert) -> None:
         self.alerts = [alert, *self.alerts[: LINES - 1]]
@@ -58,6 +59,8 @@ class Board(Struct, array_like=True, gc=False):
         kept = lines[:LINES] + [line for line in lines[LINES:] if line.bad_share()][:LINES]
         self.lines = {line.query: line for line in kept}
         self.alerts = [alert for alert in self.alerts if alert.time > oldest_ms]
+        latest = sorted(self.sessions.items(), key=lambda pair: -pair[1])[:_SESSIONS]
+        self.sessions = {name: time_ms for name, time_ms in latest if time_ms > clock_ms - HOUR}
 
     def drop_queries(self, matches: Callable[[str], bool]) -> None:
         self.lines = {query: line for query, line in self.lines.items() if not matches(query)}

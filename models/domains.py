@@ -11,6 +11,7 @@ from publicsuffixlist import PublicSuffixList
 _BEFORE_PATH = re.compile(r"\s*(?:(?:[A-Za-z][\w+.-]*:)?//)?([^/?#]*)")
 
 
+@lru_cache(maxsize=4096)
 def registrable_domain(url: str) -> str:
     """`en.wikipedia.org` gives `wikipedia.org`, and `bbc.co.uk` stays. A URL without a host gives ""."""
     found = _BEFORE_PATH.match(url)

@@ -69,10 +69,12 @@ class GoalView(Struct, gc=False):
         self.unwanted = [name for name, result in known.items() if name not in wanted and result.shown >= _SHOWN_OFTEN]
 
     def goal_with_most(self, results: list[str]) -> str | None:
-        best, most = None, 0
+        best, most, left = None, 0, len(results)
         for goal in self.goals:
             if (held := sum(map(goal.results.__contains__, results))) > most:
                 best, most = goal.id, held
+            if (left := left - held) <= most:
+                break
         return best
 
     def update(self) -> GoalUpdate:

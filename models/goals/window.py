@@ -78,8 +78,9 @@ class Window:
 
     def _append(self, page: Remembered) -> None:
         self._pages.append(page)
-        self._cells += _size(page) + (0 if page.shown in self._lists else len(page.shown))
-        self._lists[page.shown] += 1
+        uses = self._lists.get(page.shown, 0)
+        self._cells += _size(page) + (0 if uses else len(page.shown))
+        self._lists[page.shown] = uses + 1
 
     def _drop_oldest(self) -> None:
         page = self._pages.popleft()

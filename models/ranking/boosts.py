@@ -18,6 +18,13 @@ class _Factors(dict[Count, float]):
         self._weights = weights
         self._of_domain = of_domain
 
+    def of(self, counts: dict[str, Count]) -> dict[str, float]:
+        factors = {}
+        for name, count in counts.items():
+            if factor := self[count]:
+                factors[name] = factor
+        return factors
+
     def __missing__(self, count: Count) -> float:
         score = click_score(self._weights, count.sat, count.unsat, self._of_domain)
         log = _SCORE_DECAY * score / self._weights[COLUMN["engine_rank"]]
@@ -32,7 +39,4 @@ class Booster:
 
     def boosts(self, urls: dict[str, Count], domains: dict[str, Count]) -> Boosts:
         """Factors from 0.5 to 2. Those of about 1 are left out."""
-        return Boosts(
-            {name: factor for name, count in urls.items() if (factor := self._urls[count])},
-            {name: factor for name, count in domains.items() if (factor := self._domains[count])},
-        )
+        return Boosts(self._urls.of(urls), self._domains.of(domains))

@@ -11,7 +11,7 @@ from models.pages import Page
 from models.ranking.popularity import result_key
 from models.ranking.ranker import Example
 
-_BURST: Final = 3000
+BURST: Final = 3000
 MAX_RESULTS: Final = 100
 
 
@@ -20,12 +20,11 @@ class Sampler(Struct, array_like=True, gc=False):
 
     full_at_ms: dict[str, int] = {}
 
-    def takes(self, app: str, time_ms: int, every_ms: int, partitions: int) -> bool:
-        full_at_ms = max(self.full_at_ms.get(app, 0), time_ms)
-        if full_at_ms - time_ms >= _BURST * every_ms / partitions:
-            return False
-        self.full_at_ms[app] = full_at_ms + every_ms
-        return True
+    def has_room(self, app: str, time_ms: int, burst_ms: int) -> bool:
+        return self.full_at_ms.get(app, 0) - time_ms < burst_ms
+
+    def take(self, app: str, time_ms: int, every_ms: int) -> None:
+        self.full_at_ms[app] = max(self.full_at_ms.get(app, 0), time_ms) + every_ms
 
     def forget_full(self, clock_ms: int) -> None:
         self.full_at_ms = {app: at_ms for app, at_ms in self.full_at_ms.items() if at_ms > clock_ms - 86_400_000}

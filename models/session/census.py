@@ -14,7 +14,7 @@ from models.session.timeline import Timeline
 PERIOD_MS: Final = 10 * SECOND
 _LATE_MS: Final = 5 * MINUTE
 # No one session or client may look like an outage.
-_EVENTS_OF_A_KIND: Final = 10
+EVENTS_OF_A_KIND: Final = 10
 _STRAYS_A_SESSION: Final = 3
 _SESSIONS_A_CLIENT: Final = 3
 
@@ -42,18 +42,10 @@ class Census(Struct, array_like=True, gc=False):
         """Whether this client's new session is to be counted."""
         return not client or self.quota.take(client, _SESSIONS_A_CLIENT, 10 * MINUTE, time_ms)
 
-    def count(self, session: SessionState, timeline: Timeline, event: Event, clock_ms: int) -> None:
+    def count(self, session: SessionState, event: Event, clock_ms: int) -> None:
         kind = type(event)
         if kind is not Click and kind is not Impression:
             return
-        if len(timeline) > _EVENTS_OF_A_KIND:
-            # By their own times: in a backlog, it may hold days of one kind and none of the other.
-            since_ms = event.time_ms - _LATE_MS
-            if (
-                sum(type(e) is kind and since_ms < e.time_ms <= event.time_ms for e in timeline.events())
-                > _EVENTS_OF_A_KIND
-            ):
-                return
         if kind is Impression:
             self.period(session.app, event.time_ms).searches += 1
         elif event.time_ms < clock_ms - _LATE_MS:
@@ -75,6 +67,11 @@ class Census(Struct, array_like=True, gc=False):
                 if time_ms >= self.from_ms:
                     self.period(app, time_ms).strays += sign
 
+    def leave_out(self, app: str, session: str) -> None:
+        for period in self.periods.values():
+            if app in period and period[app].session == session:
+                period[app].session = ""
+
     def period(self, app: str, time_ms: int) -> Traffic:
         start_ms = max(time_ms - time_ms % PERIOD_MS, self.from_ms)
         try:
@@ -89,3 +86,9 @@ class Census(Struct, array_like=True, gc=False):
         for start_ms in sorted(start_ms for start_ms in self.periods if start_ms < self.from_ms):
             yield from self.periods.pop(start_ms).values()
         self.due_ms = min(self.periods, default=NEVER) + 2 * PERIOD_MS
+
+
+def is_excessive(timeline: Timeline, event: Event) -> bool:
+    """By the events' own times: in a backlog, a session may hold days of one kind and none of the other."""
+    kind, since_ms = type(event), event.time_ms - _LATE_MS
+    return sum(type(e) is kind and since_ms < e.time_ms <= event.time_ms for e in timeline.events()) > EVENTS_OF_A_KIND

@@ -7,7 +7,7 @@ from models.options import SECOND
 
 _SPAN_MS: Final = 10 * SECOND
 _BUSY: Final = 3
-_MOST: Final = 20
+_MOST: Final = 12
 _MAX_QUERIES: Final = 100_000
 
 

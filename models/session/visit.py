@@ -12,7 +12,7 @@ from models.records import Count
 from models.session.rules import SessionRules
 
 _HISTORY: Final = 8
-_UNCOUNTED: Final = Count()
+_FIRST: Final = Count(0, 1), Count(1, 0)
 
 DomainLookup = Callable[[str, str], str]
 """From an app and a result id to the catalogue's domain for it, or ""."""
@@ -248,5 +248,6 @@ def _with(counters: Counters, joined: JoinedClick, satisfied: bool) -> Counters:
 
 
 def _plus(counts: dict[str, Count], name: str, satisfied: bool) -> dict[str, Count]:
-    count = counts.get(name, _UNCOUNTED)
-    return {**counts, name: Count(count.sat + satisfied, count.unsat + (not satisfied))}
+    more, count = counts.copy(), counts.get(name)
+    more[name] = _FIRST[satisfied] if count is None else Count(count.sat + satisfied, count.unsat + (not satisfied))
+    return more

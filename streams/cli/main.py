@@ -49,7 +49,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Open sessions are many, long-lived and free of cycles, so frequent collections find nothing.
-    gc.set_threshold(5_000_000, 20, 100)
+    gc.set_threshold(100_000, 50, 100)
     set_up_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A terminal may lack characters that users' text has.

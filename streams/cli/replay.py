@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ def replay(
     settings, folder = build(PipelineSettings, values), values["out"]
     if shadow and not folder:
         raise click.UsageError("--shadow needs --out, the folder to write its rankings to.")
+    gc.set_threshold(5_000_000)  # Nobody waits on a replay, so collections can be rarer and longer still.
     with open_log(files, settings) as log, open_store(data) as store, progress("Replaying", len(log)) as report:
         result = run(log, Pipeline(store, settings), folder, keep_open=keep_open, shadow=shadow, progress=report)
     if as_json:

@@ -13,6 +13,8 @@ _EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
 
 def time_ms(value: float | str, field: str = "time") -> int:
     """ISO 8601 (UTC if it has no zone), or a Unix time in milliseconds or seconds."""
+    if type(value) is int and _FIRST_MILLISECOND_TIME <= value < _YEAR_10000_MS:
+        return value
     if isinstance(value, str):
         text = value.strip()
         if not text.replace(".", "", 1).isdecimal():

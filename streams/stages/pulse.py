@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Final
 
-from models.events import Click, Event
+from models.events import Click
 from models.options import MINUTE
 from models.pages import FirstClick
 from models.session.census import Census
@@ -25,11 +25,9 @@ class Pulse:
         self._number = number
         self._busy = BusyQueries(topology.sessions)
 
-    def note(self, session: Session, event: Event | None, strays: list[Click], clock_ms: int) -> None:
+    def note(self, session: Session, strays: list[Click], clock_ms: int) -> None:
         """The session has taken an event or a revision, before which it had these stray clicks."""
         state, timeline = session.state, session.timeline
-        if event:
-            self._census.count(state, timeline, event, clock_ms)
         if (now := timeline.strays()) or strays:
             self._census.recount_strays(state.app, strays, now)
         listing = timeline.visits[-1].listings[-1] if timeline.visits and timeline.visits[-1].listings else None

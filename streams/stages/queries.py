@@ -17,7 +17,7 @@ from models.goals.query import QueryModel
 from models.goals.view import GoalView
 from models.keys import name_key
 from models.pages import Page
-from models.ranking.examples import Sampler, example, outcome
+from models.ranking.examples import BURST, Sampler, example, outcome
 from models.records import DriftAlert, Source
 from streams.encoders.library import Encoders
 from streams.formats.validate import reject
@@ -54,6 +54,7 @@ class QueriesStage(Stage):
         self._state = start.decoded(_State) or _State(Inbox(Watermark()))
         self._inbox = self._state.inbox
         self._inbox.watermark.expect([str(source) for source in self._topology.session_tasks()])
+        self._burst_ms = BURST * settings.ranking.example_every_ms // self._topology.queries
         keep_ms = settings.retention.query_retention_ms
         self._learner = GoalLearner(settings.goals, keep_ms, self.counts, self._goal_encoder, self._patience)
         self._states = QueryStates(self._name, self._store, self._learner, keep_ms)
@@ -134,7 +135,8 @@ class QueriesStage(Stage):
             return
         last_ms = page.clicks[-1].time_ms if page.clicks else shown.time_ms
         app.seen_ms = max(app.seen_ms, shown.time_ms, last_ms)
-        if app.may_teach_ranker(page, time_ms):
+        wanted = shown.arm or self._state.sampler.has_room(page.app, time_ms, self._burst_ms)
+        if wanted and app.may_teach_ranker(page, time_ms):
             self._send_example(page, time_ms)
         if page.clicks:
             self._state.pace.add(time_ms)
@@ -203,7 +205,8 @@ class QueriesStage(Stage):
     def _send_example(self, page: Page, time_ms: int) -> None:
         """Before the query learns from the page: afterwards its click rates would give the answer away."""
         app, state = page.app, self._state
-        if state.sampler.takes(app, time_ms, self._settings.ranking.example_every_ms, self._topology.queries):
+        if state.sampler.has_room(app, time_ms, self._burst_ms):
+            state.sampler.take(app, time_ms, self._settings.ranking.example_every_ms)
 
             def features() -> Floats:
                 model = self._learner.models.get((app, page.impression.query))
@@ -211,10 +214,8 @@ class QueriesStage(Stage):
                 return page_features(page, view, self._store, self._texts, self._settings.ranking)
 
             made = example(page, self._learner.browsing[app].attention(), features)
-        elif page.impression.arm:
-            made = outcome(page)
         else:
-            return
+            made = outcome(page)
         self._hop.add(self._topology.ranker_partition(app), Sampled(state.examples_sent, made))
         state.examples_sent += 1
 

@@ -6,9 +6,9 @@ from typing import Any, Final
 
 import msgspec
 
-from models.events import NEVER, Click, Conversion, Dwell, End, Erased, Impression, Revision
+from models.events import NEVER, Click, Conversion, Dwell, End, Erased, Event, Impression, Revision
 from models.pages import feedback_session
-from models.session.census import Census
+from models.session.census import EVENTS_OF_A_KIND, Census, is_excessive
 from models.session.session import Effects, Session, SessionState, StoredSession
 from streams.errors import BadRecordError
 from streams.formats.validate import check_not_late, reject
@@ -148,14 +148,12 @@ class SessionsStage(Stage):
                 ):
                     event.query, state.encodings = "", None
                     self._changed.add(name)
-        for period in self._census.periods.values():
-            for traffic in period.values():
-                traffic.session = ""
 
     def _erase(self, name: _Name, erased: Erased) -> None:
         """Its later events may not name the user."""
         until_ms = erased.time_ms + self._rules.session_timeout_ms + self._rules.late_after_ms
         self._state.erased[session_key(*name)] = erased.through_ms, until_ms
+        self._census.leave_out(*name)
         if session := self._sessions.get(name):
             self._census.recount_strays(name[0], session.timeline.strays(), [])
             self._timer_ms.pop(name, None)
@@ -181,50 +179,60 @@ class SessionsStage(Stage):
         return session
 
     def _apply(self, routed: Routed) -> None:
-        name, event, clock_ms = (routed.app, routed.session), routed.event, self._watermark.clock_ms
+        event = routed.event
         if isinstance(event, Erased):
-            self._erase(name, event)
-        if isinstance(event, Erased) or ((self._orders.forgotten or self._state.erased) and self._is_erased(routed)):
+            self._erase((routed.app, routed.session), event)
+            self._skip("(forgotten)")
+        elif (self._orders.forgotten or self._state.erased) and self._is_erased(routed):
             if not isinstance(event, Revision):
                 self._skip("(forgotten)")
-            return
-        session = self._sessions.get(name)
-        if isinstance(event, Revision):
-            session = session or self._open(
-                routed, min((shown.time_ms for shown in event.impressions), default=clock_ms)
-            )
-            strays, before = session.timeline.strays(), session.timeline.events()
-            session.revise(event, self._effects)
-            if session.state.in_census:
-                self._census.recount_lists(routed.app, before, session.timeline.events())
-                self._pulse.note(session, None, strays, clock_ms)
-            self._changed.add(name)
-            self._schedule(name, session)
-            return
+        elif isinstance(event, Revision):
+            self._revise(routed, event)
+        else:
+            self._add(routed, event)
+
+    def _revise(self, routed: Routed, revision: Revision) -> None:
+        name, clock_ms = (routed.app, routed.session), self.clock_ms
+        shown_ms = min((shown.time_ms for shown in revision.impressions), default=clock_ms)
+        session = self._sessions.get(name) or self._open(routed, shown_ms)
+        strays, before = session.timeline.strays(), session.timeline.events()
+        session.revise(revision, self._effects)
+        if session.state.in_census:
+            self._census.recount_lists(routed.app, before, session.timeline.events())
+            self._pulse.note(session, strays, clock_ms)
+        self._changed.add(name)
+        self._schedule(name, session)
+
+    def _add(self, routed: Routed, event: Event) -> None:
+        name, clock_ms, time_ms = (routed.app, routed.session), self._watermark.clock_ms, event.time_ms
+        session, kind = self._sessions.get(name), type(event)
         if session is not None and session.absorb_repeat(event, self._effects):
             self._duplicate(routed.source)
             self._changed.add(name)
             return
-        if event.time_ms < clock_ms - self._rules.late_after_ms:
-            if isinstance(event, Click):
+        if time_ms < clock_ms - self._rules.late_after_ms:
+            if kind is Click:
                 self._pulse.note_too_late(routed, clock_ms)
-            check_not_late(event.time_ms, clock_ms, self._rules.late_after_ms)
-        if session is None:
-            session = self._open(routed, event.time_ms)
-        elif len(session.timeline) >= self._rules.max_session_events and not isinstance(event, End):
-            raise BadRecordError(f"`session` has {len(session.timeline):,} events open, the limit", "too_large")
-        self.counts[_COUNT_NAMES[type(event)]] += 1
-        state = session.state
+            check_not_late(time_ms, clock_ms, self._rules.late_after_ms)
+        session = session or self._open(routed, time_ms)
+        state, timeline = session.state, session.timeline
+        if (size := len(timeline)) >= self._rules.max_session_events and kind is not End:
+            raise BadRecordError(f"`session` has {size:,} events open, the limit", "too_large")
+        self.counts[_COUNT_NAMES[kind]] += 1
         state.user, state.client = routed.user or state.user, routed.source.client or state.client
-        in_order, strays = event.time_ms > session.timeline.latest_ms, session.timeline.strays()
+        in_order, strays = time_ms > timeline.latest_ms, timeline.strays()
         session.add(event, self._effects)
         if state.in_census:
-            self._pulse.note(session, event, strays, clock_ms)
+            if size < EVENTS_OF_A_KIND or not is_excessive(timeline, event):
+                self._census.count(state, event, clock_ms)
+            # A list in time order leaves no click stray, and has none yet.
+            if strays or not (in_order and kind is Impression):
+                self._pulse.note(session, strays, clock_ms)
         if self._encodes:
             self._work.encode(session)
         self._changed.add(name)
         # A joined click in time order can only put closing off.
-        if not (in_order and isinstance(event, Click) and not session.timeline.waiting):
+        if not (in_order and kind is Click and not timeline.waiting):
             self._schedule(name, session)
 
     def _schedule(self, name: _Name, session: Session) -> None:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -95,4 +96,4 @@ def clicked_slots(x: Search) -> list[int]:
 
 def pattern_of(x: Search) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The slots shown, and the positions clicked."""
-    return tuple(x), tuple([position for position, hit in enumerate(x.values()) if hit])
+    return tuple(x), tuple(compress(range(len(x)), x.values()))
