@@ -28,3 +28,15 @@ def test_every_setting_is_listed_with_its_default():
 def test_ci_runs_the_readmes_test_command():
     (command,) = re.findall(r"^.*/pytest$", page("README.md"), re.M)
     assert command in page(".ci/run").splitlines()
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", path.read_text(encoding="utf-8")):
+            target = path.parent / name if name else path
+            assert target.is_file(), (path.name, name)
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], (
+                path.name,
+                anchor,
+            )

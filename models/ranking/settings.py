@@ -20,5 +20,5 @@ class RankingSettings:
         choices=("estimate", "encode"),
     )
     example_every_ms: int = setting(
-        2 * SECOND, "Past an app's first 3,000, a partition learns from one page this often."
+        2 * SECOND, "Past an app's first 3,000 pages, each partition learns from one this often."
     )

@@ -13,7 +13,6 @@ from streams.cli.console import out
 from streams.cli.options import FOLDER, Command, build, given_more_directly, option, require, settings_options
 from streams.cli.stores import open_state, service_on
 from streams.embedded import InUseError, Pipeline, open_store
-from streams.formats.native import DEFAULT_APP
 from streams.kafka.orders import KafkaDesk
 from streams.kafka.producer import open_producer
 from streams.kafka.topics import read_topics, topology_of
@@ -55,10 +54,6 @@ class _FolderDesk:
 def deployment_options(command: Command) -> Command:
     command = settings_options(KafkaSettings, RedisSettings, PipelineSettings)(command)
     return option("data", type=FOLDER, help="The folder of an embedded store.")(command)
-
-
-def app_option(command: Command) -> Command:
-    return click.option("--app", default=DEFAULT_APP, show_default=True)(command)
 
 
 def is_embedded(values: dict[str, Any]) -> bool:

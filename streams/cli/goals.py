@@ -7,14 +7,13 @@ from models.goals.view import GoalView
 from models.keys import normal_query
 from streams.cli.console import out, printable
 from streams.cli.goal_tables import goals_table
-from streams.cli.stores import open_state, state_options
-from streams.formats.native import DEFAULT_APP
+from streams.cli.stores import app_option, open_state, state_options
 from streams.serving.browse import busiest_queries, one_query
 
 
 @click.command()
 @click.argument("words", nargs=-1, metavar="[QUERY]")
-@click.option("--app", default=DEFAULT_APP, show_default=True)
+@app_option
 @click.option("--limit", type=click.IntRange(min=1), default=20, show_default=True, help="How many queries to list.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON lines, as on the goal-updates topic.")
 @state_options

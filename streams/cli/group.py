@@ -11,7 +11,7 @@ from models.keys import normal_query
 from models.text.terms import plain
 from streams.cli.console import out, printable
 from streams.cli.options import build, settings_options
-from streams.cli.stores import open_state, service_on, state_options
+from streams.cli.stores import app_option, open_state, service_on, state_options
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native
 from streams.formats.files import read_records
@@ -37,7 +37,7 @@ _BASIS = {
 @click.option("--facet", help="Group by this trained facet, not by goal.")
 @click.option("--session", help="The session that the list is for.")
 @click.option("--seed", type=click.IntRange(0, 10**9), help="For the random order.")
-@click.option("--app", default=native.DEFAULT_APP, show_default=True)
+@app_option
 @click.option("--json", "as_json", is_flag=True, help="Print the reply of /v1/group.")
 @state_options
 @settings_options(PipelineSettings)

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from streams.cli.deployment import app_option, deployment_options, give_order
+from streams.cli.deployment import deployment_options, give_order
+from streams.cli.stores import app_option
 from streams.stages.orders import Subject
 
 

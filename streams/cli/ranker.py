@@ -8,8 +8,7 @@ from models.options import DAY
 from models.ranking.settings import MODES
 from streams.cli.console import out, table
 from streams.cli.options import build, settings_options
-from streams.cli.stores import open_state, service_on, state_options
-from streams.formats.native import DEFAULT_APP
+from streams.cli.stores import app_option, open_state, service_on, state_options
 from streams.settings import PipelineSettings
 from streams.stages.topology import switch_address
 from streams.stores.base import Write
@@ -24,7 +23,7 @@ _SERVING = {
 
 @click.command()
 @click.argument("switch", type=click.Choice([*MODES, "default"]), required=False)
-@click.option("--app", default=DEFAULT_APP, show_default=True)
+@app_option
 @click.option("--json", "as_json", is_flag=True, help="Print the reply of /v1/ranker.")
 @state_options
 @settings_options(PipelineSettings)

@@ -9,12 +9,15 @@ import click
 from streams.cli.options import FOLDER, Command, build, given_more_directly, option, settings_options
 from streams.embedded import make_folder
 from streams.errors import GoalstreamError
+from streams.formats.native import DEFAULT_APP
 from streams.serving.service import Service
 from streams.settings import PipelineSettings, RedisSettings, Retention
 from streams.stages.topology import EMBEDDED, Topology
 from streams.stores.base import Address, Store
 from streams.stores.redis import RedisStore
 from streams.stores.sqlite import FILE_NAME, SqliteStore
+
+app_option = click.option("--app", default=DEFAULT_APP, show_default=True)
 
 
 def state_options(command: Command) -> Command:

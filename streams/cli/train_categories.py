@@ -6,9 +6,8 @@ from models.categories.model import LabelledPage
 from models.categories.training import MAX_CATEGORIES, cross_validate
 from models.categories.training import train as train_facet
 from streams.cli.console import out, printable, progress, table
-from streams.cli.stores import open_state, state_options
+from streams.cli.stores import app_option, open_state, state_options
 from streams.errors import GoalstreamError
-from streams.formats.native import DEFAULT_APP
 from streams.formats.pages import read_labelled_pages
 from streams.stores.trained import save_model
 from streams.wall import wall_ms
@@ -17,7 +16,7 @@ from streams.wall import wall_ms
 @click.command()
 @click.argument("file")
 @click.option("--facet", "facets", multiple=True, help="A column of categories. Default: all but the text columns.")
-@click.option("--app", default=DEFAULT_APP, show_default=True)
+@app_option
 @click.option("--folds", type=click.IntRange(min=2), help="Also measure accuracy by cross-validation.")
 @state_options
 def categories(file: str, facets: tuple[str, ...], app: str, folds: int | None, **values: Any) -> None:

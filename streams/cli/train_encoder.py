@@ -8,9 +8,8 @@ from models.events import Text
 from models.keys import fingerprint
 from streams.cli.console import open_log, out, print_rejects, progress, table
 from streams.cli.options import build, settings_options
-from streams.cli.stores import open_state, state_options
+from streams.cli.stores import app_option, open_state, state_options
 from streams.errors import GoalstreamError
-from streams.formats.native import DEFAULT_APP
 from streams.offline.pages import clicked_pages
 from streams.settings import PipelineSettings
 from streams.stores.trained import save_model
@@ -29,7 +28,7 @@ _MAX_HELD_OUT = 2000
 @click.option(
     "--steps", type=click.IntRange(min=1), help="Batches of 64 pairs. Default: ten passes, from 100 to 5,000."
 )
-@click.option("--app", default=DEFAULT_APP, show_default=True)
+@app_option
 @state_options
 @settings_options(PipelineSettings)
 def encoder(files: tuple[str, ...], models: tuple[str, ...], steps: int | None, app: str, **values: Any) -> None:

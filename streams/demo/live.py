@@ -12,6 +12,7 @@ from aiohttp import web
 from models.records import Source
 from models.simulation.corpus import TOPICS
 from models.simulation.story import Story
+from streams.background import in_background
 from streams.demo.report import check_empty
 from streams.formats.native import DEFAULT_APP
 from streams.kafka.intake import KafkaIntake
@@ -19,7 +20,6 @@ from streams.kafka.producer import open_producer
 from streams.kafka.topics import read_topics
 from streams.serving.insights import Insights
 from streams.settings import KafkaSettings, PipelineSettings
-from streams.tasks import in_background
 from streams.wall import wall_ms
 from streams.web.api import Backend
 from streams.web.intake import Intake

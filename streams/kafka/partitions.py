@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Final
 
+import psutil
+
 from models.records import Source
 from streams.errors import BadRecordError
 from streams.kafka.producer import Producer
 from streams.kafka.slices import Slice
 from streams.kafka.turns import LEARNING
 from streams.kafka.wire import CLIENT_HEADER, CONTROL_HEADER, OUTBOX, Message, Wire, decode_close
-from streams.memory import resident_bytes
 from streams.stages.base import pack
 from streams.stages.route import RouteStage
 from streams.stages.task import Task
@@ -87,7 +88,7 @@ class OwnedPartition:
     async def flush(self, broadcast: bool = False) -> None:
         """Leaves nothing uncommitted or unsent."""
         if broadcast:
-            self.task.stage.status.owner_bytes = resident_bytes()
+            self.task.stage.status.owner_bytes = psutil.Process().memory_info().rss
         if outgoing := await self._run(partial(self._outgoing, broadcast)):
             await self._producer.deliver(outgoing, DELIVERY_TIMEOUT_S)
         if self.stage_name == "route":

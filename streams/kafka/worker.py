@@ -13,6 +13,7 @@ import faust
 from aiokafka.errors import IllegalStateError, KafkaError
 from faust.types import TP
 
+from streams.background import in_background
 from streams.encoders.library import Encoders
 from streams.errors import GoalstreamError
 from streams.formats.times import time_ms
@@ -34,7 +35,6 @@ from streams.stages.orders import Orders
 from streams.stages.task import Wiring
 from streams.stages.topology import STAGES
 from streams.stores.redis import RedisStore
-from streams.tasks import in_background
 from streams.wall import wall_ms
 from streams.webhook import Webhook
 

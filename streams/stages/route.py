@@ -148,7 +148,7 @@ class RouteStage(Stage):
         if found.skipped:
             name = found.skipped[:60]
             self._skip(name if f"skipped.{name}" in self.counts or len(self.counts) < _MAX_COUNTS else "(others)")
-        if found.hint:
+        if found.hint and not source.client:
             self._texts.add_item(found.hint, wall_ms, if_absent=True)
         if found.event:
             self._take(found.event, offset, source, raw, wall_ms)

@@ -13,6 +13,7 @@ from models.session.session import Effects, Session, SessionState, StoredSession
 from streams.errors import BadRecordError
 from streams.formats.validate import check_not_late, reject
 from streams.stages.base import Stage, Start, pack
+from streams.stages.erasure import ErasedSessions, Erasure
 from streams.stages.messages import ClosedPage, Envelope, Hop, Inbox, Routed, ToQueries
 from streams.stages.orders import Forget, Order
 from streams.stages.pulse import Pulse
@@ -38,8 +39,7 @@ class _State(msgspec.Struct, array_like=True, gc=False):
     inbox: Inbox
     sent: int = 0
     census: Census = msgspec.field(default_factory=Census)
-    erased: dict[str, tuple[int, int]] = {}
-    """By key, the sessions of forgotten users: the time through which they are erased, and when to stop looking."""
+    erased: ErasedSessions = {}
 
 
 class SessionsStage(Stage):
@@ -61,6 +61,7 @@ class SessionsStage(Stage):
         self._hop: Hop[ToQueries] = Hop(self._name, topology.queries)
         self._census = self._state.census
         self._pulse = Pulse(self._census, topology, self._hop, self._number)
+        self._erasure = Erasure(self._orders, self._rules, self._state.erased, self._erase)
         self._sessions: dict[_Name, Session] = {}
         self._timers: list[tuple[int, _Name]] = []
         self._timer_ms: dict[_Name, int] = {}
@@ -122,7 +123,7 @@ class SessionsStage(Stage):
                 residents[session_key(*name)] = None
                 self._stored.discard(name)
         self._changed.clear()
-        self._state.erased = {key: times for key, times in self._state.erased.items() if times[1] > self.clock_ms}
+        self._erasure.expire(self.clock_ms)
         return Changes(pack(self._state), self._status(), residents)
 
     def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
@@ -135,41 +136,17 @@ class SessionsStage(Stage):
         self._watermark.expect([str(source) for source in (*self._topology.route_tasks(), *joins)])
 
     def _obey(self, orders: Sequence[Order]) -> None:
-        if not any(isinstance(order, Forget) for order in orders):
-            return
-        for name, session in list(self._sessions.items()):
-            state, events = session.state, session.timeline.events()
-            first_ms = min((event.time_ms for event in events), default=0)
-            if through_ms := self._orders.forgets_person(*name, state.user, first_ms):
-                self._erase(name, Erased(max(session.timeline.latest_ms, self.clock_ms), through_ms))
-            for event in events:
-                if isinstance(event, Impression) and self._orders.forgets(
-                    "query", state.app, event.query, event.time_ms
-                ):
-                    event.query, state.encodings = "", None
+        if any(isinstance(order, Forget) for order in orders):
+            for name, session in list(self._sessions.items()):
+                if self._erasure.sweep(session, self.clock_ms):
                     self._changed.add(name)
 
-    def _erase(self, name: _Name, erased: Erased) -> None:
-        """Its later events may not name the user."""
-        until_ms = erased.time_ms + self._rules.session_timeout_ms + self._rules.late_after_ms
-        self._state.erased[session_key(*name)] = erased.through_ms, until_ms
+    def _erase(self, name: _Name) -> None:
         self._census.leave_out(*name)
         if session := self._sessions.get(name):
             self._census.recount_strays(name[0], session.timeline.strays(), [])
             self._timer_ms.pop(name, None)
             self._forget(name)
-
-    def _is_erased(self, routed: Routed) -> bool:
-        """Orders may come while events are on their way here."""
-        name, event = (routed.app, routed.session), routed.event
-        events = event.impressions if isinstance(event, Revision) else [event]
-        time_ms = min((one.time_ms for one in events), default=NEVER)
-        if through_ms := self._orders.forgets_person(*name, routed.user, time_ms):
-            self._erase(name, Erased(time_ms, through_ms))
-        for one in events:
-            if isinstance(one, Impression) and self._orders.forgets("query", routed.app, one.query, one.time_ms):
-                one.query = ""
-        return time_ms <= self._state.erased.get(session_key(*name), (-1, 0))[0]
 
     def _open(self, routed: Routed, time_ms: int) -> Session:
         client = routed.source.client or ""
@@ -180,15 +157,12 @@ class SessionsStage(Stage):
 
     def _apply(self, routed: Routed) -> None:
         event = routed.event
-        if isinstance(event, Erased):
-            self._erase((routed.app, routed.session), event)
-            self._skip("(forgotten)")
-        elif (self._orders.forgotten or self._state.erased) and self._is_erased(routed):
+        if (self._orders.forgotten or self._state.erased or isinstance(event, Erased)) and self._erasure.stops(routed):
             if not isinstance(event, Revision):
                 self._skip("(forgotten)")
         elif isinstance(event, Revision):
             self._revise(routed, event)
-        else:
+        elif not isinstance(event, Erased):
             self._add(routed, event)
 
     def _revise(self, routed: Routed, revision: Revision) -> None:

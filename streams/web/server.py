@@ -9,6 +9,7 @@ from pathlib import Path
 from aiohttp import web
 
 from models.records import OUTPUTS
+from streams.background import in_background
 from streams.embedded import Pipeline, open_store
 from streams.errors import GoalstreamError
 from streams.formats.outputs import output_files
@@ -24,7 +25,6 @@ from streams.serving.service import Service
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, ServerSettings
 from streams.stores.redis import RedisStore
 from streams.stores.redis_reader import RedisReader
-from streams.tasks import in_background
 from streams.web.access import Access
 from streams.web.api import Backend, application
 from streams.web.intake import EmbeddedIntake
