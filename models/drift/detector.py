@@ -146,7 +146,11 @@ class ShareDetector(DriftDetector):
             if not self._changed(state.usual, suspect, _LEAST_CHANGE):
                 state.odds = [1.0] * len(state.odds)
                 self._clear_suspects()
-        elif suspect.pages >= _MEMORY_PAGES or (highest < _CALM and suspect.pages >= min(8, state.seen / 8)):
+        elif suspect.pages >= _MEMORY_PAGES:
+            # These pages are about to become the usual, against which their odds say nothing.
+            state.odds = [1.0] * len(state.odds)
+            self._clear_suspects()
+        elif highest < _CALM and suspect.pages >= min(8, state.seen / 8):
             self._clear_suspects()
 
     def reread(self, pages: list[Explanation], shares: list[float], same_goals: bool) -> None:

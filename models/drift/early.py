@@ -36,11 +36,10 @@ class EarlyWatch:
     """The results that users have long ignored are watched as one more goal, so that a new one shows too."""
 
     def __init__(self, state: EarlyState, method: GoalMethod, results: ResultTable) -> None:
-        self._state = state
+        self._method = method
         self._results = results
-        self._window = Window(state.window, _WINDOW_PAGES, _WINDOW_CELLS)
-        self._watch = Watch(state.watch, method, self._window.latest, MINUTE, _ALWAYS_STOPS)
-        self._slots = self._watched_slots()
+        self._slots: dict[str, int] = {}
+        self._open(state)
 
     def snapshot(self) -> EarlyState:
         self._state.window = self._window.snapshot()
@@ -52,8 +51,14 @@ class EarlyWatch:
         ignored = [
             name
             for name, result in known.items()
-            if name not in wanted and result.shown > often and result.clicks < _IGNORED_CLICK_RATE * result.looks
+            if name not in wanted
+            and result.shown > often
+            # Staying takes less, or a result would flicker.
+            and result.clicks < _IGNORED_CLICK_RATE * result.looks * (1 + (name in self._slots))
         ]
+        if not self._slots.keys() >= {*wanted, *ignored} & known.keys():
+            # Lists will now be read further down, where other goals' users click.
+            self._open(EarlyState(quota=self._state.quota))
         self._watch.follow([*goals, Goal(UNNAMED, "", [], 0.0, ignored)] if goals and ignored else goals, self._results)
         self._slots = self._watched_slots()
 
@@ -65,6 +70,8 @@ class EarlyWatch:
         shown = tuple(map(self._slots.__getitem__, takewhile(self._slots.__contains__, click.results)))
         if click.position >= len(shown) or not self._state.quota.admits(click.who, click.time_ms):
             return None
+        if self._state.quota.is_returning(click.who, click.time_ms):
+            return None
         page = self._window.add(shown, (click.position,))
         return self._watch.see(page[:2], click.time_ms, patience * _MORE_PATIENCE)
 
@@ -73,6 +80,12 @@ class EarlyWatch:
         clicks = Counter(shown[clicked[0]] for shown, clicked in self._window.latest())
         slot = max(self._state.watch.goals.get(UNNAMED, ()), key=clicks.__getitem__, default=None)
         return next((known.title or name for name, known in self._results.by_id.items() if known.slot == slot), "")
+
+    def _open(self, state: EarlyState) -> None:
+        self._state = state
+        self._window = Window(state.window, _WINDOW_PAGES, _WINDOW_CELLS)
+        self._watch = Watch(state.watch, self._method, self._window.latest, MINUTE, _ALWAYS_STOPS)
+        self._slots = self._watched_slots()
 
     def _watched_slots(self) -> dict[str, int]:
         watched = {slot for slots in self._state.watch.goals.values() for slot in slots}

@@ -56,9 +56,9 @@ class Monitor:
         if self._early:
             self._early.follow(goals)
 
-    def see_page(self, page: Pattern, closed_ms: int) -> None:
+    def see_page(self, page: Pattern, closed_ms: int, is_repeat: bool) -> None:
         self._state.pages += 1
-        if moved := self._closed.see(page, closed_ms, self._patience()):
+        if moved := self._closed.see(page, closed_ms, self._patience(), is_repeat):
             self._judge(*moved, closed_ms)
 
     def see_first_click(self, click: FirstClick) -> None:

@@ -14,6 +14,7 @@ UNNAMED: Final = "new"
 _REMEMBERED_MS: Final = 30 * HOUR
 _REMEMBERED_PAGES: Final = 1500
 _REMEMBERED_MOVES: Final = 24
+_UNFOLDING_MS: Final = HOUR
 _FURTHER_STILL: Final = 0.3
 
 Shares = dict[str, float]
@@ -56,7 +57,11 @@ class News(Struct, array_like=True, gc=False):
             if name in extremes or abs(gain) > ABSENT
         ]
         self.moves = [*recent, *moves][-_REMEMBERED_MOVES:]
-        if all(any(_repeats(move, earlier) for earlier in recent) for move in moves if move.goal in extremes):
+        repeats = [[old for old in recent if _is_like(move, old)] for move in moves if move.goal in extremes]
+        # A change is caught as it starts, so the first estimate of where it leads is rough.
+        if any(time_ms - old.time_ms < _UNFOLDING_MS for some in repeats for old in some):
+            return None
+        if all(any(_further(old, after[old.goal]) < _FURTHER_STILL for old in some) for some in repeats):
             return None
         named = [name for name in labels if name != UNNAMED or max(before[name], after[name]) > 3 * ABSENT]
         shares = ([GoalShare(n, labels[n], round(some[n], 3)) for n in named] for some in (before, after))
@@ -66,9 +71,12 @@ class News(Struct, array_like=True, gc=False):
         self.moves = [move for move in self.moves if move.time_ms < since_ms]
 
 
-def _repeats(move: Move, earlier: Move) -> bool:
-    further = move.share - earlier.share if move.rose else earlier.share - move.share
-    return (move.goal, move.rose) == (earlier.goal, earlier.rose) and further < _FURTHER_STILL
+def _is_like(move: Move, earlier: Move) -> bool:
+    return (move.goal, move.rose) == (earlier.goal, earlier.rose)
+
+
+def _further(earlier: Move, share: float) -> float:
+    return share - earlier.share if earlier.rose else earlier.share - share
 
 
 def _kind(before: Shares, after: Shares) -> DriftKind:

@@ -32,7 +32,7 @@ class WatchState(Struct, array_like=True, gc=False):
     regrouping: Regrouping | None = None
     latest_ms: int = 0
     unsound: bytes = b""
-    """For the latest pages, newest first: 1 if it was out of order or from an outage, and is not to be read again."""
+    """For the latest pages, newest first: 1 for one that is a repeat, out of order or from an outage."""
 
 
 class Watch:
@@ -79,16 +79,18 @@ class Watch:
         self._state.unsound = b"\1" * suspects + self._state.unsound[suspects:]
         self._detector.acquit()
 
-    def see(self, page: Pattern, time_ms: int, patience: float) -> tuple[Shares, Shares] | None:
+    def see(
+        self, page: Pattern, time_ms: int, patience: float, is_repeat: bool = False
+    ) -> tuple[Shares, Shares] | None:
         """Takes a clicked page, and gives the shares before and after a change.
 
         `patience` is the number of pages that should pass between false alarms.
         """
         state, detector = self._state, self._detector
-        is_behind = time_ms < state.latest_ms - self._disorder_ms
-        if is_behind or state.unsound:
-            state.unsound = (bytes([is_behind]) + state.unsound)[:MAX_PAGES].rstrip(b"\0")
-        if is_behind:
+        is_unsound = is_repeat or time_ms < state.latest_ms - self._disorder_ms
+        if is_unsound or state.unsound:
+            state.unsound = (bytes([is_unsound]) + state.unsound)[:MAX_PAGES].rstrip(b"\0")
+        if is_unsound:
             return None
         state.latest_ms = max(state.latest_ms, time_ms)
         if not state.goals:

@@ -172,9 +172,18 @@ class QueryModel:
             if state.view.goals:
                 state.history.add(time_ms, state.view.goal_with_most([names[n] for n in clicked]), bool(satisfied))
             if (pattern := pattern_of(search))[1]:
-                self.monitor.see_page(pattern, closed_ms)
+                self.monitor.see_page(pattern, closed_ms, self._is_repeat(page, time_ms))
             state.learned += 1
             state.recent += 1
+
+    def _is_repeat(self, page: Page, time_ms: int) -> bool:
+        """One person's pages all show one wish, and would pass for a crowd's."""
+        query = page.impression.query
+        if page.history and any(past.clicks and past.impression.query == query for past in page.history):
+            return True
+        return bool(page.user or page.client) and self.state.quota.is_returning(
+            (page.session, page.user, page.client), time_ms
+        )
 
     def _earlier(self, history: Sequence[PastPage]) -> Earlier:
         slots, pooled = self.state.results.slots, self._settings.pseudo_document_scope == "session"

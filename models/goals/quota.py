@@ -31,11 +31,20 @@ class Quota(Struct, array_like=True, gc=False):
             and self.take(f"s{session}", _SESSION_PAGES, _ANOTHER_PAGE_MS, time_ms)
         )
 
+    def is_returning(self, who: Who, time_ms: int) -> bool:
+        """Whether the user or client of a page that has just been admitted had another lately."""
+        names = (f"{kind}{name}" for kind, name in zip("uc", who[1:], strict=True) if name)
+        return any(self.full_at_ms.get(_key(name), 0) > time_ms + _ANOTHER_PAGE_MS for name in names)
+
     def take(self, name: str, burst: int, every_ms: int, time_ms: int) -> bool:
-        buckets, key = self.full_at_ms, xxh3_64_intdigest(name.encode()) >> 64 - _NAME_BITS
+        buckets, key = self.full_at_ms, _key(name)
         full_at_ms = max(buckets.pop(key, 0), time_ms)
         admitted = full_at_ms - time_ms <= (burst - 1) * every_ms
         buckets[key] = full_at_ms + admitted * every_ms
         if len(buckets) > _REMEMBERED:
             del buckets[next(iter(buckets))]
         return admitted
+
+
+def _key(name: str) -> int:
+    return xxh3_64_intdigest(name.encode()) >> 64 - _NAME_BITS

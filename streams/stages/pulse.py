@@ -9,6 +9,7 @@ from models.pages import FirstClick
 from models.session.census import Census
 from models.session.glimpses import BusyQueries
 from models.session.session import Session
+from models.session.visit import Visit
 from streams.stages.messages import Counted, Glimpse, Hop, Routed, ToQueries
 from streams.stages.topology import Topology
 
@@ -37,7 +38,7 @@ class Pulse:
             seq, state.glimpsed_ms = self._number(), shown.time_ms
             # In a backlog, clicks that run far ahead of the clock come in no useful order.
             usable = first.click.time_ms < clock_ms + 2 * MINUTE and not (shown.offset or shown.sorted_or_filtered)
-            if usable and self._busy.takes(state.app, shown.query, clock_ms):
+            if usable and not _is_repeated(timeline.visits[-1]) and self._busy.takes(state.app, shown.query, clock_ms):
                 time_ms = min(first.click.time_ms, clock_ms + MINUTE)
                 click = FirstClick(state.who(), time_ms, shown.results[:_GLIMPSED_RESULTS], first.position)
                 partition = self._topology.query_partition(state.app, shown.query)
@@ -53,3 +54,9 @@ class Pulse:
             counted = Counted(self._number(), clock_ms, traffic)
             for partition in range(self._topology.queries):
                 self._hop.add(partition, counted)
+
+
+def _is_repeated(visit: Visit) -> bool:
+    """Whether the session has already shown what it wants from its latest query."""
+    *earlier, latest = visit.listings
+    return any(listing.clicks and listing.impression.query == latest.impression.query for listing in earlier)

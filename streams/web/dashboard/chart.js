@@ -37,7 +37,7 @@ export function draw(box, lines, { marks = [], shares = false } = {}) {
     xaxis: { ...axis, type: "date", showgrid: false },
     yaxis: { ...axis, rangemode: "tozero", ...(shares && { range: [0, 1.03], tickformat: ".0%" }) },
     shapes: at.map(({ x }) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line: { color: "#d1584a", dash: "dot" } })),
-    annotations: at.map(({ x, text }) => ({ x, text, y: 1, yref: "paper", yanchor: "bottom", showarrow: false, font: { color: "#d1584a" } })),
+    annotations: at.map(({ x, text }, n) => ({ x, text, y: 1, yref: "paper", yanchor: n % 2 ? "top" : "bottom", showarrow: false, font: { color: "#d1584a" } })),
     uirevision: 1,
   };
   Plotly.react(box, traces, layout, { displayModeBar: false, responsive: true });

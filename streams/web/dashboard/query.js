@@ -26,7 +26,7 @@ export function queryPage(main, query) {
     for (const one of charts) one.hidden = !history.periods.length;
     const marks = history.alerts.map(({ time, kind }) => ({ time, text: KINDS[kind] }));
     // A period of a few sessions is only noise, unless there is nothing else.
-    const solid = history.periods.filter((period) => period.sessions >= 20);
+    const solid = history.periods.filter((period, n, all) => period.sessions >= (n === all.length - 1 ? Math.max(20, all[n - 1]?.sessions / 3) : 20));
     const lines = (name, missing) =>
       detail.goals.filter((goal) => !goal.hidden).map((goal) => ({
         name: goal.label,

@@ -142,3 +142,20 @@ def test_history_is_bounded_loses_no_session_and_is_finest_lately():
 def test_a_label_is_never_a_formula():
     reply = HistoryReply("app", "q", [PeriodReply(0, 1, 2, [GoalInPeriod("g", '=1+1,"x"', 0.5, 1.0)])])
     assert [row["label"] for row in csv.DictReader(as_csv(reply).splitlines())] == ['\'=1+1,"x"']
+
+
+@pytest.mark.parametrize(
+    "who", [lambda n: {"user": "keen"}, lambda n: {"session": f"pair{n // 2}"}], ids=["user", "pairs"]
+)
+def test_a_run_of_one_persons_searches_is_not_drift(live, who):
+    events, start_s = traffic(700, lambda _: [0.6, 0.35, 0.05]), 600 * 600 + 30
+    for n in range(8):
+        shown = show(start_s + 20 * n, f"k{n}", MIXED, "jaguar", f"k{n}")
+        events += [
+            e | who(n)
+            for e in (
+                shown,
+                *(click(start_s + 20 * n + k, g["id"], f"k{n}", f"k{n}") for k, g in enumerate(GUITARS, 1)),
+            )
+        ]
+    assert alerts(live, sorted(events, key=lambda event: event["time"])) == []

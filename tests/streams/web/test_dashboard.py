@@ -124,7 +124,8 @@ def test_in_the_demo_ones_own_click_regroups_and_re_ranks(page, tmp_path):
         expect(page.locator("main")).to_contain_text("fit with this session's goal")
 
 
-def test_the_demos_story_raises_one_alert_within_a_minute(live):
-    now_ms = show(0)["time"]
-    live.send(*Story(now_ms, "default").until(now_ms + 60_000))
-    assert [(alert["query"], alert["kind"]) for alert in live.outputs["drift-alerts"]] == [("jaguar", "shift")]
+@pytest.mark.parametrize("seed", [1, 9, 14])
+def test_the_demos_story_raises_one_alert_within_a_minute(live, seed):
+    now_ms = show(seed * 1.237)["time"]
+    (alert,) = live.send(*Story(now_ms, "default", seed).until(now_ms + 180_000)).outputs["drift-alerts"]
+    assert (alert["query"], now_ms < alert["time"] < now_ms + 60_000) == ("jaguar", True)
