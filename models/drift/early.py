@@ -23,7 +23,6 @@ _WINDOW_CELLS: Final = 2200
 # Closed pages spend the budget for false alerts. This watch adds a tenth to it.
 _MORE_PATIENCE: Final = 10
 _SHOWN_OFTEN: Final = 30
-_IGNORED_CLICK_RATE: Final = 0.12
 
 
 class EarlyState(Struct, array_like=True, gc=False):
@@ -33,7 +32,7 @@ class EarlyState(Struct, array_like=True, gc=False):
 
 
 class EarlyWatch:
-    """The results that users have long ignored are watched as one more goal, so that a new one shows too."""
+    """Results that have long been shown and are in no goal are watched as one more, so that a new goal shows too."""
 
     def __init__(self, state: EarlyState, method: GoalMethod, results: ResultTable) -> None:
         self._method = method
@@ -48,14 +47,8 @@ class EarlyWatch:
     def follow(self, goals: Sequence[Goal]) -> None:
         known, wanted = self._results.by_id, {name for goal in goals for name in goal.results}
         often = max(_SHOWN_OFTEN, max((result.shown for result in known.values()), default=0) / 2)
-        ignored = [
-            name
-            for name, result in known.items()
-            if name not in wanted
-            and result.shown > often
-            # Staying takes less, or a result would flicker.
-            and result.clicks < _IGNORED_CLICK_RATE * result.looks * (1 + (name in self._slots))
-        ]
+        # Staying takes less, or a result would flicker.
+        ignored = [n for n, one in known.items() if n not in wanted and one.shown * (1 + (n in self._slots)) > often]
         if not self._slots.keys() >= {*wanted, *ignored} & known.keys():
             # Lists will now be read further down, where other goals' users click.
             self._open(EarlyState(quota=self._state.quota))

@@ -40,4 +40,7 @@ def drift(files: tuple[str, ...], users: tuple[str, ...], busy: bool, seed: int,
     if as_json:
         click.echo(json.dumps(rows))
     else:
-        out.print(table(rows), "\nClicks are simulated. Delays are in searches of the query.", width=120)
+        figures = [
+            {"": name.replace("_", " "), **{str(row["users"]): row[name] for row in rows}} for name in list(rows[0])[1:]
+        ]
+        out.print(table(figures), "\nClicks are simulated. Delays are in searches of the query.")

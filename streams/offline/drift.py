@@ -17,6 +17,7 @@ from streams.settings import PipelineSettings
 from streams.wall import wall_ms
 
 _BATCH: Final = 1000
+_PROMPT: Final = 300
 
 
 def measure_drift(
@@ -30,7 +31,7 @@ def measure_drift(
         "queries": len(topics),
         "detected": len(delays) / len(topics),
         "median_delay": round(median(delays.values())) if delays else None,
-        "longest_delay": max(delays.values(), default=None),
+        "within_300": sum(delay <= _PROMPT for delay in delays.values()) / len(topics),
         "repeats": len(after) - len(delays),
         "false_steady": len(found["steady"]) + len(found["shifted"]) - len(after),
         "false_reshuffled": len(found["reshuffled"]),
