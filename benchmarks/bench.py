@@ -65,12 +65,17 @@ def wait_until_done(cluster, events, each_look=lambda: None):
     """Until every session has closed, and no task has anything left to read."""
     sessions, tasks = len({event["session"] for event in events}), cluster.topology.tasks()
     names = [TopicPartition(topic_of(task, cluster.settings), task.partition) for task in tasks]
+    unsent = [f"{cluster.name}:{{{task}}}:head" for task in cluster.topology.session_tasks()]
     stages, ends = ["queries", "ranker"], {}
 
     def done():
         time.sleep(0.2)
         each_look()
-        if cluster.counts()["sessions"] < sessions:
+        if (cluster.counts()["sessions"], cluster.counts()["records"]) != (sessions, len(events)):
+            return False
+        # The last pages are committed before they are sent.
+        unsent[:] = [head for head in unsent if cluster.redis.hstrlen(head, "outbox")]
+        if unsent:
             return False
         # Marks never stop coming, so each stage need only reach what there was when the one before it had finished.
         while stages:
@@ -84,7 +89,7 @@ def wait_until_done(cluster, events, each_look=lambda: None):
 
     with closing(KafkaConsumer(bootstrap_servers=cluster.settings.servers)) as consumer:
         cluster.wait_until(done, "the log to be done", timeout_s=1800)
-    assert (cluster.counts()["records"], cluster.counts()["paused_pages"]) == (len(events), 0), cluster.counts()
+    assert not cluster.counts()["paused_pages"], cluster.counts()
 
 
 def cpu_s(*processes):

@@ -11,11 +11,14 @@ import psutil
 
 from benchmarks.bench import beside, cpu_s, publish, wait_until_done
 from benchmarks.workload import copies, workload
+from streams.settings import WorkerSettings
 from streams.wall import wall_ms
 from tests.events import write_log
 from tests.running import goalstream
 from tests.servers import redis_cluster
 from tests.system.cluster import Cluster
+
+_TAKEOVER = f"{WorkerSettings().takeover_after_ms}ms"
 
 
 def replay(bench):
@@ -85,14 +88,14 @@ def rebalance(bench):
     events, found = workload(bench.topics, 2 * bench.searches, a_second=500), {}
     with bench.deployment() as cluster:
         publish(cluster, events, close=False)
-        survivor = cluster.start_worker("--takeover-after", "10s")
+        survivor = cluster.start_worker("--takeover-after", _TAKEOVER)
         cluster.wait_until(
             lambda: cluster.counts()["clicks"] + cluster.counts()["impressions"] == len(events), "the log", 900
         )
         keys = cluster.redis.keys("*sessions*residents")
         found["open_sessions"] = sum(map(cluster.redis.hlen, keys))
         for name in ("terminate", "kill"):
-            leaving = cluster.start_worker("--takeover-after", "10s")
+            leaving = cluster.start_worker("--takeover-after", _TAKEOVER)
             _until_owned_by(cluster, [survivor, leaving])
             time.sleep(5)
             getattr(leaving, name)()

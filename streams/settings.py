@@ -142,7 +142,7 @@ class AlertSettings:
 @dataclass(frozen=True, slots=True)
 class WorkerSettings:
     start: str = setting("earliest", "Where a new group starts reading: earliest, latest or a time.")
-    takeover_after_ms: int = setting(10 * SECOND, "A silent worker's partitions move to the others after this long.")
+    takeover_after_ms: int = setting(8 * SECOND, "A silent worker's partitions move to the others after this long.")
     accept_loss: bool = setting(False, "Go on, and only log it, when unread records or state are found to be gone.")
     health_port: int = setting(0, "Serve this worker's /healthz and /metrics on this port; 0 for none.")
     health_host: str = setting("127.0.0.1", "The address for --health-port.")

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from aiohttp import web
@@ -78,6 +79,7 @@ class Server:
             made = application(await backend.__aenter__(), access, self.pipeline, server, self.alerts)
             made.add_routes(more_routes)
             made.on_cleanup.append(close)
+            import_module("river.cluster")  # Or the first list that is grouped by text would wait for it.
             return made
 
         async def close(_: web.Application) -> None:

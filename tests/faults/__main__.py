@@ -10,7 +10,7 @@ from tests.faults.harness import run
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--faults", type=int, default=100)
 parser.add_argument("--seed", type=int, default=1)
-parser.add_argument("--takeover-after", type=int, default=10, help="seconds; 10 is the workers' default")
+parser.add_argument("--takeover-after", type=int, default=8, help="seconds; 8 is the workers' default")
 arguments = parser.parse_args()
 folder = Path(tempfile.mkdtemp(prefix="goalstream-faults-"))
 print(f"Logs are in {folder}")
