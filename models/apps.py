@@ -13,7 +13,9 @@ from models.options import MINUTE
 from models.pages import Page
 from models.records import DriftAlert
 
-_EXAMPLES_A_CLIENT: Final = 40
+_EXAMPLES_A_CLIENT: Final = 5
+_EXAMPLES_A_SESSION: Final = 12
+_ANOTHER_EXAMPLE_MS: Final = 30 * MINUTE
 _TROUBLES: Final = {
     "clicks_vanished": "Clicks fell from {usual:.2f} to {now:.2f} a search.",
     "clicks_orphaned": "{now:.0%} of clicks match no impression; {usual:.0%} is usual.",
@@ -37,7 +39,8 @@ class AppState(Struct, array_like=True, gc=False):
 
     def may_teach_ranker(self, page: Page, time_ms: int) -> bool:
         """Across all queries."""
-        return self.quota.take(page.client or page.user or page.session, _EXAMPLES_A_CLIENT, MINUTE, time_ms)
+        burst = _EXAMPLES_A_CLIENT if page.client else _EXAMPLES_A_SESSION
+        return self.quota.take(page.client or page.user or page.session, burst, _ANOTHER_EXAMPLE_MS, time_ms)
 
 
 def quality_alert(app: str, alarm: Alarm, clock_ms: int) -> DriftAlert:

@@ -137,3 +137,18 @@ def test_badly_served_goals_are_listed_with_the_reason(live):
     found = {"car" in one["goal"]["label"].lower(): one["goal"] for one in live.overview()["badly_served"]}
     assert (found[True]["problems"], found[True]["first_rank"]) == (["far_down"], 6)
     assert (found[False]["problems"], found[False]["satisfaction"] < 0.1) == (["unsatisfied"], True)
+
+
+@pytest.mark.parametrize("who", [{"session": "bot"}, {"user": "bot"}], ids=["session", "user"])
+def test_a_bot_lifts_no_result_to_the_top(live, who):
+    bot = [
+        event | who
+        for n in range(300)
+        for event in (
+            show(24_000 + n, f"b{n}", MIXED, "jaguar", f"b{n}"),
+            click(24_000 + n, GUITARS[1]["id"], f"b{n}", f"b{n}", dwell_s=60),
+        )
+    ]
+    live.send(*traffic(400, lambda _: [0.7, 0.3, 0], spacing_s=60), *bot).finish()
+    ranked = [result["id"] for result in live.rerank(session="new", query="jaguar", results=MIXED)["results"]]
+    assert ranked.index(GUITARS[1]["id"]) >= 3
