@@ -117,10 +117,13 @@ class Pipeline:
         self.route.stage.caught_up(wall_ms)
         return self._pass_on()
 
-    def close(self, through_ms: int) -> list[Record]:
-        """The log ends here: closes what is open."""
+    def close(self, through_ms: int, keep: Callable[[list[Record]], None] = lambda _: None) -> None:
+        """The log ends here: closes what is open, and gives `keep` the outputs, a part at a time."""
         self.route.stage.close(Close(self.route.offset + 1, through_ms))
-        return self._pass_on()
+        keep(self._pass_on())
+        while self.sessions.stage.is_unfinished:
+            self.sessions.stage.go_on()
+            keep(self._pass_on())
 
     def _pass_on(self) -> list[Record]:
         of_route = self.route.stage.take_output(broadcast=True)
@@ -142,7 +145,8 @@ class Pipeline:
         if self.ranker.stage.changed and self.route.offset >= self._weights_due:
             self.ranker.commit()  # The sessions stage reads the weights for its boosts from the store.
             self._weights_due = self.route.offset + _RECORDS_BETWEEN_WEIGHTS
-        if self.queries.stage.uncommitted > _QUERIES_BETWEEN_COMMITS:
+        # At the end of a log, the queries in memory are brought up to date, so none must leave it before.
+        if self.queries.stage.uncommitted > _QUERIES_BETWEEN_COMMITS and not self.sessions.stage.is_unfinished:
             self._commit_queries()
         return [*of_route.records, *of_join.records, *of_sessions.records, *of_queries.records]
 

@@ -29,6 +29,10 @@ class Webhook(Collector):
         self._sent: deque[str] = deque(maxlen=1000)
         self._outcomes = Counter({"delivered": 0, "retried": 0, "failed": 0})
 
+    @classmethod
+    def at(cls, url: str) -> "Webhook | None":
+        return cls(url) if url else None
+
     def collect(self) -> Iterator[Metric]:
         family = CounterMetricFamily("goalstream_webhook", "Alerts sent to the webhook.", labels=["outcome"])
         for outcome, count in self._outcomes.items():

@@ -22,7 +22,7 @@ from tests.running import Outputs
 TOPOLOGY = Topology({"impressions": 2, "clicks": 3}, sessions=3, queries=2)
 
 
-def as_a_backlog(events, random, most=20, store=None, sent=None, close=True):
+def as_a_backlog(events, random, most=20, store=None, sent=None, close=True, restarts=0.05):
     """Gives the outputs and the counts. A slice has at most `most` records, and envelopes are added to `sent`."""
     queues, outputs, wire = {task: deque() for task in TOPOLOGY.tasks()}, Outputs(), Wire(KafkaSettings(), "00")
     for offset, event in enumerate(events):
@@ -37,7 +37,7 @@ def as_a_backlog(events, random, most=20, store=None, sent=None, close=True):
             return wiring.load(task, STAGE_CLASSES.get(task.stage, RouteStage))
 
         tasks = {task: load(task) for task in queues}
-        while busy := [task for task, queue in queues.items() if queue]:
+        while busy := [task for task, queue in queues.items() if queue or tasks[task].stage.is_unfinished]:
             (name,) = random.choices(busy, [pace[task] for task in busy])
             stage, queue = tasks[name].stage, queues[name]
             taken = [queue.popleft() for _ in range(min(len(queue), random.randint(1, most)))]
@@ -45,15 +45,17 @@ def as_a_backlog(events, random, most=20, store=None, sent=None, close=True):
                 stage.process(taken, at(1000 * DAY))
                 if close and not queue:
                     stage.close(Close(1, NEVER))
+            elif not taken:
+                stage.go_on()
             else:
                 stage.process([wire.envelope(name.stage, value) for value in taken])
             output = stage.take_output(random.random() < 0.3)
             tasks[name].commit()
             outputs.add(output.records)
-            for message in wire.messages(output._replace(records=[])) * random.choice([1, 1, 2]):
+            for message in wire.outgoing(output._replace(records=[])).messages * random.choice([1, 1, 2]):
                 queues[TaskId(message.topic.rpartition("-")[2], message.partition)].append(message.value)
                 if sent is not None:
                     sent.append(message)
-            if random.random() < 0.05:
+            if random.random() < restarts:
                 tasks[name] = load(name)
     return outputs, added_up(task.stage.counts for task in tasks.values())

@@ -83,7 +83,7 @@ class Embedded(ExitStack):
 
     def finish(self):
         with self.pipeline.transaction():
-            self.outputs.add(self.pipeline.close(NEVER))
+            self.pipeline.close(NEVER, self.outputs.add)
         return self
 
     def urls(self, session="s"):

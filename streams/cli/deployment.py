@@ -15,7 +15,7 @@ from streams.cli.stores import open_state, service_on
 from streams.embedded import InUseError, Pipeline, open_store
 from streams.kafka.orders import KafkaDesk
 from streams.kafka.producer import open_producer
-from streams.kafka.topics import read_topics, topology_of
+from streams.kafka.topics import read_layout
 from streams.operations.operator import Desk, Operator
 from streams.serving.insights import Insights
 from streams.settings import KafkaSettings, PipelineSettings, RedisSettings
@@ -81,11 +81,9 @@ async def open_deployment(values: dict[str, Any], create: bool = False) -> Async
         return
     kafka = build(KafkaSettings, values)
     with closing(RedisStore(build(RedisSettings, values), settings.retention.longest_ms)) as store:
-        topics = read_topics(kafka)
-        topology = topology_of(topics, kafka)
-        store.check_layout(topology.stateful_partitions(), record=False)
+        layout = read_layout(kafka, store)
         async with open_producer(kafka) as producer:
-            yield await opened(store, topology, KafkaDesk(producer, kafka, topics[kafka.topic("orders")].id))
+            yield await opened(store, layout.topology, KafkaDesk(producer, kafka, layout.orders_id))
 
 
 def give_order(values: dict[str, Any], order: Callable[[Operator], Awaitable[bool]]) -> None:

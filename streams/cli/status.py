@@ -14,7 +14,7 @@ from streams.cli.stores import open_state, service_on
 from streams.formats.times import iso
 from streams.kafka.clients import open_consumer
 from streams.kafka.lag import lags
-from streams.kafka.topics import read_topics, topology_of
+from streams.kafka.topics import read_layout
 from streams.serving.health import Health
 from streams.serving.insights import Insights
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, Retention
@@ -50,8 +50,7 @@ async def _of_folder(values: dict[str, Any]) -> Report:
 async def _of_workers(values: dict[str, Any]) -> Report:
     kafka = build(KafkaSettings, values)
     with closing(RedisStore(build(RedisSettings, values), Retention().longest_ms)) as store:
-        topology = topology_of(read_topics(kafka), kafka)
-        store.check_layout(topology.stateful_partitions(), record=False)
+        topology = read_layout(kafka, store).topology
         health, memory = await Insights(service_on(store, topology, PipelineSettings())).health(), store.memory()
     async with open_consumer(kafka) as consumer:
         report = _report(health, await lags(consumer, kafka, health.tasks))

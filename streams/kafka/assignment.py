@@ -4,6 +4,8 @@ import asyncio
 import logging
 import os
 import socket
+import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -15,11 +17,14 @@ from faust.types import TP
 from streams.errors import FencedError
 from streams.formats.native import INPUTS
 from streams.kafka.continuity import Continuity
-from streams.kafka.partitions import DELIVERY_TIMEOUT_S, OwnedPartition
+from streams.kafka.courier import Courier
+from streams.kafka.monitoring import WorkerMetrics
+from streams.kafka.partitions import InputPartition, LearningPartition, OwnedPartition, StagePartition
 from streams.kafka.producer import Producer
 from streams.kafka.slices import Slice, SliceConsumer
 from streams.kafka.topics import topic_of
-from streams.kafka.wire import Message, Wire
+from streams.kafka.turns import LEARNING
+from streams.kafka.wire import Outgoing, Wire
 from streams.stages.join import JoinStage
 from streams.stages.queries import QueriesStage
 from streams.stages.ranker import RankerStage
@@ -29,6 +34,10 @@ from streams.stages.task import Task, Wiring
 from streams.wall import wall_ms
 
 STAGE_CLASSES: Final = {"join": JoinStage, "sessions": SessionsStage, "queries": QueriesStage, "ranker": RankerStage}
+_PARTITION_CLASSES: Final[dict[str, type[OwnedPartition]]] = {
+    "route": InputPartition,
+    **dict.fromkeys(LEARNING, LearningPartition),
+}
 
 log: Final = logging.getLogger(__name__)
 
@@ -41,6 +50,7 @@ class Assignment:
         producer: Producer,
         wire: Wire,
         continuity: Continuity,
+        metrics: WorkerMetrics,
         start: str | int,
     ) -> None:
         """`start` is where a new group reads its input from: "earliest", "latest" or a time."""
@@ -48,7 +58,10 @@ class Assignment:
         self.fenced_ms: dict[TP, int] = {}
         self._consumer = consumer
         self._wiring = wiring
-        self._producer = producer
+        self._courier = Courier(
+            producer, lambda partition: owned.tray if (owned := self.owned.get(partition)) else None
+        )
+        self._metrics = metrics
         self._wire = wire
         self._continuity = continuity
         self._start = start
@@ -66,7 +79,8 @@ class Assignment:
                     if partition not in assigned or not owned.task.is_current():
                         self.owned.pop(partition, None)
             self.fenced_ms.clear()
-            if new := sorted(assigned - self.owned.keys()):
+            # The group may have moved on while the slices in hand were finished.
+            if new := sorted((assigned & self._consumer.assignment()) - self.owned.keys()):
                 await self._claim(new)
             if self.owned.keys() != before:
                 log.info("Working on %d partitions", len(self.owned))
@@ -81,28 +95,52 @@ class Assignment:
                 for partition in self.owned.keys() & ours:
                     await self._consumer.rewind(partition, self.owned[partition].task.offset)
 
-    async def take(self, slices: list[Slice]) -> None:
-        """One stage's, whose outputs go in one request."""
+    async def take(self, stage: str, slices: list[Slice]) -> None:
+        """One stage's turn. Its outputs go in one request, and those that are for this worker are taken at once."""
+        started, turns, outgoing = time.perf_counter(), self._consumer.turns, Outgoing()
+        hands_on = stage in ("route", "join")
         async with AsyncExitStack() as held:
-            outgoing = []
-            for fetched in slices:
+            # Two turns of one stage can overlap, so both take their locks in one order.
+            for fetched in sorted(slices, key=lambda one: one.partition):
                 if owned := await held.enter_async_context(self.working_on(fetched.partition)):
                     try:
-                        outgoing += await self._take_slice(fetched, owned)
+                        outgoing.add(await self._take_slice(fetched, owned))
                     except FencedError as error:
                         self._give_up(fetched.partition, error)
-            if outgoing:
-                await self._producer.deliver(outgoing, DELIVERY_TIMEOUT_S)
+            if not hands_on:
+                turns.end(stage)
+            await self._courier.deliver(outgoing)
+        self._metrics.observe(stage, time.perf_counter() - started, slices[0].sent_ms)
+        if hands_on:
+            onward = self._in_hand(outgoing)
+            for later in onward:
+                turns.begin(later)
+            turns.end(stage)
+            for later, some in onward.items():
+                await self.take(later, some)
 
-    async def _take_slice(self, fetched: Slice, owned: OwnedPartition) -> list[Message]:
-        if fetched.start <= owned.task.offset:
-            await self.pass_gap(fetched.partition, owned, fetched.records[0].offset)
-            await owned.obey()
-            return await owned.take(fetched)
-        if fetched.partition in self._consumer.assignment():
+    def _in_hand(self, sent: Outgoing) -> dict[str, list[Slice]]:
+        """By stage, what can be taken without waiting for a fetch."""
+        slices = defaultdict[str, list[Slice]](list)
+        for partition in sorted({TP(*partition) for partition, _ in sent.envelopes} & self.owned.keys()):
+            owned = self.owned[partition]
+            if (end := owned.tray.run_end(start := owned.task.offset)) > start:
+                slices[owned.stage_name].append(Slice(partition, start, end, [], wall_ms()))
+                self._consumer.skip_to(partition, end)
+        return slices
+
+    async def _take_slice(self, fetched: Slice, owned: OwnedPartition) -> Outgoing:
+        task = owned.task
+        follows = fetched.start <= task.offset if fetched.records else owned.tray.run_end(task.offset) >= fetched.end
+        if not follows and fetched.partition in self._consumer.assignment():
             # Faust drops queued events in a rebalance. Nothing may be skipped, so read them again.
-            await self._consumer.rewind(fetched.partition, owned.task.offset)
-        return []
+            await self._consumer.rewind(fetched.partition, task.offset)
+        if not follows or fetched.end <= task.offset:
+            return Outgoing()
+        if fetched.records:
+            await self.pass_gap(fetched.partition, owned, fetched.records[0].offset)
+        await owned.obey()
+        return await owned.take(fetched)
 
     async def pass_gap(self, partition: TP, owned: OwnedPartition, offset: int) -> None:
         """Transactions and compaction leave gaps. So does retention, over which aiokafka jumps without a word."""
@@ -146,11 +184,11 @@ class Assignment:
                 task.offset, status.progress_ms = await self._first_offset(partition, first, end), wall_ms()
             self._continuity.check_resumable(partition, task, first, end)
             status.owner = f"{socket.gethostname()}:{os.getpid()}"
-            self.owned[partition] = OwnedPartition(task, self._wire, self._producer)
+            kind = _PARTITION_CLASSES.get(self._tasks[partition].stage, StagePartition)
+            self.owned[partition] = kind(task, self._wire, self._courier, self._consumer.turns)
             async with self.working_on(partition) as owned:
                 if owned:
-                    await owned.resend()
-                    task.commit()
+                    await owned.take_over()
 
     def _load(self, partition: TP) -> Task[Any]:
         task = self._tasks[partition]

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Final
 
 from faust.types import TP
 
 from streams.errors import GoalstreamError, LossError, UnreachableError
-from streams.kafka.topics import Topic, read_topics
+from streams.kafka.topics import Layout, Topic, topic_reader
 from streams.settings import KafkaSettings
 from streams.stages.route import RouteStage
 from streams.stages.task import Task
@@ -21,27 +21,27 @@ log: Final = logging.getLogger(__name__)
 
 
 class Continuity:
-    def __init__(
-        self, kafka: KafkaSettings, topics: dict[str, Topic], store: RedisStore, epoch: str, accept_loss: bool
-    ) -> None:
+    def __init__(self, kafka: KafkaSettings, layout: Layout, store: RedisStore, accept_loss: bool) -> None:
         self._kafka = kafka
-        self._topics = topics
+        self._topics = layout.topics
         self._store = store
-        self._epoch = epoch
+        self._epoch = layout.epoch
         self._accept_loss = accept_loss
 
     async def watch(self) -> None:
         """Raises when a topic or Redis is no longer what this worker started with."""
         while True:
-            await asyncio.sleep(_EVERY_S)
-            self._store.check_sound(self._epoch)
-            with suppress(UnreachableError):
-                self._compare(await asyncio.to_thread(read_topics, self._kafka))
+            await self._check_redis_later()
+            with suppress(UnreachableError), ExitStack() as connected:
+                read = await asyncio.to_thread(connected.enter_context, topic_reader(self._kafka))
+                while True:
+                    self._compare(await asyncio.to_thread(read))
+                    await self._check_redis_later()
 
     def check_before_claiming(self, unknown: Collection[TP]) -> None:
         self._store.check_sound(self._epoch)
-        for topic, _ in unknown:
-            raise _recounted(topic)
+        if unknown:
+            raise _recounted(min(unknown).topic)
 
     def check_resumable(self, partition: TP, task: Task[Any], first: int, end: int) -> None:
         status, topic_id = task.stage.status, self._topics[partition.topic].id
@@ -62,6 +62,10 @@ class Continuity:
     def check_end(self, partition: TP, offset: int, end: int) -> None:
         if offset > end:
             raise GoalstreamError(f"{_where(partition)} has been recreated or truncated under a running worker")
+
+    async def _check_redis_later(self) -> None:
+        await asyncio.sleep(_EVERY_S)
+        self._store.check_sound(self._epoch)
 
     def _compare(self, topics: dict[str, Topic]) -> None:
         for name, topic in topics.items():

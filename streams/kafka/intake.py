@@ -41,6 +41,7 @@ class KafkaIntake:
             input_message(source, raw, self._kafka, self._settings, now_ms, self._clock_ms) for source, raw in records
         )
         checked = [one for one in read if one is not None]
-        messages = [one if isinstance(one, Message) else record_message(one, self._kafka) for one in checked]
+        rejects = self._kafka.topic("rejects")
+        messages = [one if isinstance(one, Message) else record_message(one, rejects) for one in checked]
         await self._producer.deliver(messages, _DELIVERY_TIMEOUT_S)
         return [one for one in checked if isinstance(one, Reject)]

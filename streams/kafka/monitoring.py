@@ -19,10 +19,10 @@ class WorkerMetrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.work = Histogram(
+        self._work = Histogram(
             "goalstream_worker_slice_seconds", "Time spent on a slice.", ["stage"], buckets=_SECONDS, registry=registry
         )
-        self.delay = Histogram(
+        self._delay = Histogram(
             "goalstream_worker_delay_seconds",
             "From the Kafka timestamp of a slice's first record until the slice is done.",
             ["stage"],
@@ -31,6 +31,10 @@ class WorkerMetrics:
         )
         self.lag = Gauge("goalstream_worker_lag_records", "Unread, at the last look.", ["stage"], registry=registry)
         self.tasks = Gauge("goalstream_worker_tasks", "Partitions owned.", registry=registry)
+
+    def observe(self, stage: str, took_s: float, sent_ms: int) -> None:
+        self._work.labels(stage).observe(took_s)
+        self._delay.labels(stage).observe(max(wall_ms() - sent_ms, 0) / 1000)
 
 
 @asynccontextmanager

@@ -29,8 +29,9 @@ class KafkaDesk:
     async def submit(self, order: Order) -> tuple[str, int]:
         # A group that starts later reads the same events, and must forget the same.
         order.group = "" if isinstance(order, Forget) else self._kafka.group
-        message = Message(self._kafka.topic("orders"), None, msgspec.json.encode(order), 0)
-        return self._log_id, await self._producer.deliver([message], _TIMEOUT_S)
+        topic = self._kafka.topic("orders")
+        offsets = await self._producer.deliver([Message(topic, None, msgspec.json.encode(order), 0)], _TIMEOUT_S)
+        return self._log_id, offsets[topic, 0][0].start
 
 
 class OrderReader:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -24,34 +24,39 @@ class Producer:
         self._client = client
         self._settings = settings
 
-    async def deliver(self, messages: Sequence[Message], timeout_s: float) -> int:
-        """Returns the last batch's first offset, when every in-sync replica has them all.
+    async def deliver(self, messages: Sequence[Message], timeout_s: float) -> dict[tuple[str, int], list[range]]:
+        """Returns each partition's offsets, a range for each batch, when every in-sync replica has them all.
 
         Without the timeout, an idempotent producer would retry for ever.
         """
-        client, now_ms, offset = self._client, wall_ms(), -1
+        offsets = defaultdict[tuple[str, int], list[range]](list)
         with explained(self._settings):
             async with asyncio.timeout(timeout_s):
-                sent = []
-                for (topic, partition), some in (await self._by_partition(messages)).items():
-                    batch = client.create_batch()
-                    for _, key, value, _, headers in some:
-                        while batch.append(timestamp=now_ms, key=key, value=value, headers=headers) is None:
-                            sent.append(await client.send_batch(batch, topic, partition=partition))
-                            batch = client.create_batch()
-                    sent.append(await client.send_batch(batch, topic, partition=partition))
-                for delivery in sent:
-                    offset = (await delivery).offset
-        return offset
+                sent = [
+                    (place, batch.record_count(), await self._client.send_batch(batch, place[0], partition=place[1]))
+                    for place, some in (await self._by_partition(messages)).items()
+                    for batch in self._batches(some)
+                ]
+                for place, count, delivery in sent:
+                    first = (await delivery).offset
+                    offsets[place].append(range(first, first + count))
+        return offsets
+
+    def _batches(self, messages: list[Message]) -> Iterator[Any]:
+        batch, now_ms = self._client.create_batch(), wall_ms()
+        for one in messages:
+            while batch.append(timestamp=now_ms, key=one.key, value=one.value, headers=[*one.headers]) is None:
+                yield batch
+                batch = self._client.create_batch()
+        yield batch
 
     async def _by_partition(self, messages: Sequence[Message]) -> dict[tuple[str, int], list[Message]]:
         counts = {topic: len(await self._client.partitions_for(topic)) for topic in {m.topic for m in messages}}
         grouped: defaultdict[tuple[str, int], list[Message]] = defaultdict(list)
         for message in messages:
-            topic, key, value, partition, _ = message
-            grouped[topic, xxh32_intdigest(key or value) % counts[topic] if partition is None else partition].append(
-                message
-            )
+            if (partition := message.partition) is None:
+                partition = xxh32_intdigest(message.key or message.value) % counts[message.topic]
+            grouped[message.topic, partition].append(message)
         return grouped
 
 

@@ -26,8 +26,8 @@ def send(
     progress: Callable[[int], None] = lambda _: None,
 ) -> Counter[str]:
     """Returns how many records went to each topic. Those that cannot be used go straight to `rejects`."""
-    inputs = [kafka.topic(name) for name in INPUTS]
-    partitions = require_topics(kafka, [*inputs, kafka.topic("rejects")])
+    inputs, rejects = [kafka.topic(name) for name in INPUTS], kafka.topic("rejects")
+    partitions = require_topics(kafka, [*inputs, rejects])
     sent = Counter[str]()
     options = {
         "linger_ms": 20,
@@ -48,7 +48,7 @@ def send(
                 checked = input_message(source, raw, kafka, settings, now_ms)
                 if checked is None:
                     continue
-                message = checked if isinstance(checked, Message) else record_message(checked, kafka)
+                message = checked if isinstance(checked, Message) else record_message(checked, rejects)
                 deliveries.append(producer.send(message.topic, message.value, message.key))
                 sent[message.topic] += 1
             confirm(deliveries)

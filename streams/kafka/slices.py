@@ -1,6 +1,6 @@
 """Every override of Faust's and aiokafka's private methods. Both are pinned for this file's sake.
 
-Faust spends about 150 µs on each event that it delivers, so here an event is all that one fetch gave a stage.
+Faust spends about 100 µs on each event that it delivers, so here an event is all that one fetch gave a stage.
 Positions come from the store, not from the consumer group, whose offsets only inform lag monitors.
 """
 
@@ -19,6 +19,8 @@ from faust.types import TP
 from streams.kafka.turns import LEARNING_TURN_S, Turns
 
 _FETCH_WAIT_MS: Final = 25
+_PICK_UP_S: Final = 0.005
+"""aiokafka starts no fetch while records this young wait. One for the quiet partitions would hold up the next."""
 
 
 class Slice(NamedTuple):
@@ -28,6 +30,8 @@ class Slice(NamedTuple):
     start: int
     end: int
     records: list[Any]
+    """Empty if it was not fetched, because this worker had just sent all of it."""
+    sent_ms: int
 
 
 class _Thread(driver.AIOKafkaConsumerThread):
@@ -36,14 +40,17 @@ class _Thread(driver.AIOKafkaConsumerThread):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.fetched_to: dict[TP, int] = {}
+        self.skips: dict[TP, int] = {}
 
     async def rewind(self, partition: TP, offset: int) -> None:
         self._ensure_consumer().seek(driver.ensure_aiokafka_TP(partition), offset)
         self.fetched_to[partition] = offset
+        self.skips.pop(partition, None)
 
     async def on_partitions_revoked(self, revoked: set[TP]) -> None:
         await super().on_partitions_revoked(revoked)
         self.fetched_to.clear()
+        self.skips.clear()
 
     def _create_worker_consumer(self, transport: driver.Transport) -> Any:
         consumer = super()._create_worker_consumer(transport)
@@ -54,8 +61,14 @@ class _Thread(driver.AIOKafkaConsumerThread):
 
     async def _fetch_records(self, consumer: Any, active_partitions: set[TP], *args: Any, **kwargs: Any) -> Any:
         # Only what is asked for is fetched, and only then: what aiokafka fetches ahead is stale by the time it is used.
-        consumer._fetcher._prefetch_backoff = 0
-        consumer.resume(*[partition for partition in consumer.assignment() if partition in active_partitions])
+        consumer._fetcher._prefetch_backoff = _PICK_UP_S
+        assigned = consumer.assignment()
+        while self.skips:
+            partition, offset = self.skips.popitem()
+            if partition in assigned and offset > self.fetched_to.get(partition, offset):
+                consumer.seek(driver.ensure_aiokafka_TP(partition), offset)
+                self.fetched_to[partition] = offset
+        consumer.resume(*[partition for partition in assigned if partition in active_partitions])
         fetched = await super()._fetch_records(consumer, active_partitions, *args, **kwargs)
         consumer.pause(*consumer.assignment())
         rounds = defaultdict[str, list[Slice]](list)
@@ -63,7 +76,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             partition, first, end = TP(topic, number), records[0].offset, records[-1].offset + 1
             start, self.fetched_to[partition] = min(self.fetched_to.get(partition, first), first), end
             rounds[cast(SliceConsumer, self.consumer).turns.stage_of[topic]].append(
-                Slice(partition, start, end, records)
+                Slice(partition, start, end, records, records[0].timestamp)
             )
         # Each stage's slices travel as one of their own records.
         return {
@@ -82,6 +95,10 @@ class SliceConsumer(driver.Consumer):
 
     def fetched_to(self, partition: TP) -> int:
         return self._thread.fetched_to.get(partition, 0)
+
+    def skip_to(self, partition: TP, offset: int) -> None:
+        """From the next fetch on."""
+        self._thread.skips[partition] = offset
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Calls a method of aiokafka's consumer, on the thread that it lives in."""
@@ -116,7 +133,8 @@ class SliceConsumer(driver.Consumer):
             await asyncio.sleep(_FETCH_WAIT_MS / 1000)
             return {}
         fetched = await super()._getmany(wanted, min(timeout, LEARNING_TURN_S))
-        self.turns.begin(partition.topic for partition in fetched)
+        for partition in fetched:
+            self.turns.begin(self.turns.stage_of[partition.topic])
         return fetched
 
     async def _add_gap(self, tp: TP, offset_from: int, offset_to: int) -> None:

@@ -5,11 +5,12 @@ from collections import Counter
 from contextlib import suppress
 from typing import Final, NamedTuple
 
+import psutil
 from aiokafka import TopicPartition
 from aiokafka.errors import IllegalStateError, KafkaError
 from faust.types import TP
 
-from models.events import NO_TIME
+from models.events import NEVER, NO_TIME
 from models.options import MINUTE, SECOND
 from streams.kafka.assignment import Assignment
 from streams.kafka.continuity import Continuity
@@ -22,6 +23,7 @@ from streams.wall import wall_ms
 TICK_S: Final = 0.25
 _PROBE_TIMEOUT_S: Final = 5
 _MAX_LEAD_MS: Final = 10 * MINUTE
+_BACKLOG_RECORDS: Final = 5000
 _STUCK_AFTER_MS: Final = 10 * SECOND
 
 
@@ -30,8 +32,8 @@ class _Probe(NamedTuple):
 
     wall_ms: int
     offset: int
-    fetched: bool = False
-    """The consumer has got there, whether or not there were records on the way."""
+    records_end: int = NEVER
+    """Set if the consumer has got there, and found no record from this offset on."""
 
 
 class Ticker:
@@ -52,29 +54,38 @@ class Ticker:
         # Every task tells every partition of the next stage, so this is kept rare.
         self._broadcast_every_ms = min(3 * SECOND, idle_after_ms // 4)
         self._broadcast_ms = 0
+        self._has_backlog = False
         self._probes: dict[TP, _Probe] = {}
         self._waiting_since: dict[TP, tuple[int, int]] = {}
 
     async def tick(self) -> None:
         self._hold_back_leaders()
         if broadcast := wall_ms() - self._broadcast_ms >= self._broadcast_every_ms:
-            self._broadcast_ms = wall_ms()
-            await self._probe()
+            self._broadcast_ms, size = wall_ms(), psutil.Process().memory_info().rss
+            for held in self._assignment.owned.values():
+                held.task.stage.status.owner_bytes = size
             await self._commit_group_offsets()
+        # The clock waits for idle partitions' word. In a backlog, sessions would pile up between two broadcasts.
+        if probed := broadcast or self._has_backlog:
+            await self._probe()
         for partition, held in list(self._assignment.owned.items()):
-            if broadcast or held.is_untidy or held.task.stage.has_orders:
+            tells = broadcast or (probed and held.stage_name == "route" and self._is_caught_up(partition, held))
+            if tells or held.is_untidy or held.task.stage.has_orders:
                 async with self._assignment.working_on(partition) as owned:
                     if owned:
                         await owned.obey()
-                        await (self._broadcast(partition, owned) if broadcast else owned.tidy())
+                        await (self._broadcast(partition, owned) if tells else owned.tidy())
         # Had another worker taken them, a rebalance would have said so by now. So Redis itself has changed.
         fenced = self._assignment.fenced_ms
         if overdue := [name for name, fenced_ms in fenced.items() if wall_ms() - fenced_ms > self._reclaim_after_ms]:
             await self._assignment.reclaim(overdue)
 
+    def _is_caught_up(self, partition: TP, owned: OwnedPartition) -> bool:
+        return partition in self._probes and owned.task.offset >= self._probes[partition].offset
+
     async def _broadcast(self, partition: TP, owned: OwnedPartition) -> None:
         task, probe = owned.task, self._probes.get(partition)
-        if probe and probe.fetched and task.offset >= self._consumer.fetched_to(partition):
+        if probe and task.offset >= probe.records_end:
             # A transaction's marker takes an offset but is never delivered.
             await self._assignment.pass_gap(partition, owned, probe.offset)
         if probe and task.offset >= probe.offset:
@@ -123,7 +134,7 @@ class Ticker:
         """Asks the broker itself, because the high-water mark of the last fetch goes stale when it is away."""
         owned, consumer, asked_ms = dict(self._assignment.owned), self._consumer, wall_ms()
         offsets = {TopicPartition(*name): one.task.offset for name, one in owned.items()}
-        self._probes = {name: probe._replace(fetched=False) for name, probe in self._probes.items() if name in owned}
+        self._probes = {name: _Probe(*probe[:2]) for name, probe in self._probes.items() if name in owned}
         lags = Counter[str]()
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT_S):
@@ -134,9 +145,10 @@ class Ticker:
                     probe = self._probes.setdefault(name, _Probe(asked_ms, end))
                     unseen = max(offsets[asked], consumer.fetched_to(name)) < probe.offset
                     if unseen and await consumer.ask("position", asked) >= probe.offset:
-                        self._probes[name] = probe._replace(fetched=True)
+                        self._probes[name] = probe._replace(records_end=consumer.fetched_to(name))
         except (TimeoutError, KafkaError, IllegalStateError):
             return  # The clock holds until the broker answers.
+        self._has_backlog = lags["route"] > _BACKLOG_RECORDS
         self._metrics.tasks.set(len(owned))
         self._metrics.lag.clear()
         for stage, lag in lags.items():

@@ -1,6 +1,6 @@
 """Creates and checks the topics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, Final, NamedTuple
 
@@ -15,6 +15,7 @@ from streams.formats.native import INPUTS
 from streams.kafka.security import connection
 from streams.settings import KafkaSettings
 from streams.stages.topology import STAGES, TaskId, Topology
+from streams.stores.redis import RedisStore
 
 MAX_MESSAGE_BYTES: Final = 32 * 1024 * 1024
 """A reject quotes its record and a signal lists a whole session, so ours can outgrow Kafka's usual megabyte."""
@@ -33,6 +34,14 @@ class Topic(NamedTuple):
     partitions: int
     id: str
     """Changes if the topic is made anew. Brokers before 2.8 have none."""
+
+
+class Layout(NamedTuple):
+    topics: dict[str, Topic]
+    topology: Topology
+    epoch: str
+    """Of the state in Redis."""
+    orders_id: str
 
 
 @contextmanager
@@ -95,6 +104,21 @@ def read_topics(settings: KafkaSettings) -> dict[str, Topic]:
     return require_topics(settings, _all_topics(settings))
 
 
+def read_layout(settings: KafkaSettings, store: RedisStore, *, record: bool = False) -> Layout:
+    """The topics, checked against the state in Redis. A worker will `record` them there, if it is the first."""
+    topics = read_topics(settings)
+    topology = topology_of(topics, settings)
+    epoch = store.check_layout(topology.stateful_partitions(), record=record).epoch
+    return Layout(topics, topology, epoch, topics[settings.topic("orders")].id)
+
+
+@contextmanager
+def topic_reader(settings: KafkaSettings) -> Iterator[Callable[[], dict[str, Topic]]]:
+    """For reading them again and again, over one connection."""
+    with _admin(settings) as admin:
+        yield lambda: _require(admin, _all_topics(settings))
+
+
 def topology_of(topics: dict[str, Topic], settings: KafkaSettings) -> Topology:
     stages = {stage: topics[settings.stage_topic(stage)].partitions for stage in STAGES}
     return Topology({name: topics[name].partitions for name in map(settings.topic, INPUTS)}, **stages)
@@ -102,7 +126,11 @@ def topology_of(topics: dict[str, Topic], settings: KafkaSettings) -> Topology:
 
 def require_topics(settings: KafkaSettings, names: list[str]) -> dict[str, Topic]:
     with _admin(settings) as admin:
-        found = _describe(admin, names)
+        return _require(admin, names)
+
+
+def _require(admin: Any, names: list[str]) -> dict[str, Topic]:
+    found = _describe(admin, names)
     if missing := [name for name in names if name not in found]:
         raise GoalstreamError(f"Kafka has no topic {', '.join(missing)}: run `goalstream topics create` first")
     return found

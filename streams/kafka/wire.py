@@ -1,7 +1,7 @@
 """What goalstream puts in Kafka messages."""
 
 from collections.abc import Iterator
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import msgspec
 
@@ -29,12 +29,22 @@ _ENVELOPES: Final[dict[str, msgspec.msgpack.Decoder[Any]]] = {
 _json: Final = msgspec.json.Encoder().encode
 
 
-class Message(NamedTuple):
+class Message(msgspec.Struct, array_like=True, gc=False):
     topic: str
     key: bytes | None
     value: bytes
     partition: int | None = None
-    headers: list[tuple[str, bytes]] = []  # noqa: RUF012
+    headers: tuple[tuple[str, bytes], ...] = ()
+
+
+class Outgoing(msgspec.Struct):
+    messages: list[Message] = []
+    envelopes: list[tuple[tuple[str, int], Envelope[Any]]] = []
+    """What the messages for internal topics hold, each with its topic and partition."""
+
+    def add(self, more: "Outgoing") -> None:
+        self.messages += more.messages
+        self.envelopes += more.envelopes
 
 
 OUTBOX: Final = msgspec.msgpack.Decoder(list[Message])
@@ -55,14 +65,15 @@ class Wire:
         self._head = _SIGNATURE + bytes([FORMAT_VERSION]) + bytes.fromhex(epoch)
         self._topics = {output: kafka.topic(output) for output in OUTPUTS}
 
-    def messages(self, output: Output) -> list[Message]:
-        onward = [
-            Message(self.kafka.stage_topic(stage), None, value, partition)
-            for stage, partition, envelope in output.envelopes
-            for value in self._encoded(envelope)
-        ]
-        topics = self._topics
-        return onward + [Message(topics[r.output], (key := r.key()) and _json(key), _json(r)) for r in output.records]
+    def outgoing(self, output: Output) -> Outgoing:
+        made, topics = Outgoing(), self._topics
+        for stage, partition, whole in output.envelopes:
+            topic = self.kafka.stage_topic(stage)
+            for envelope, value in self._encoded(whole):
+                made.messages.append(Message(topic, None, value, partition))
+                made.envelopes.append(((topic, partition), envelope))
+        made.messages += [record_message(record, topics[record.output]) for record in output.records]
+        return made
 
     def envelope(self, stage: str, value: bytes) -> Envelope[Any] | None:
         """None if it is from before Redis lost its state: all that is being made again, with other numbers."""
@@ -76,11 +87,11 @@ class Wire:
         except msgspec.DecodeError:
             raise BadRecordError("not an envelope") from None
 
-    def _encoded(self, envelope: Envelope[Any]) -> Iterator[bytes]:
+    def _encoded(self, envelope: Envelope[Any]) -> Iterator[tuple[Envelope[Any], bytes]]:
         """A large one is split, and only its last part carries the mark."""
         value, records = pack(envelope), envelope.records
         if len(value) <= _ENVELOPE_BYTES or len(records) == 1:
-            yield self._head + value
+            yield envelope, self._head + value
             return
         step = max(len(records) * _ENVELOPE_BYTES // len(value) // 2, 1)
         for first in range(0, len(records), step):
@@ -88,9 +99,9 @@ class Wire:
             yield from self._encoded(Envelope(envelope.source, mark, records[first : first + step]))
 
 
-def record_message(record: Record, settings: KafkaSettings) -> Message:
+def record_message(record: Record, topic: str) -> Message:
     key = record.key()
-    return Message(settings.topic(record.output), key and _json(key), _json(record))
+    return Message(topic, key and _json(key), _json(record))
 
 
 def input_message(
@@ -108,7 +119,7 @@ def input_message(
     except BadRecordError as error:
         return reject(error, raw, source, clock_ms, recognise.app_named(raw))
     name = found.event.id if isinstance(found.event, Item) else found.event.session if found.event else found.search
-    headers = [(CLIENT_HEADER, bytes.fromhex(source.client))] if source.client else []
+    headers = ((CLIENT_HEADER, bytes.fromhex(source.client)),) if source.client else ()
     # A hash, or a long id in the key could push a record that is just within the limit over the broker's.
     return Message(kafka.topic(found.topic), record_id(found.app, name).encode(), raw.strip(), None, headers)
 

@@ -4,9 +4,9 @@ import asyncio
 import signal
 import sys
 import tempfile
-import time
 from collections.abc import AsyncIterable, Awaitable
 from contextlib import AsyncExitStack, closing, suppress
+from importlib import import_module
 from typing import Any, Final, cast
 
 import faust
@@ -27,7 +27,7 @@ from streams.kafka.orders import OrderReader
 from streams.kafka.producer import Producer, open_producer
 from streams.kafka.security import tls_context
 from streams.kafka.ticker import TICK_S, Ticker
-from streams.kafka.topics import read_topics, topology_of
+from streams.kafka.topics import read_layout
 from streams.kafka.turns import Turns
 from streams.kafka.wire import Wire
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, WorkerSettings
@@ -54,6 +54,7 @@ def run_worker(
     start = worker.start if worker.start in ("earliest", "latest") else time_ms(worker.start, "--start")
     # Before joining the group: a first download must not hold up a rebalance.
     Encoders([*settings.ranking.encoder, *filter(None, [settings.goals.goal_encoder])])
+    import_module("river.cluster")  # Or a live worker would stall for it at its first goal.
     sys.setswitchinterval(_SWITCH_S)
     with closing(RedisStore(redis, settings.retention.longest_ms, worker.accept_loss)) as store:
         asyncio.run(_Worker(kafka, worker, alerts, settings, store, start).run())
@@ -109,14 +110,12 @@ class _Worker:
         self._alerts = alerts
         self._idle_after_ms = pipeline.clock.idle_after_ms
         self._start = start
-        topics = read_topics(kafka)
-        topology = topology_of(topics, kafka)
-        epoch = store.check_layout(topology.stateful_partitions(), record=True).epoch
-        store.check_sound(epoch)
-        self._orders = Orders(kafka.group, topics[kafka.topic("orders")].id)
-        self._wiring = Wiring(store, topology, pipeline, self._orders)
-        self._wire = Wire(kafka, epoch)
-        self._continuity = Continuity(kafka, topics, store, epoch, settings.accept_loss)
+        layout = read_layout(kafka, store, record=True)
+        store.check_sound(layout.epoch)
+        self._orders = Orders(kafka.group, layout.orders_id)
+        self._wiring = Wiring(store, layout.topology, pipeline, self._orders)
+        self._wire = Wire(kafka, layout.epoch)
+        self._continuity = Continuity(kafka, layout, store, settings.accept_loss)
         self._metrics = WorkerMetrics()
         self._assignment: Assignment | None = None
         self._started_ms = self._ticked_ms = wall_ms()
@@ -126,7 +125,7 @@ class _Worker:
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
-        kafka, webhook = self._kafka, Webhook(self._alerts.webhook) if self._alerts.webhook else None
+        kafka, webhook = self._kafka, Webhook.at(self._alerts.webhook)
         async with AsyncExitStack() as stack:
             # Faust makes its data folder even though there are no tables to put in it.
             scratch, enter = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_async_context
@@ -149,7 +148,7 @@ class _Worker:
 
     async def _run_app(self, app: faust.App, producer: Producer) -> None:
         consumer, metrics = cast(slices.SliceConsumer, app.consumer), self._metrics
-        assignment = Assignment(consumer, self._wiring, producer, self._wire, self._continuity, self._start)
+        assignment = Assignment(consumer, self._wiring, producer, self._wire, self._continuity, metrics, self._start)
         ticker = Ticker(
             consumer, assignment, self._continuity, metrics, self._settings.takeover_after_ms, self._idle_after_ms
         )
@@ -159,16 +158,11 @@ class _Worker:
 
         def add_agent(stage: str, *topics: str) -> None:
             consumer.turns.stage_of |= dict.fromkeys(topics, stage)
-            work, delay = metrics.work.labels(stage), metrics.delay.labels(stage)
 
             @app.agent(app.topic(*topics), name=stage)
             async def agent(stream: AsyncIterable[list[slices.Slice]]) -> None:
                 async for fetched in stream:
-                    started = time.perf_counter()
-                    await self._or_stop(assignment.take(fetched))
-                    work.observe(took_s := time.perf_counter() - started)
-                    consumer.turns.end(stage, took_s)
-                    delay.observe(max(wall_ms() - fetched[0].records[0].timestamp, 0) / 1000)
+                    await self._or_stop(assignment.take(stage, fetched))
 
         self._assignment, consumer.positions, consumer.turns = assignment, positions, Turns()
         add_agent("route", *self._wiring.topology.inputs)

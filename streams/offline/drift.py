@@ -8,7 +8,7 @@ from typing import Final
 import msgspec
 
 from models.events import NEVER
-from models.records import DriftAlert, Source
+from models.records import DriftAlert, Record, Source
 from models.simulation.changes import SCENARIOS, START_MS, Schedule, searches
 from models.simulation.corpus import Topic
 from models.simulation.users import Audience
@@ -50,12 +50,12 @@ def _alerts(
     records = [(Source(), msgspec.json.encode(event)) for event in sorted(events, key=lambda event: event["time"])]
     with open_store(None) as store:
         pipeline, alerts = Pipeline(store, settings), list[DriftAlert]()
+
+        def keep(made: list[Record]) -> None:
+            alerts.extend(record for record in made if isinstance(record, DriftAlert) and not record.trouble)
+
         with pipeline.transaction():
-            for first in (*range(0, len(records), _BATCH), None):
-                made = (
-                    pipeline.close(NEVER)
-                    if first is None
-                    else pipeline.feed(records[first : first + _BATCH], wall_ms())
-                )
-                alerts += [record for record in made if isinstance(record, DriftAlert) and not record.trouble]
+            for first in range(0, len(records), _BATCH):
+                keep(pipeline.feed(records[first : first + _BATCH], wall_ms()))
+            pipeline.close(NEVER, keep)
     return [(alert.query, (alert.time - START_MS) // schedule.gap_ms) for alert in alerts]

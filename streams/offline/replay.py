@@ -67,6 +67,6 @@ def replay(
                 keep(pipeline.feed(part, wall_ms()))
             progress(done := done + len(batch))
         if not keep_open:
-            keep(pipeline.close(log.last_ms))
+            pipeline.close(log.last_ms, keep)
     report.counts = pipeline.counts - before
     return report

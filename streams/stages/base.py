@@ -101,6 +101,14 @@ class Stage(ABC):
         self.status.orders = log_id, end
         yield
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether the last envelope has left work for `go_on`, so that what is done so far can be taken first."""
+        return False
+
+    def go_on(self) -> None:
+        return
+
     def refresh(self) -> None:
         """What it has read of other tasks' models may be out of date."""
         return

@@ -1,7 +1,7 @@
 """The queries stage: makes the ranker's examples, feeds pages to the goal learner, and raises alerts."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Final
 
@@ -79,13 +79,15 @@ class QueriesStage(Stage):
         self._states.app(app)
         return self._learner.browsing[app].attention()
 
-    def process(self, envelopes: Iterable[Envelope[ToQueries]]) -> None:
+    def process(self, envelopes: Iterable[Envelope[ToQueries]], pause: Callable[[], None] = lambda: None) -> None:
+        """`pause` is called before each record."""
         self._texts.refresh()
         watermark, alerts = self._inbox.watermark, self._state.alerts
         fresh = [(envelope, self._inbox.fresh(envelope)) for envelope in envelopes]
         self._states.load({name for _, records in fresh for record in records if (name := record.query_name())})
         for envelope, records in fresh:
             for record in records:
+                pause()
                 try:
                     if isinstance(record, ClosedPage):
                         self._take_page(record)

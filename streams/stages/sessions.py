@@ -20,7 +20,7 @@ from streams.stages.pulse import Pulse
 from streams.stages.signals import SignalWork
 from streams.stages.texts import TextReader
 from streams.stages.topology import session_key
-from streams.stages.watermarks import Mark, Watermark
+from streams.stages.watermarks import Close, Mark, Watermark
 from streams.stores.base import Changes
 
 STORED_SESSION: Final = msgspec.msgpack.Decoder(StoredSession)
@@ -32,6 +32,8 @@ _COUNT_NAMES: Final = {
     End: "ends",
 }
 
+_SESSIONS_A_STEP: Final = 500
+
 _Name = tuple[str, str]
 
 
@@ -40,6 +42,8 @@ class _State(msgspec.Struct, array_like=True, gc=False):
     sent: int = 0
     census: Census = msgspec.field(default_factory=Census)
     erased: ErasedSessions = {}
+    closing_ms: int | None = None
+    """A log has ended at this time, and some of its sessions are still to be closed."""
 
 
 class SessionsStage(Stage):
@@ -67,6 +71,7 @@ class SessionsStage(Stage):
         self._timer_ms: dict[_Name, int] = {}
         self._changed: set[_Name] = set()
         self._stored: set[_Name] = set()
+        self._to_close: list[tuple[int, _Name]] = []
         for stored in map(STORED_SESSION.decode, store.residents(self._name)):
             name = stored.state.app, stored.state.id
             self._sessions[name] = session = Session(self._rules, stored.state, stored.events)
@@ -89,6 +94,8 @@ class SessionsStage(Stage):
         watermark = self._watermark
         self._texts.refresh()
         for envelope in envelopes:
+            while self.is_unfinished:
+                self.go_on()
             if not self._awaits_join and (
                 envelope.source.startswith("join/") or (envelope.mark and envelope.mark.joins)
             ):
@@ -107,7 +114,28 @@ class SessionsStage(Stage):
                 close = watermark.update(envelope.source, envelope.mark, self._idle_after_ms)
                 self._run_timers()
                 if close:
-                    self._close_through(close.through_ms)
+                    self._state.closing_ms = close.through_ms
+                    self.go_on()
+        self._send_signals()
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self._state.closing_ms is not None
+
+    def go_on(self) -> None:
+        """Closes some more of what was open at the end of a log."""
+        state, sessions = self._state, self._sessions
+        assert state.closing_ms is not None
+        if not self._to_close:
+            self._to_close = sorted(((s.due_ms(), name) for name, s in sessions.items() if s.is_open()), reverse=True)
+        for _ in range(min(len(self._to_close), _SESSIONS_A_STEP)):
+            due_ms, name = self._to_close.pop()
+            if session := sessions.get(name):
+                session.close_through(state.closing_ms, self._effects)
+                self._changed.add(name)
+                self._send_pages(due_ms)
+        if not self._to_close:
+            state.closing_ms = None
         self._send_signals()
 
     def refresh(self) -> None:
@@ -127,7 +155,8 @@ class SessionsStage(Stage):
         return Changes(pack(self._state), self._status(), residents)
 
     def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
-        return self._hop.take("queries", Mark(self.clock_ms, close=self._watermark.closed), broadcast)
+        closed = Close() if self.is_unfinished else self._watermark.closed
+        return self._hop.take("queries", Mark(self.clock_ms, close=closed), broadcast)
 
     def _expect_sources(self, awaits_join: bool) -> None:
         """The join stage costs a little delay, so it is waited for only once there are records that need it."""
@@ -235,13 +264,6 @@ class SessionsStage(Stage):
                 self._changed.add(name)
                 self._send_pages(rang_ms)
             self._schedule(name, session)
-
-    def _close_through(self, time_ms: int) -> None:
-        still_open = [(session.due_ms(), name) for name, session in self._sessions.items() if session.is_open()]
-        for due_ms, name in sorted(still_open):
-            self._sessions[name].close_through(time_ms, self._effects)
-            self._changed.add(name)
-            self._send_pages(due_ms)
 
     def _forget(self, name: _Name) -> None:
         del self._sessions[name]

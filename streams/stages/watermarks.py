@@ -9,6 +9,7 @@ from models.events import NEVER, NO_TIME
 
 # A producer may take this long to deliver to one partition what it has already delivered to another.
 _DELIVERY_SPREAD_MS: Final = 1000
+_CATCH_UP: Final = 2
 
 
 class Close(Struct, array_like=True, frozen=True, order=True, gc=False):
@@ -73,6 +74,10 @@ class Watermark(Struct, array_like=True, gc=False):
     """The clock when a source was last active."""
     proposed: tuple[int, int] | None = None
     """A time that the active sources have reached, and the wall time by which the idle ones must agree."""
+    agreed_ms: int = NO_TIME
+    """The latest time that they have agreed to."""
+    lowest_ms: int = NO_TIME
+    """Of the active sources, when the last mark came."""
 
     def expect(self, sources: list[str]) -> None:
         self.marks = {source: self.marks.get(source, Mark()) for source in sources}
@@ -87,6 +92,8 @@ class Watermark(Struct, array_like=True, gc=False):
     def update(self, source: str, mark: Mark, idle_after_ms: int) -> Close | None:
         """Takes a source's mark. Returns the end of a log once every source has reached it."""
         self.marks[source] = mark
+        if mark.idle_as_of_ms:
+            self.clock_ms = max(self.clock_ms, min(self.agreed_ms, self.lowest_ms))
         active = [mark for mark in self.marks.values() if not mark.idle_as_of_ms]
         if active:
             self._follow(active)
@@ -103,14 +110,19 @@ class Watermark(Struct, array_like=True, gc=False):
 
     def _follow(self, active: list[Mark]) -> None:
         lowest_ms = min(mark.time_ms for mark in active)
+        gained_ms, self.lowest_ms = lowest_ms - self.lowest_ms, lowest_ms
         idle_as_of = [mark.idle_as_of_ms for mark in self.marks.values() if mark.idle_as_of_ms]
         if not idle_as_of:
             self.clock_ms, self.proposed = max(self.clock_ms, lowest_ms), None
             return
         # An idle source's word is about the past: a burst may have reached it since, and not been read yet.
         if self.proposed and min(idle_as_of) >= self.proposed[1]:
-            self.clock_ms, self.proposed = max(self.clock_ms, min(self.proposed[0], lowest_ms)), None
-        if self.proposed is None and lowest_ms > self.clock_ms:
+            self.agreed_ms, self.proposed = min(self.proposed[0], lowest_ms), None
+        # Their word comes seconds apart. A leap would close all those seconds' pages at once, while clicks wait.
+        is_moving = self.clock_ms != NO_TIME and lowest_ms > self.agreed_ms
+        step_ms = _CATCH_UP * gained_ms if is_moving else NEVER
+        self.clock_ms = max(self.clock_ms, min(self.clock_ms + step_ms, self.agreed_ms, lowest_ms))
+        if self.proposed is None and lowest_ms > max(self.clock_ms, self.agreed_ms):
             self.proposed = lowest_ms, max(mark.heard_ms for mark in active) + _DELIVERY_SPREAD_MS
 
     def _run_on(self, idle_after_ms: int) -> None:

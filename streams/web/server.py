@@ -20,7 +20,7 @@ from streams.kafka.intake import KafkaIntake
 from streams.kafka.lag import lags
 from streams.kafka.orders import KafkaDesk
 from streams.kafka.producer import open_producer
-from streams.kafka.topics import read_topics, topology_of
+from streams.kafka.topics import read_layout
 from streams.serving.hurry import Hurry
 from streams.serving.service import Service
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, ServerSettings
@@ -41,7 +41,7 @@ class Server:
     @asynccontextmanager
     async def embedded(self, data: Path | None, out: Path | None = None) -> AsyncIterator[Backend]:
         with open_store(data) as store, output_files(out, OUTPUTS, append=True) as files:
-            pipeline, webhook = Pipeline(store, self.pipeline), self._webhook()
+            pipeline, webhook = Pipeline(store, self.pipeline), Webhook.at(self.alerts.webhook)
             intake = EmbeddedIntake(pipeline, files, webhook)
             service = Service(pipeline.service.fetch, pipeline.service.topology, self.pipeline, Hurry(None))
             async with in_background(intake.keep_time(), intake.forward_alerts()):
@@ -50,11 +50,9 @@ class Server:
     @asynccontextmanager
     async def in_front(self, kafka: KafkaSettings, redis: RedisSettings) -> AsyncIterator[Backend]:
         with closing(RedisStore(redis, self.pipeline.retention.longest_ms)) as store:
-            topics = read_topics(kafka)
-            topology = topology_of(topics, kafka)
-            store.check_layout(topology.stateful_partitions(), record=False)
-        reader, webhook = RedisReader(redis), self._webhook()
-        service = Service(reader.fetch, topology, self.pipeline, Hurry(self.settings.read_timeout_ms))
+            layout = read_layout(kafka, store)
+        reader, webhook = RedisReader(redis), Webhook.at(self.alerts.webhook)
+        service = Service(reader.fetch, layout.topology, self.pipeline, Hurry(self.settings.read_timeout_ms))
         async with AsyncExitStack() as stack:
             stack.push_async_callback(reader.close)
             await service.clock_ms()  # Connects, so that the first search need not.
@@ -63,7 +61,7 @@ class Server:
             if webhook:
                 await stack.enter_async_context(in_background(forward_alerts(kafka, webhook)))
             intake = KafkaIntake(kafka, self.pipeline, service, producer)
-            desk = KafkaDesk(producer, kafka, topics[kafka.topic("orders")].id)
+            desk = KafkaDesk(producer, kafka, layout.orders_id)
             yield Backend(service, intake, desk, webhook, partial(lags, consumer, kafka))
 
     def run(
@@ -94,6 +92,3 @@ class Server:
         except (OSError, OverflowError) as error:
             cause = getattr(error, "strerror", None) or error
             raise GoalstreamError(f"cannot listen on {server.host}:{server.port}: {cause}") from None
-
-    def _webhook(self) -> Webhook | None:
-        return Webhook(self.alerts.webhook) if self.alerts.webhook else None

@@ -1,8 +1,10 @@
 import json
+from random import Random
 
 from models.events import NO_TIME
 from streams.stages.watermarks import Close, Mark, Watermark
 from tests.events import DAY, HOUR, MIN, at, click, clock_to, show
+from tests.partitioned import as_a_backlog
 
 IDLE_MS = 60_000
 
@@ -113,3 +115,24 @@ def test_a_log_ends_once_when_every_source_has_reached_its_end():
     clock, close = watermark("a", "b"), Close(1, through_ms=800, clock_ms=700)
     ends = [clock.update(source, Mark(close=close), IDLE_MS) for source in "aba"]
     assert (ends, clock.clock_ms) == ([None, close, None], 700)
+
+
+def test_beside_an_idle_source_the_clock_catches_up_in_steps():
+    clock = watermark("busy", "quiet")
+    tell(clock, "quiet", idle_as_of_ms=100_000)
+    tell(clock, "busy", time_ms=1000, heard_ms=100_000)
+    tell(clock, "busy", time_ms=4000, heard_ms=103_000)
+    assert tell(clock, "quiet", idle_as_of_ms=103_000) == 1000
+    tell(clock, "busy", time_ms=7000, heard_ms=106_000)
+    assert tell(clock, "quiet", idle_as_of_ms=106_000) == 1000
+    assert [tell(clock, "busy", time_ms=ms, heard_ms=106_000) for ms in (7100, 7200)] == [1200, 1400]
+    assert tell(clock, "quiet", idle_as_of_ms=106_500) == 4000, "by the next word it is there, whatever came between"
+
+
+def test_a_log_is_closed_in_steps_that_a_restart_can_come_between():
+    events = [
+        event for n in range(4000) for event in (show(n / 9, session=f"s{n}"), click(n / 9, "a", session=f"s{n}"))
+    ]
+    outputs, counts = as_a_backlog(events, Random(1), most=4000, restarts=0.9)
+    assert (counts["sessions"], len(outputs["feedback-sessions"]), len(outputs.feedback())) == (4000, 4000, 4000)
+    assert [update["sessions"] for update in outputs["goal-updates"]][-1] == 4000
