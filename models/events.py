@@ -1,9 +1,10 @@
 """A session's events, once validated.
 
 These are stored and sent between stages as arrays, so tags and field order are part of the stored format.
+They are final so that hot paths can test `type(event) is`, which is far quicker than a failing `isinstance`.
 """
 
-from typing import Final, TypeAlias
+from typing import Final, TypeAlias, final
 
 from msgspec import Struct
 
@@ -21,6 +22,7 @@ class Text(Struct, array_like=True, frozen=True, gc=False):
     links: tuple[str, ...] = ()
 
 
+@final
 class Impression(Struct, tag=0, array_like=True, gc=False):
     """A result list as the user saw it. `results`, `texts` and `domains` run in parallel."""
 
@@ -41,6 +43,7 @@ class Impression(Struct, tag=0, array_like=True, gc=False):
     """Its session is a guess, which a revision may take back."""
 
 
+@final
 class Click(Struct, tag=1, array_like=True, gc=False):
     time_ms: int
     impression: str
@@ -48,6 +51,7 @@ class Click(Struct, tag=1, array_like=True, gc=False):
     dwell_ms: int | None = None
 
 
+@final
 class Dwell(Struct, tag=2, array_like=True, gc=False):
     time_ms: int
     impression: str
@@ -55,15 +59,18 @@ class Dwell(Struct, tag=2, array_like=True, gc=False):
     dwell_ms: int
 
 
+@final
 class Conversion(Struct, tag=3, array_like=True, gc=False):
     time_ms: int
     result: str
 
 
+@final
 class End(Struct, tag=4, array_like=True, gc=False):
     time_ms: int
 
 
+@final
 class Revision(Struct, tag=5, array_like=True, gc=False):
     """All of a session's lists under one id, in the place of those that it was sent before."""
 
@@ -71,6 +78,7 @@ class Revision(Struct, tag=5, array_like=True, gc=False):
     impressions: list[Impression]
 
 
+@final
 class Erased(Struct, tag=6, array_like=True, gc=False):
     """Stands for an event of a user who has been forgotten. The rest of its session must go too."""
 
@@ -83,14 +91,12 @@ Event: TypeAlias = Impression | Click | Dwell | Conversion | End
 
 def identity(event: Event) -> tuple[object, ...]:
     """Equal for two deliveries of one event, and sorts a session's events the same however they arrived."""
-    match event:
-        case Impression():
-            return event.time_ms, 0, event.id
-        case Click():
-            return event.time_ms, 1, event.impression, event.result
-        case Dwell():
-            return event.time_ms, 2, event.impression, event.result, event.dwell_ms
-        case Conversion():
-            return event.time_ms, 3, event.result
-        case End():
-            return event.time_ms, 4
+    if type(event) is Click:
+        return event.time_ms, 1, event.impression, event.result
+    if type(event) is Impression:
+        return event.time_ms, 0, event.id
+    if type(event) is Dwell:
+        return event.time_ms, 2, event.impression, event.result, event.dwell_ms
+    if type(event) is Conversion:
+        return event.time_ms, 3, event.result
+    return event.time_ms, 4

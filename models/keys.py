@@ -33,7 +33,7 @@ def fingerprint(*parts: object) -> int:
 
 def next_version(version: int, time_ms: int) -> int:
     """Versions follow event time, so that they still rise after expired state has started again."""
-    return max(version + 1, time_ms)
+    return time_ms if time_ms > version else version + 1
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """A page: a result list that takes no more clicks, with the clicks that it took."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -57,18 +58,38 @@ class Page(Struct, array_like=True, gc=False):
 
     def clicked_positions(self) -> list[int]:
         """Each clicked position once, in the order of first clicks."""
-        return list(dict.fromkeys([click.position for click in self.clicks]))
+        positions = []
+        for click in self.clicks:
+            if click.position not in positions:
+                positions.append(click.position)
+        return positions
+
+
+class _Clicked(Protocol):
+    @property
+    def impression(self) -> Impression: ...
+
+    @property
+    def clicks(self) -> Sized: ...
+
+
+def has_clicked_for(query: str, earlier: Sequence[_Clicked]) -> bool:
+    """Whether a session has already shown what it wants from a query."""
+    return any(page.clicks and page.impression.query == query for page in earlier)
 
 
 def feedback_session(page: Page, clock_ms: int) -> FeedbackSession:
     """The results of a clicked page, down to the lowest one clicked."""
-    shown, positions = page.impression, page.clicked_positions()
-    results = list(map(FeedbackResult, (shown.as_sent or shown.results)[: max(positions) + 1]))
-    for order, position in enumerate(positions, 1):
-        results[position].clicked = True
-        results[position].click_order = order
+    shown, order = page.impression, 0
+    results: list[FeedbackResult] = []
     for click in page.clicks:
-        results[click.position].satisfied |= click.satisfied
+        if click.position >= len(results):
+            results += map(FeedbackResult, (shown.as_sent or shown.results)[len(results) : click.position + 1])
+        result = results[click.position]
+        if not result.clicked:
+            result.clicked, result.click_order = True, (order := order + 1)
+        if click.satisfied:
+            result.satisfied = True
     return FeedbackSession(
         record_id("feedback", page.app, page.session, shown.id, shown.time_ms),
         page.app,

@@ -85,7 +85,7 @@ class DriftAlert(Record, omit_defaults=True, gc=False):
         return self.app, self.query
 
 
-class Count(Struct, frozen=True, gc=False):
+class Count(Struct, frozen=True, cache_hash=True, gc=False):
     sat: int = 0
     unsat: int = 0
 

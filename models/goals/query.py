@@ -22,7 +22,7 @@ from models.goals.service_level import served
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
 from models.keys import digest, fingerprint, next_version
-from models.pages import Page, PastPage
+from models.pages import Page, PastPage, has_clicked_for
 
 _REMEMBERED_SESSIONS: Final = 2000
 _CHECKS_A_MEMORY: Final = 16
@@ -178,8 +178,7 @@ class QueryModel:
 
     def _is_repeat(self, page: Page, time_ms: int) -> bool:
         """One person's pages all show one wish, and would pass for a crowd's."""
-        query = page.impression.query
-        if page.history and any(past.clicks and past.impression.query == query for past in page.history):
+        if page.history and has_clicked_for(page.impression.query, page.history):
             return True
         return bool(page.user or page.client) and self.state.quota.is_returning(
             (page.session, page.user, page.client), time_ms

@@ -1,6 +1,6 @@
 """Counts each app's searches and clicks by period, whatever order they arrive in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 from msgspec import Struct, field
@@ -61,11 +61,16 @@ class Census(Struct, array_like=True, gc=False):
                 if isinstance(event, Impression) and event.time_ms >= self.from_ms:
                     self.period(app, event.time_ms).searches += sign
 
-    def recount_strays(self, app: str, before: list[Click], after: list[Click]) -> None:
-        for clicks, sign in ((before, -1), (after, 1)):
-            for time_ms in sorted(click.time_ms for click in clicks)[:_STRAYS_A_SESSION]:
-                if time_ms >= self.from_ms:
-                    self.period(app, time_ms).strays += sign
+    def recount_strays(self, app: str, before: Sequence[Click], after: Sequence[Click]) -> None:
+        old, new = _first_times(before), _first_times(after)
+        for time_ms in new:
+            if time_ms in old:
+                old.remove(time_ms)
+            elif time_ms >= self.from_ms:
+                self.period(app, time_ms).strays += 1
+        for time_ms in old:
+            if time_ms >= self.from_ms:
+                self.period(app, time_ms).strays -= 1
 
     def leave_out(self, app: str, session: str) -> None:
         for period in self.periods.values():
@@ -73,7 +78,8 @@ class Census(Struct, array_like=True, gc=False):
                 period[app].session = ""
 
     def period(self, app: str, time_ms: int) -> Traffic:
-        start_ms = max(time_ms - time_ms % PERIOD_MS, self.from_ms)
+        if (start_ms := time_ms - time_ms % PERIOD_MS) < self.from_ms:
+            start_ms = self.from_ms
         try:
             return self.periods[start_ms][app]
         except KeyError:
@@ -92,3 +98,7 @@ def is_excessive(timeline: Timeline, event: Event) -> bool:
     """By the events' own times: in a backlog, a session may hold days of one kind and none of the other."""
     kind, since_ms = type(event), event.time_ms - _LATE_MS
     return sum(type(e) is kind and since_ms < e.time_ms <= event.time_ms for e in timeline.events()) > EVENTS_OF_A_KIND
+
+
+def _first_times(clicks: Sequence[Click]) -> list[int]:
+    return sorted([click.time_ms for click in clicks])[:_STRAYS_A_SESSION] if clicks else []

@@ -73,10 +73,8 @@ class Session:
 
     def absorb_repeat(self, event: Event, effects: Effects) -> bool:
         """Whether this event was delivered before. A click sent again may add the dwell that it lacked."""
-        if event.time_ms > self.timeline.latest_ms and not self.state.closed_events:
-            return False
         held = self.timeline.find(event)
-        if isinstance(held, Click) and isinstance(event, Click) and _dwell(event) > _dwell(held):
+        if type(held) is Click and type(event) is Click and _dwell(event) > _dwell(held):
             held.dwell_ms = event.dwell_ms
             for visit in self.timeline.visits:
                 visit.recount()
@@ -87,12 +85,13 @@ class Session:
         return bool(closed) and (fingerprint(identity(event)), event.time_ms) in closed
 
     def add(self, event: Event, effects: Effects) -> None:
-        if self.state.closed_impressions and isinstance(event, Click) and self._page_has_gone(event):
+        if self.state.closed_impressions and type(event) is Click and self._page_has_gone(event):
             effects.orphan("impression_closed", event)
             self._remember([event], effects.clock_ms)
             return
         self.timeline.add(event)
-        self._publish_current(effects)
+        if visit := self.timeline.current():
+            self._publish(visit, None, effects)
 
     def revise(self, revision: Revision, effects: Effects) -> None:
         """A list whose page has gone stays as it was."""
@@ -169,7 +168,8 @@ class Session:
         if visit.listings:
             effects.counts["sessions"] += 1
             self._publish(visit, NEVER, effects)
-            self._publish_current(effects)
+            if self.timeline.visits:
+                self._publish_current(effects)
         self._remember(visit.events, effects.clock_ms)
         if not self.timeline.visits:
             self.state.encodings = None
@@ -179,7 +179,7 @@ class Session:
         if not self._is_closed(listing):
             state, shown = self.state, listing.impression
             state.closed_impressions += ((shown.id, shown.time_ms),)
-            if listing.is_typing(self.rules.typing_pause_ms):
+            if not listing.clicks and listing.is_typing(self.rules.typing_pause_ms):
                 effects.counts["typing_impressions"] += 1
                 return
             history = visit.history(shown.time_ms, listing.number) if listing.number else ()
@@ -216,10 +216,15 @@ class Session:
     def _remember(self, events: list[Event], clock_ms: int) -> None:
         state, late_after_ms = self.state, self.rules.late_after_ms
         oldest_ms = clock_ms - late_after_ms
-        fresh = [(fingerprint(identity(event)), event.time_ms) for event in events if event.time_ms >= oldest_ms]
+        fresh, latest_ms = [], NO_TIME
+        for event in events:
+            if (time_ms := event.time_ms) >= oldest_ms:
+                fresh.append((fingerprint(identity(event)), time_ms))
+                latest_ms = time_ms if time_ms > latest_ms else latest_ms
         if fresh:
-            state.closed_events = (*(seen for seen in state.closed_events if seen[1] >= oldest_ms), *fresh)
-            state.forget_ms = max(state.forget_ms, max(time_ms for _, time_ms in fresh) + late_after_ms + 1)
+            earlier = [seen for seen in state.closed_events if seen[1] >= oldest_ms] if state.closed_events else ()
+            state.closed_events = (*earlier, *fresh)
+            state.forget_ms = max(state.forget_ms, latest_ms + late_after_ms + 1)
         # An id in endless use must not grow without bound. No more lists than this can be open at once.
         state.closed_impressions = state.closed_impressions[-self.rules.max_session_events :]
 
@@ -229,11 +234,12 @@ class Session:
 
     def _publish(self, visit: Visit, next_event_ms: int | None, effects: Effects) -> None:
         state = self.state
-        visit.find_domains(state.app, effects.domain_of, again=next_event_ms is not None)
+        if visit.clicks:
+            visit.find_domains(state.app, effects.domain_of, next_event_ms is not None)
         counters = visit.counters(next_event_ms)
-        if not counters.urls and visit.listings[0].impression.provisional:
+        if counters is state.published or (not counters.urls and visit.listings[0].impression.provisional):
             return
-        if counters is not state.published and counters != state.published:
+        if counters != state.published:
             state.published = counters
             state.version = next_version(state.version, self.timeline.latest_ms)
             effects.signals.append(signal(state, effects.clock_ms))
@@ -244,7 +250,9 @@ def signal(state: SessionState, clock_ms: int) -> RerankSignal:
     signal_id = record_id("signal", state.app, state.id, state.version)
     urls, as_sent = counters.urls, counters.as_sent
     urls = {as_sent.get(name, name): count for name, count in urls.items()} if as_sent else urls
-    return RerankSignal(signal_id, state.app, max(clock_ms, 0), state.id, state.version, urls, counters.domains)
+    return RerankSignal(
+        signal_id, state.app, clock_ms if clock_ms > 0 else 0, state.id, state.version, urls, counters.domains
+    )
 
 
 def _dwell(click: Click) -> int:

@@ -66,6 +66,7 @@ class Visit:
     __slots__ = (
         "_counted",
         "_counters",
+        "_reuses_ids",
         "_with_domains",
         "clicks",
         "closes_ms",
@@ -90,13 +91,14 @@ class Visit:
         self.repeats = 0
         self._counters: Counters | None = None
         self._counted = self._with_domains = 0
+        self._reuses_ids = False
 
     def listing(self, impression_id: str, result: str | None = None) -> Listing | None:
         """The latest list shown under this id that has the result, or else the latest."""
         latest = None
         for listing in reversed(self.listings):
             if listing.impression.id == impression_id:
-                if result is None or result in listing.impression.results:
+                if result is None or not self._reuses_ids or result in listing.impression.results:
                     return listing
                 latest = latest or listing
         return latest
@@ -104,33 +106,41 @@ class Visit:
     def show(self, impression: Impression) -> None:
         time_ms = impression.time_ms
         if self.listings:
-            if self._is_resend(impression):
-                self.repeats += 1
-                return
+            if earlier := self.listing(impression.id):
+                if _is_resend(impression, earlier):
+                    self.repeats += 1
+                    return
+                self._reuses_ids = True
             self.listings[-1].next = impression
             self.listings[-1].closes_ms = time_ms + self.rules.impression_timeout_ms
         self._move_on(time_ms, time_ms)
         self.listings.append(Listing(impression, [], len(self.listings)))
 
-    def click(self, click: Click, listing: Listing) -> None:
+    def click(self, click: Click, listing: Listing) -> bool:
+        """Returns whether it has joined the list."""
+        self.events.append(click)
+        shown = listing.impression
         # A browser's clock can stamp a click before the list that it was made on.
-        time_ms = max(click.time_ms, listing.impression.time_ms)
+        time_ms = click.time_ms if click.time_ms > shown.time_ms else shown.time_ms
         if time_ms >= listing.closes_ms:
             self.orphans += (("impression_closed", click),)
-            return
-        if click.result not in listing.impression.results:
+            return False
+        try:
+            joined = JoinedClick(click, shown, shown.results.index(click.result))
+        except ValueError:
             self.orphans += (("result_not_shown", click),)
-            return
+            return False
+        click.impression, click.result = shown.id, shown.results[joined.position]  # One copy of each is kept.
         self._move_on(click.time_ms, time_ms)
         if listing.closes_ms != NEVER:
             listing.closes_ms = time_ms + self.rules.impression_timeout_ms
-        joined = JoinedClick(click, listing.impression, listing.impression.results.index(click.result))
         listing.clicks.append(joined)
         self.clicks.append(joined)
         if self.unmatched_dwells:
             waiting, self.unmatched_dwells = self.unmatched_dwells, ()
             for dwell in waiting:
                 self.report_dwell(dwell)
+        return True
 
     def report_dwell(self, dwell: Dwell) -> None:
         """A report belongs to the latest click on its result, or waits for the first."""
@@ -158,23 +168,22 @@ class Visit:
 
     def page_clicks(self, listing: Listing) -> list[PageClick]:
         """Clicks as they stood when the list closed. Later events may have arrived early, and must not count."""
-        closed_ms = min(listing.closes_ms, self.closes_ms)
+        if not listing.clicks:
+            return []
+        closed_ms = listing.closes_ms if listing.closes_ms < self.closes_ms else self.closes_ms
         return [self._judged(joined, closed_ms, self.rules.satisfied_dwell_ms) for joined in listing.clicks]
 
     def history(self, time_ms: int, pages: int) -> list[PastPage]:
         """The last of the first so many pages, as a search at this time would find them: it ends any running dwell."""
-        return [
-            PastPage(
-                listing.impression,
-                [
-                    self._judged(j, time_ms, time_ms - j.click.time_ms)
-                    for j in listing.clicks
-                    if j.click.time_ms < time_ms
-                ],
-            )
-            for listing in self.listings[max(pages - _HISTORY, 0) : pages]
-            if not listing.is_typing(self.rules.typing_pause_ms)
-        ]
+        past = []
+        for listing in self.listings[pages - _HISTORY if pages > _HISTORY else 0 : pages]:
+            if listing.clicks or not listing.is_typing(self.rules.typing_pause_ms):
+                clicks = []
+                for joined in listing.clicks:
+                    if (since_ms := time_ms - joined.click.time_ms) > 0:
+                        clicks.append(self._judged(joined, time_ms, since_ms))
+                past.append(PastPage(listing.impression, clicks))
+        return past
 
     def counters(self, next_event_ms: int | None = None) -> Counters:
         """Counts the judged clicks. `next_event_ms` ends a dwell that is still running.
@@ -197,14 +206,15 @@ class Visit:
 
     def find_domains(self, app: str, domain_of: DomainLookup, again: bool = False) -> None:
         """Fills in the domains of clicked results. With `again`, it asks once more for those the catalogue lacked."""
-        for joined in self.clicks[0 if again else self._with_domains :]:
+        clicks = self.clicks
+        for joined in clicks if again else clicks[self._with_domains :]:
             domains, result = joined.impression.domains, joined.click.result
             if domains[joined.position] is None:
                 domains[joined.position] = registrable_domain(result)
             elif not domains[joined.position] and (found := domain_of(app, result)):
                 domains[joined.position] = found
                 self.recount()
-        self._with_domains = len(self.clicks)
+        self._with_domains = len(clicks)
 
     def _judged(self, joined: JoinedClick, before_ms: int, running_ms: int) -> PageClick:
         """`running_ms` stands for a dwell that nothing had ended."""
@@ -213,21 +223,22 @@ class Visit:
         satisfied = dwell_ms >= self.rules.satisfied_dwell_ms or bool(
             self.conversions and self.satisfied(joined, before_ms)
         )
-        return PageClick(joined.position, joined.click.time_ms, satisfied, max(dwell_ms, 0))
+        return PageClick(joined.position, joined.click.time_ms, satisfied, dwell_ms if dwell_ms > 0 else 0)
 
     def _move_on(self, stamped_ms: int, time_ms: int) -> None:
         if self.clicks and self.clicks[-1].next_ms == NEVER:
             self.clicks[-1].next_ms = stamped_ms
-        self.closes_ms = max(self.closes_ms, time_ms + self.rules.session_timeout_ms)
+        if (closes_ms := time_ms + self.rules.session_timeout_ms) > self.closes_ms:
+            self.closes_ms = closes_ms
 
-    def _is_resend(self, impression: Impression) -> bool:
-        """Some trackers stamp a list again when they retry it."""
-        earlier = self.listing(impression.id)
-        return (
-            earlier is not None
-            and impression.time_ms < earlier.closes_ms
-            and (earlier.impression.query, earlier.impression.results) == (impression.query, impression.results)
-        )
+
+def _is_resend(impression: Impression, earlier: Listing) -> bool:
+    """Some trackers stamp a list again when they retry it."""
+    shown = earlier.impression
+    return impression.time_ms < earlier.closes_ms and (shown.query, shown.results) == (
+        impression.query,
+        impression.results,
+    )
 
 
 def _dwell(joined: JoinedClick, before_ms: int) -> int | None:

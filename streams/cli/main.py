@@ -58,3 +58,5 @@ def main() -> None:
     except GoalstreamError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)
+    finally:
+        gc.freeze()  # Or Python would spend seconds on freeing sessions one by one as it exits.

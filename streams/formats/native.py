@@ -1,6 +1,6 @@
 """goalstream's own events, as users write them."""
 
-from typing import Annotated, Any, Final, TypeAlias, TypeVar
+from typing import Annotated, Any, Final, TypeAlias, TypeVar, final
 
 import msgspec
 from msgspec import Meta, Struct
@@ -41,6 +41,7 @@ class _EventIn(Struct, tag_field="type", kw_only=True, gc=False):
     user: OptionalName = None
 
 
+@final
 class ImpressionIn(_EventIn, tag="impression", gc=False):
     id: Name
     session: Name
@@ -54,6 +55,7 @@ class ImpressionIn(_EventIn, tag="impression", gc=False):
     arm: OptionalName = None
 
 
+@final
 class ClickIn(_EventIn, tag="click", gc=False):
     impression: Name
     session: Name
@@ -62,6 +64,7 @@ class ClickIn(_EventIn, tag="click", gc=False):
     dwell_s: Seconds | None = None
 
 
+@final
 class DwellIn(_EventIn, tag="dwell", gc=False):
     impression: Name
     session: Name
@@ -70,17 +73,20 @@ class DwellIn(_EventIn, tag="dwell", gc=False):
     dwell_s: Seconds
 
 
+@final
 class ConversionIn(_EventIn, tag="conversion", gc=False):
     session: Name
     time: Time
     result: Name
 
 
+@final
 class EndIn(_EventIn, tag="end", gc=False):
     session: Name
     time: Time
 
 
+@final
 class ItemIn(_EventIn, tag="item", gc=False):
     id: OptionalName = None
     url: str | None = None
@@ -163,11 +169,18 @@ def text_of(value: Words) -> str:
 
 
 def app_of(value: OptionalName) -> str:
-    return text_of(value) or DEFAULT_APP
+    return DEFAULT_APP if value is None or value == "" else str(value)
 
 
 def result_id(result: ResultIn | ItemIn, index: int | None = None) -> str:
     return without_tracking(sent_id(result, index))
+
+
+def sent_ids(results: list[ResultIn]) -> list[str]:
+    return [
+        one.url if one.id is None and one.url and len(one.url) <= MAX_ID_CHARS else sent_id(one, index)
+        for index, one in enumerate(results)
+    ]
 
 
 def sent_id(result: ResultIn | ItemIn, index: int | None = None) -> str:

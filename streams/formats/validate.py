@@ -1,7 +1,7 @@
 """Turns an event as it was written into one that the models take, or says why it cannot be used."""
 
 from functools import lru_cache
-from typing import Final
+from typing import Final, final
 
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
@@ -10,10 +10,10 @@ from models.domains import registrable_domain
 from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Impression, Text
 from models.keys import normal_query, record_id
 from models.records import Reject, Source
-from models.urls import without_tracking
+from models.urls import may_have_tracking, without_tracking
 from streams.errors import BadRecordError
 from streams.formats import native
-from streams.formats.native import app_of, result_id, text_of
+from streams.formats.native import app_of, text_of
 from streams.formats.times import iso, time_ms
 
 MAX_TITLE_CHARS: Final = 300
@@ -22,6 +22,7 @@ _CACHED_LIST_BYTES: Final = 20_000
 _KEPT_OF_OVERSIZED_RECORD: Final = 10_000
 
 
+@final
 class SessionEvent(Struct, gc=False):
     app: str
     session: str
@@ -31,6 +32,7 @@ class SessionEvent(Struct, gc=False):
     """An impression's results as they were written, parallel to its ids."""
 
 
+@final
 class Item(Struct, gc=False):
     app: str
     id: str
@@ -40,27 +42,25 @@ class Item(Struct, gc=False):
 def validate(written: native.EventIn, latest_ms: int) -> SessionEvent | Item:
     """`latest_ms` is the last time that is not yet the future."""
     app = app_of(written.app)
-    if isinstance(written, native.ItemIn):
+    if type(written) is native.ItemIn:
         text = readable(written)
         links = tuple(without_tracking(str(link)) for link in written.links or ())
-        return Item(app, result_id(written), Text(text.title, text.snippet, domain(written), links))
+        return Item(app, native.result_id(written), Text(text.title, text.snippet, domain(written), links))
     at_ms = check_not_future(time_ms(written.time), latest_ms)
     event: Event
     listed = None
-    match written:
-        case native.ClickIn():
-            dwell_ms = None if written.dwell_s is None else int(written.dwell_s * 1000)
-            event = Click(at_ms, str(written.impression), without_tracking(str(written.result)), dwell_ms)
-        case native.ImpressionIn():
-            event, listed = _impression(app, at_ms, written)
-        case native.DwellIn():
-            event = Dwell(
-                at_ms, str(written.impression), without_tracking(str(written.result)), int(written.dwell_s * 1000)
-            )
-        case native.ConversionIn():
-            event = Conversion(at_ms, without_tracking(str(written.result)))
-        case native.EndIn():
-            event = End(at_ms)
+    if type(written) is native.ClickIn:
+        dwell_ms = None if written.dwell_s is None else int(written.dwell_s * 1000)
+        event = Click(at_ms, str(written.impression), without_tracking(str(written.result)), dwell_ms)
+    elif type(written) is native.ImpressionIn:
+        event, listed = _impression(app, at_ms, written)
+    elif type(written) is native.DwellIn:
+        dwell_ms = int(written.dwell_s * 1000)
+        event = Dwell(at_ms, str(written.impression), without_tracking(str(written.result)), dwell_ms)
+    elif type(written) is native.ConversionIn:
+        event = Conversion(at_ms, without_tracking(str(written.result)))
+    else:
+        event = End(at_ms)
     return SessionEvent(app, str(written.session), text_of(written.user), event, listed)
 
 
@@ -82,10 +82,8 @@ def check_trusted(source: Source) -> None:
 
 def distinct(results: list[native.ResultIn]) -> dict[str, native.ResultIn]:
     """Results by id, in order. One that is listed twice keeps its first place."""
-    first: dict[str, native.ResultIn] = {}
-    for index, result in enumerate(results):
-        first.setdefault(result_id(result, index), result)
-    return first
+    listed, ids, _ = _identified(results)
+    return dict(zip(ids, listed, strict=True))
 
 
 def domain(result: native.ResultIn | native.ItemIn) -> str:
@@ -105,47 +103,55 @@ def reject(error: BadRecordError, raw: bytes, source: Source, clock_ms: int, app
     return Reject(record_id("reject", source, raw), app, max(clock_ms, 0), error.kind, str(error), source, record)
 
 
+class _List(Struct, gc=False):
+    listed: list[native.ResultIn]
+    ids: list[str]
+    as_sent: list[str] | None
+    texts: list[int]
+    domains: list[str | None]
+    engine_ranks: list[int | None] | None
+
+
 def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Impression, list[native.ResultIn]]:
     raw = bytes(written.results)
-    listed, ids, texts, domains, engine_ranks, as_sent = (_cached_list if len(raw) < _CACHED_LIST_BYTES else _list)(
-        app, raw
-    )
+    read = _cached_list(app, raw) if len(raw) < _CACHED_LIST_BYTES else _list(app, raw)
     impression = Impression(
         at_ms,
         str(written.id),
         normal_query(str(written.query)),
-        ids,
-        texts,
-        domains.copy(),  # The sessions stage fills some in.
+        read.ids,
+        read.texts,
+        read.domains.copy(),  # The sessions stage fills some in.
         written.offset or 0,
         bool(written.sort or written.filters)
         and (native.is_sorted(written.sort) or native.is_filtered(written.filters)),
         text_of(written.arm),
-        engine_ranks,
-        as_sent,
+        read.engine_ranks,
+        read.as_sent,
     )
-    return impression, listed
+    return impression, read.listed
 
 
-def _list(
-    app: str, raw: bytes
-) -> tuple[list[native.ResultIn], list[str], list[int], list[str | None], list[int | None] | None, list[str] | None]:
-    results = distinct(native.decode_results(raw))
-    listed = list(results.values())
-    engine_ranks = [result.engine_rank for result in listed]
-    return (
-        listed,
-        list(results),
-        [
-            xxh3_64_intdigest(f"{app}\0{r.title}\0{r.snippet}".encode()) if r.title or r.snippet else NO_TEXT
-            for r in listed
-        ],
-        [None if r.url and r.id is None and r.domain is None else domain(r) for r in listed],
-        engine_ranks if any(engine_ranks) else None,
-        as_sent
-        if (as_sent := [r.url if r.id is None and r.url else native.sent_id(r) for r in listed]) != list(results)
-        else None,
-    )
+def _identified(results: list[native.ResultIn]) -> tuple[list[native.ResultIn], list[str], list[str] | None]:
+    """The distinct results, their ids, and the ids as they were sent, if any differs."""
+    ids = sent = native.sent_ids(results)
+    if may_have_tracking(sent):
+        ids = list(map(without_tracking, sent))
+    if len(set(ids)) < len(ids):
+        firsts = sorted({name: index for index, name in reversed(list(enumerate(ids)))}.values())
+        results, ids, sent = [results[n] for n in firsts], [ids[n] for n in firsts], [sent[n] for n in firsts]
+    return results, ids, None if sent == ids else sent
+
+
+def _list(app: str, raw: bytes) -> _List:
+    listed, ids, as_sent = _identified(native.decode_results(raw))
+    texts = [
+        xxh3_64_intdigest(f"{app}\0{r.title}\0{r.snippet}".encode()) if r.title or r.snippet else NO_TEXT
+        for r in listed
+    ]
+    domains = [None if r.url and r.id is None and r.domain is None else domain(r) for r in listed]
+    engine_ranks = [r.engine_rank for r in listed]
+    return _List(listed, ids, as_sent, texts, domains, engine_ranks if any(engine_ranks) else None)
 
 
 _cached_list = lru_cache(maxsize=512)(_list)

@@ -1,15 +1,15 @@
 """The sessions stage's work for drift: what the queries stage must hear of long before pages close."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from models.events import Click
 from models.options import MINUTE
-from models.pages import FirstClick
+from models.pages import FirstClick, has_clicked_for
 from models.session.census import Census
 from models.session.glimpses import BusyQueries
 from models.session.session import Session
-from models.session.visit import Visit
+from models.session.visit import Listing
 from streams.stages.messages import Counted, Glimpse, Hop, Routed, ToQueries
 from streams.stages.topology import Topology
 
@@ -26,19 +26,20 @@ class Pulse:
         self._number = number
         self._busy = BusyQueries(topology.sessions)
 
-    def note(self, session: Session, strays: list[Click], clock_ms: int) -> None:
+    def note(self, session: Session, strays: Sequence[Click], clock_ms: int) -> None:
         """The session has taken an event or a revision, before which it had these stray clicks."""
         state, timeline = session.state, session.timeline
-        if (now := timeline.strays()) or strays:
-            self._census.recount_strays(state.app, strays, now)
-        listing = timeline.visits[-1].listings[-1] if timeline.visits and timeline.visits[-1].listings else None
+        if timeline.has_strayed:
+            self._census.recount_strays(state.app, strays, timeline.strays())
+        listings = timeline.visits[-1].listings if timeline.visits else ()
+        listing = listings[-1] if listings else None
         if listing and listing.clicks and listing.impression.time_ms > state.glimpsed_ms:
             shown, first = listing.impression, listing.clicks[0]
             # The number is spent whether or not it is sent, so that numbers do not depend on what is in memory.
             seq, state.glimpsed_ms = self._number(), shown.time_ms
             # In a backlog, clicks that run far ahead of the clock come in no useful order.
             usable = first.click.time_ms < clock_ms + 2 * MINUTE and not (shown.offset or shown.sorted_or_filtered)
-            if usable and not _is_repeated(timeline.visits[-1]) and self._busy.takes(state.app, shown.query, clock_ms):
+            if usable and not _is_repeated(listings) and self._busy.takes(state.app, shown.query, clock_ms):
                 time_ms = min(first.click.time_ms, clock_ms + MINUTE)
                 click = FirstClick(state.who(), time_ms, shown.results[:_GLIMPSED_RESULTS], first.position)
                 partition = self._topology.query_partition(state.app, shown.query)
@@ -56,7 +57,5 @@ class Pulse:
                 self._hop.add(partition, counted)
 
 
-def _is_repeated(visit: Visit) -> bool:
-    """Whether the session has already shown what it wants from its latest query."""
-    *earlier, latest = visit.listings
-    return any(listing.clicks and listing.impression.query == latest.impression.query for listing in earlier)
+def _is_repeated(listings: Sequence[Listing]) -> bool:
+    return len(listings) > 1 and has_clicked_for(listings[-1].impression.query, listings[:-1])

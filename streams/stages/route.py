@@ -55,7 +55,7 @@ class RouteStage(Stage):
         self._encodings = EncodingWriter(self._store, list(map(built_in, settings.ranking.encoder)))
         self._item_retention_ms = settings.retention.item_retention_ms
         self._hop: Hop[Routed] = Hop(self._name, topology.sessions)
-        self.clock_limit_ms = NEVER
+        self.clock_limit_ms = self._limit_ms = NEVER
 
     @property
     def clock_ms(self) -> int:
@@ -70,8 +70,9 @@ class RouteStage(Stage):
         """Takes records, each with its offset and source."""
         latest_ms = wall_ms + self._settings.clock.future_after_ms
         self._texts.note_wall(wall_ms)
+        self._limit_ms, first_seq, read = min(self.clock_limit_ms, wall_ms), self._state.first_seq, 0
         for offset, source, raw in records:
-            offset += self._state.first_seq
+            offset += first_seq
             try:
                 try:
                     written = native.decode_event(raw, self._kind)
@@ -84,7 +85,8 @@ class RouteStage(Stage):
                     self._take(validate(written, latest_ms), offset, source, raw, wall_ms)
             except Exception as error:
                 self._reject(reject(self._fault(error), raw, source, self.clock_ms, recognise.app_named(raw)))
-            self.counts["records"] += 1
+            read += 1
+        self.counts["records"] += read
 
     def caught_up(self, wall_ms: int) -> None:
         """Everything that had reached the partition by this wall time has been processed."""
@@ -114,7 +116,7 @@ class RouteStage(Stage):
         return self._texts.take_writes() + self._encodings.take_writes()
 
     def _take(self, valid: SessionEvent | Item, offset: int, source: Source, raw: bytes, wall_ms: int) -> None:
-        if isinstance(valid, Item):
+        if type(valid) is Item:
             check_trusted(source)
             self.counts["items"] += 1
             self._texts.add_item(valid, wall_ms)
@@ -125,7 +127,7 @@ class RouteStage(Stage):
         state, app, user = self._state, valid.app, valid.user
         event: Event | Erased = valid.event
         state.heard_ms, state.idle_as_of_ms = wall_ms, 0
-        state.clock.observe(event.time_ms, source.client or valid.session, min(self.clock_limit_ms, wall_ms))
+        state.clock.observe(event.time_ms, source.client or valid.session, self._limit_ms)
         if state.imported_ms and event.time_ms <= state.imported_ms.get(app, NO_TIME):
             self._skip("(imported)")
             return
@@ -134,7 +136,7 @@ class RouteStage(Stage):
                 event, user, raw = Erased(event.time_ms, through_ms), "", b""
             elif isinstance(event, Impression) and self._orders.forgets("query", app, event.query, event.time_ms):
                 event.query, raw = "", b""
-        if valid.listed and isinstance(event, Impression):
+        if valid.listed and type(event) is Impression:
             self._store_text(app, event, valid.listed)
             # A list's text would double Kafka's traffic, and is wanted only if the list turns out to be late.
             if self._kind and event.time_ms > (wall_ms if state.was_idle else state.clock.time_ms) - self._timely_ms:
@@ -155,7 +157,7 @@ class RouteStage(Stage):
         if piece:
             state.heard_ms, state.idle_as_of_ms, state.joins = wall_ms, 0, True
             if not found.event and (not isinstance(piece, Asked) or piece.timed):
-                state.clock.observe(piece.time_ms, source.client or found.search, min(self.clock_limit_ms, wall_ms))
+                state.clock.observe(piece.time_ms, source.client or found.search, self._limit_ms)
             if piece.time_ms <= state.imported_ms.get(found.app, NO_TIME):
                 if not found.event:
                     self._skip("(imported)")

@@ -103,8 +103,8 @@ class SessionsStage(Stage):
             room_ms = watermark.room(envelope.source)
             for routed in self._state.inbox.fresh(envelope):
                 # Moving the clock record by record makes the result the same for any size of slice.
-                if routed.clock_ms > watermark.clock_ms and room_ms > watermark.clock_ms:
-                    watermark.clock_ms = min(routed.clock_ms, room_ms)
+                if (clock_ms := routed.clock_ms if routed.clock_ms < room_ms else room_ms) > watermark.clock_ms:
+                    watermark.clock_ms = clock_ms
                     self._run_timers()
                 try:
                     self._apply(routed)
@@ -186,12 +186,12 @@ class SessionsStage(Stage):
 
     def _apply(self, routed: Routed) -> None:
         event = routed.event
-        if (self._orders.forgotten or self._state.erased or isinstance(event, Erased)) and self._erasure.stops(routed):
-            if not isinstance(event, Revision):
+        if (self._orders.forgotten or self._state.erased or type(event) is Erased) and self._erasure.stops(routed):
+            if type(event) is not Revision:
                 self._skip("(forgotten)")
-        elif isinstance(event, Revision):
+        elif type(event) is Revision:
             self._revise(routed, event)
-        elif not isinstance(event, Erased):
+        elif type(event) is not Erased:
             self._add(routed, event)
 
     def _revise(self, routed: Routed, revision: Revision) -> None:
@@ -209,7 +209,8 @@ class SessionsStage(Stage):
     def _add(self, routed: Routed, event: Event) -> None:
         name, clock_ms, time_ms = (routed.app, routed.session), self._watermark.clock_ms, event.time_ms
         session, kind = self._sessions.get(name), type(event)
-        if session is not None and session.absorb_repeat(event, self._effects):
+        in_order = session is None or time_ms > session.timeline.latest_ms
+        if session and (not in_order or session.state.closed_events) and session.absorb_repeat(event, self._effects):
             self._duplicate(routed.source)
             self._changed.add(name)
             return
@@ -218,15 +219,15 @@ class SessionsStage(Stage):
                 self._pulse.note_too_late(routed, clock_ms)
             check_not_late(time_ms, clock_ms, self._rules.late_after_ms)
         session = session or self._open(routed, time_ms)
-        state, timeline = session.state, session.timeline
-        if (size := len(timeline)) >= self._rules.max_session_events and kind is not End:
-            raise BadRecordError(f"`session` has {size:,} events open, the limit", "too_large")
+        state, timeline, limit = session.state, session.timeline, self._rules.max_session_events
+        if timeline.at_most >= limit and len(timeline) >= limit and kind is not End:
+            raise BadRecordError(f"`session` has {len(timeline):,} events open, the limit", "too_large")
         self.counts[_COUNT_NAMES[kind]] += 1
         state.user, state.client = routed.user or state.user, routed.source.client or state.client
-        in_order, strays = time_ms > timeline.latest_ms, timeline.strays()
+        strays = timeline.strays() if timeline.has_strayed else ()
         session.add(event, self._effects)
         if state.in_census:
-            if size < EVENTS_OF_A_KIND or not is_excessive(timeline, event):
+            if timeline.at_most <= EVENTS_OF_A_KIND or not is_excessive(timeline, event):
                 self._census.count(state, event, clock_ms)
             # A list in time order leaves no click stray, and has none yet.
             if strays or not (in_order and kind is Impression):
@@ -273,7 +274,7 @@ class SessionsStage(Stage):
             self._changed.discard(name)
 
     def _send_pages(self, due_ms: int) -> None:
-        clock_ms = max(self.clock_ms, 0)
+        clock_ms = max(self._watermark.clock_ms, 0)
         for page in self._effects.pages:
             if page.clicks:
                 self.counts["feedback_sessions"] += 1

@@ -42,7 +42,7 @@ def _stored_booster(raw: bytes | None, switch: bytes | None, settings: RankingSe
 
 
 def add_boosts(signal: RerankSignal, booster: Booster | None, holdout: float) -> None:
-    if booster and not held_out(signal.app, signal.session, holdout):
+    if booster and not (holdout and held_out(signal.app, signal.session, holdout)):
         signal.boosts = booster.boosts(signal.urls, signal.domains)
 
 
@@ -63,12 +63,13 @@ class SignalWork:
         self._encoders.clear()
 
     def boost(self, signals: list[RerankSignal]) -> None:
+        boosters, holdout = self._boosters, self._settings.holdout
         for signal in signals:
             if signal.urls:
-                if signal.app not in self._boosters:
+                if signal.app not in boosters:
                     raw, switch = self._store.fetch(ranker_addresses(self._topology, signal.app))
-                    self._boosters[signal.app] = _stored_booster(raw, switch, self._settings)
-                add_boosts(signal, self._boosters[signal.app], self._settings.holdout)
+                    boosters[signal.app] = _stored_booster(raw, switch, self._settings)
+                add_boosts(signal, boosters[signal.app], holdout)
 
     def encode(self, session: Session) -> None:
         """Encodes the session's latest queries and clicked results, so that no request has to."""
