@@ -65,18 +65,15 @@ class Tally(Struct, array_like=True, gc=False):
 
     def count(self, x: Explanation, shares: list[float], weight: float = 1.0) -> tuple[float, list[float], list[float]]:
         """Adds a page. Gives the chance that it has a goal, and each one's odds with and without the clicks."""
-        joint, visible = list(map(mul, shares, x.clicks)), list(map(mul, shares, x.any_click))
-        chance, any_click = sum(joint) or _TINY, sum(visible)
-        known = chance / (chance + _STRAY_SHARE * x.stray + _TINY)
-        found, chances, to_found, to_chances = (
-            self.found,
-            self.chances,
-            weight * known / chance,
-            weight * known / any_click,
-        )
+        clicks, any_clicks, stray = x
+        joint, visible = [*map(mul, shares, clicks)], [*map(mul, shares, any_clicks)]
+        chance = sum(joint) or _TINY
+        known = chance / (chance + _STRAY_SHARE * stray + _TINY)
+        to_found, to_chances = weight * known / chance, weight * known / sum(visible)
+        found, chances = self.found, self.chances
         for goal, part in enumerate(joint):
             found[goal] += to_found * part
-            chances[goal] += to_chances * x.any_click[goal]
+            chances[goal] += to_chances * any_clicks[goal]
         self.pages += weight
         return known, joint, visible
 
@@ -134,12 +131,13 @@ class ShareDetector(DriftDetector):
         known, joint, visible = suspect.count(x, weights)
         state.seen += 1
         if state.seen >= _WARM_UP_PAGES:
-            chance, any_click, odds, test = sum(joint) or _TINY, sum(visible), state.odds, 0
-            for part, seen in zip(joint, visible, strict=True):
-                found, usual = part / chance, seen / any_click
+            # Float literals, because Python's quick arithmetic is for two floats.
+            chance, any_click, odds, test, unknown = sum(joint) or _TINY, sum(visible), state.odds, 0, 1.0 - known
+            for goal, part in enumerate(joint):
+                found, usual = part / chance, visible[goal] / any_click
                 for step in _STEPS:
-                    grown = odds[test] * (1 - known + known * (1 + step * found) / (1 + step * usual))
-                    odds[test] = grown if grown > 1 else 1.0
+                    grown = odds[test] * (unknown + known * (1.0 + step * found) / (1.0 + step * usual))
+                    odds[test] = grown if grown > 1.0 else 1.0
                     test += 1
         highest = max(state.odds)
         if highest > _CALM and math.log(highest) > self._bar():
@@ -150,7 +148,7 @@ class ShareDetector(DriftDetector):
             # These pages are about to become the usual, against which their odds say nothing.
             state.odds = [1.0] * len(state.odds)
             self._clear_suspects()
-        elif highest < _CALM and suspect.pages >= min(8, state.seen / 8):
+        elif highest < _CALM and (suspect.pages >= 8 or suspect.pages >= state.seen / 8):
             self._clear_suspects()
 
     def reread(self, pages: list[Explanation], shares: list[float], same_goals: bool) -> None:

@@ -11,7 +11,7 @@ from models.drift.news import UNNAMED, Shares
 from models.drift.watch import Watch, WatchState
 from models.goals.methods.base import GoalMethod
 from models.goals.quota import Quota
-from models.goals.results import ResultTable
+from models.goals.results import SHOWN_OFTEN, ResultTable
 from models.goals.window import StoredWindow, Window
 from models.options import MINUTE
 from models.pages import FirstClick
@@ -22,7 +22,6 @@ _WINDOW_PAGES: Final = 300
 _WINDOW_CELLS: Final = 2200
 # Closed pages spend the budget for false alerts. This watch adds a tenth to it.
 _MORE_PATIENCE: Final = 10
-_SHOWN_OFTEN: Final = 30
 
 
 class EarlyState(Struct, array_like=True, gc=False):
@@ -46,7 +45,7 @@ class EarlyWatch:
 
     def follow(self, goals: Sequence[Goal]) -> None:
         known, wanted = self._results.by_id, {name for goal in goals for name in goal.results}
-        often = max(_SHOWN_OFTEN, max((result.shown for result in known.values()), default=0) / 2)
+        often = max(SHOWN_OFTEN, max((result.shown for result in known.values()), default=0) / 2)
         # Staying takes less, or a result would flicker.
         ignored = [n for n, one in known.items() if n not in wanted and one.shown * (1 + (n in self._slots)) > often]
         if not self._slots.keys() >= {*wanted, *ignored} & known.keys():
@@ -65,8 +64,8 @@ class EarlyWatch:
             return None
         if self._state.quota.is_returning(click.who, click.time_ms):
             return None
-        page = self._window.add(shown, (click.position,))
-        return self._watch.see(page[:2], click.time_ms, patience * _MORE_PATIENCE)
+        self._window.add(page := (shown, (click.position,)))
+        return self._watch.see(page, click.time_ms, patience * _MORE_PATIENCE)
 
     def unnamed_label(self) -> str:
         """The title of the ignored result that is now clicked most."""

@@ -92,7 +92,8 @@ class Watch:
             state.unsound = (bytes([is_unsound]) + state.unsound)[:MAX_PAGES].rstrip(b"\0")
         if is_unsound:
             return None
-        state.latest_ms = max(state.latest_ms, time_ms)
+        if time_ms > state.latest_ms:
+            state.latest_ms = time_ms
         if not state.goals:
             return None
         detector.pages_between_false_alarms, regrouping = patience, state.regrouping

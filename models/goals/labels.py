@@ -3,8 +3,9 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Final, NamedTuple
+
+from msgspec import Struct
 
 from models.domains import registrable_domain
 from models.text.phrases import Phrase, phrases
@@ -34,10 +35,9 @@ class Name(NamedTuple):
     keywords: list[str]
 
 
-@dataclass
-class _Candidate:
-    seen: list[Phrase] = field(default_factory=list)
-    support: dict[int, float] = field(default_factory=dict)
+class _Candidate(Struct, gc=False):
+    seen: list[Phrase] = []
+    support: dict[int, float] = {}
     """By member."""
     in_titles: int = 0
 
@@ -65,7 +65,10 @@ def _coverage(members: Sequence[Member]) -> dict[str, float]:
 
 def _telling(centre: Vector, own: dict[str, float], rivals: list[dict[str, float]]) -> Vector:
     """How much each term says of this goal and not of the others."""
-    shared = {term: max((rival.get(term, 0.0) for rival in rivals), default=0.0) / own[term] for term in centre}
+    shared = dict.fromkeys(centre, 0.0)
+    for rival in rivals:
+        for term in centre.keys() & rival.keys():
+            shared[term] = max(shared[term], rival[term] / own[term])
     return {
         term: weight * (1 - shared[term]) * (2.0 if term in _KINDS else 1.0)
         for term, weight in centre.items()
@@ -107,7 +110,7 @@ def _without_site(member: Member, query: frozenset[str]) -> str:
 
 def _meaning(weights: list[float]) -> float:
     """A phrase is as telling as its best word, less for every word that tells nothing."""
-    return max(weights, default=0.0) and (max(weights) + sum(weights) / len(weights)) / 2 * 0.4 ** weights.count(0.0)
+    return (max(weights) + sum(weights) / len(weights)) / 2 * 0.4 ** weights.count(0.0) if any(weights) else 0.0
 
 
 def _form(phrase: tuple[str, ...], own: list[str], query: frozenset[str], candidate: _Candidate) -> float:
@@ -123,9 +126,9 @@ def _form(phrase: tuple[str, ...], own: list[str], query: frozenset[str], candid
         form *= 0.3
     elif all(term.isdigit() for term in own):
         form *= 0.45
-    for neighbours in ([p.before for p in seen], [p.after for p in seen]):
+    for neighbours in filter(any, ([p.before for p in seen], [p.after for p in seen])):
         # Always beside the same word, it is a piece of something longer. Never at an edge, it may be.
-        word, count = Counter(neighbours).most_common(1)[0]
+        word, count = Counter(neighbours).most_common(1)[0] if len(seen) > 1 else (neighbours[0], 1)
         if all(neighbours):
             form *= 0.45 if count == len(seen) else 0.8
         elif word and count > len(seen) / 2:
@@ -139,7 +142,10 @@ def _form(phrase: tuple[str, ...], own: list[str], query: frozenset[str], candid
 
 def _spelling(seen: list[Phrase]) -> str:
     """The commonest, and never in capitals if there is a choice."""
-    counts = Counter(phrase.spelling.removesuffix("'s").removesuffix("’s") for phrase in seen)
+    spellings = [phrase.spelling.removesuffix("'s").removesuffix("’s") for phrase in seen]
+    if len(seen) == 1:
+        return spellings[0]
+    counts = Counter(spellings)
     return max(counts, key=lambda text: (not text.isupper(), counts[text] + text.istitle(), len(text)))
 
 

@@ -133,7 +133,8 @@ class QueryModel:
     def learn(self, page: Page, time_ms: int, look_up: TextLookup, closed_ms: int) -> bool:
         """Takes a page that was shown at `time_ms`. Returns whether the published goals have changed."""
         state = self.state
-        state.last_ms = max(state.last_ms, time_ms)
+        if time_ms > state.last_ms:
+            state.last_ms = time_ms
         if state.last_ms - state.faded_ms > self._settings.goal_half_life_ms / _CHECKS_A_MEMORY:
             before = state.recent
             self._fade()
@@ -143,7 +144,7 @@ class QueryModel:
         self._learn(page, page.clicked_positions(), look_up, time_ms, closed_ms)
         # Looks get rarer as evidence grows, so that a busy query costs little.
         since = state.learned - state.checked
-        due = since >= max(1.0, state.recent / _CHECKS_A_MEMORY) or (since > 0 and self.method.surprised)
+        due = since > 0 and (since >= state.recent / _CHECKS_A_MEMORY or self.method.surprised)
         return due and self.check()
 
     def check(self, final: bool = False) -> bool:
@@ -167,7 +168,7 @@ class QueryModel:
         self.method.learn_one(search, self._earlier(page.history) if clicked and page.history else NOTHING_EARLIER)
         if clicked:
             names = page.impression.results
-            satisfied = [names[c.position] for c in page.clicks if c.satisfied and c.position in clicked]
+            satisfied = {names[c.position] for c in page.clicks if c.satisfied and c.position in clicked}
             state.results.credit(satisfied)
             if state.view.goals:
                 state.history.add(time_ms, state.view.goal_with_most([names[n] for n in clicked]), bool(satisfied))
@@ -187,6 +188,8 @@ class QueryModel:
     def _earlier(self, history: Sequence[PastPage]) -> Earlier:
         slots, pooled = self.state.results.slots, self._settings.pseudo_document_scope == "session"
         clicked = slots([name for past in history for name in past.clicked()])
+        if not (clicked or pooled):
+            return NOTHING_EARLIER
         skipped = slots([name for past in history for name in past.skipped()]) if pooled else ()
         return Earlier(clicked[-_EARLIER_RESULTS:], skipped[-_EARLIER_RESULTS:])
 

@@ -38,7 +38,8 @@ class Quota(Struct, array_like=True, gc=False):
 
     def take(self, name: str, burst: int, every_ms: int, time_ms: int) -> bool:
         buckets, key = self.full_at_ms, _key(name)
-        full_at_ms = max(buckets.pop(key, 0), time_ms)
+        if (full_at_ms := buckets.pop(key, 0)) < time_ms:
+            full_at_ms = time_ms
         admitted = full_at_ms - time_ms <= (burst - 1) * every_ms
         buckets[key] = full_at_ms + admitted * every_ms
         if len(buckets) > _REMEMBERED:

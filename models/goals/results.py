@@ -13,6 +13,7 @@ from models.text.terms import plain, terms
 from models.text.vectors import Vector, term_weights, tf_idf
 
 MAX_RESULTS: Final = 64
+SHOWN_OFTEN: Final = 30
 _MAX_DEPTH: Final = 30
 _MAX_DEEP_CLICKS: Final = 10
 _MOVES_A_RESULT: Final = 6
@@ -75,31 +76,34 @@ class ResultTable(Struct, array_like=True, dict=True):
         self._vectors: dict[int, Vector] | None = None
         self._last_names: list[str] | None = None
         self._last_known: list[KnownResult] = []
+        self._unclicked: dict[int, int] = {}
 
     def record(
         self, impression: Impression, clicked: list[int], look_up: TextLookup, attention: list[float]
     ) -> dict[int, int]:
         """Counts a page in, and gives it as a method takes it. Of a long list, it keeps the top and the clicked."""
-        names, unread = impression.results, list[int]()
-        if names != self._last_names:
-            self._last_names = names
+        names, deep = impression.results, []
+        unread: list[int] = []
+        if names is not self._last_names and names != self._last_names:
             self._last_known = [self._known(names, position, unread) for position in range(min(len(names), _MAX_DEPTH))]
-        shown = self._last_known
-        deep = sorted([position for position in clicked if position >= _MAX_DEPTH][:_MAX_DEEP_CLICKS])
-        if deep:
+            self._unclicked = {known.slot: 0 for known in self._last_known}
+        self._last_names, shown, search = names, self._last_known, self._unclicked.copy()
+        if len(names) > _MAX_DEPTH:
+            deep = sorted([position for position in clicked if position >= _MAX_DEPTH][:_MAX_DEEP_CLICKS])
             shown = shown + [self._known(names, position, unread) for position in deep]
-        rank = impression.offset
-        for known, looked_at in zip(shown, attention + attention[-1:] * len(deep) if deep else attention, strict=False):
-            rank += 1
-            known.shown += 1
-            known.looks += looked_at
+            search |= {known.slot: 0 for known in shown[_MAX_DEPTH:]}
+            attention = attention + attention[-1:] * len(deep)
+        rank = float(impression.offset)
+        for position, known in enumerate(shown):
+            rank += 1.0
+            known.shown += 1.0
+            known.looks += attention[position]
             known.ranks += rank
-        search = dict.fromkeys([known.slot for known in shown], 0)
         last = None
         for position in clicked:
             if position < _MAX_DEPTH or position in deep:
-                known = self.by_id[names[position]]
-                known.clicks += 1
+                known = shown[position] if position < _MAX_DEPTH else self.by_id[names[position]]
+                known.clicks += 1.0
                 search[known.slot] = 1
                 if last is not None:
                     last.moves[known.slot] = last.moves.get(known.slot, 0.0) + 1
@@ -115,9 +119,10 @@ class ResultTable(Struct, array_like=True, dict=True):
     def slots(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple([self.by_id[name].slot for name in names if name in self.by_id])
 
-    def credit(self, satisfied: Sequence[str]) -> None:
-        for name in self.by_id.keys() & satisfied:
-            self.by_id[name].satisfied += 1
+    def credit(self, satisfied: set[str]) -> None:
+        for name in satisfied:
+            if known := self.by_id.get(name):
+                known.satisfied += 1.0
 
     def usage(self, with_moves: bool) -> Usage:
         known = self.by_id.values()

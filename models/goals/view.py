@@ -6,13 +6,12 @@ from typing import Final
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from models.goals.results import ResultTable, Usage
+from models.goals.results import SHOWN_OFTEN, ResultTable, Usage
 from models.keys import record_id
 from models.records import Goal, GoalUpdate
 from models.text.vectors import Vector, strongest, total, unit
 
 _CENTRE_TERMS: Final = 30
-_SHOWN_OFTEN: Final = 30
 
 
 class GoalView(Struct, gc=False):
@@ -66,7 +65,7 @@ class GoalView(Struct, gc=False):
         known, vectors = results.by_id, results.vectors(self.query)
         self.centres = [centre_of(vectors[known[name].slot] for name in goal.results) for goal in goals]
         wanted = {name for goal in goals for name in goal.results}
-        self.unwanted = [name for name, result in known.items() if name not in wanted and result.shown >= _SHOWN_OFTEN]
+        self.unwanted = [name for name, result in known.items() if name not in wanted and result.shown >= SHOWN_OFTEN]
 
     def goal_with_most(self, results: list[str]) -> str | None:
         best, most, left = None, 0, len(results)

@@ -37,6 +37,7 @@ class _Timed(msgspec.Struct, gc=False):
     source: "_Timed | None" = msgspec.field(name="_source", default=None)
 
 
+_TIME_TYPES: Final = int, float, str
 _TIMED: Final = msgspec.json.Decoder(_Timed)
 _BULK_ACTION: Final = re.compile(rb'\s*\{\s*"(?:index|create)"\s*:\s*\{[^{}]*\}\s*\}\s*')
 _STARTS_AS_JSON: Final = re.compile(rb"\s*(?:\{|\[\s*[\]{]|$)")
@@ -150,7 +151,7 @@ class Log:
             if written is None and _BULK_ACTION.fullmatch(record):
                 return
             is_item = timed.type == "item" or timed.event in ("item", "metadata")
-            self._times.append(time_ms(written) if isinstance(written, str | int | float) and not is_item else NO_TIME)
+            self._times.append(time_ms(written) if isinstance(written, _TIME_TYPES) and not is_item else NO_TIME)
         except BadRecordError:
             self._times.append(NO_TIME)
         self._places.extend((len(self._files) - 1, line, start, len(record)))

@@ -1,11 +1,12 @@
 """What stages send each other."""
 
 from collections import defaultdict
-from typing import Generic, Protocol, TypeAlias, TypeVar
+from typing import Generic, Protocol, TypeAlias, TypeVar, final
 
 from msgspec import Struct, json
 
 from models.events import Erased, Event, Impression, Revision
+from models.goals.learner import teaches
 from models.pages import FirstClick, Page
 from models.ranking.ranker import Example
 from models.records import Source
@@ -55,6 +56,7 @@ class RoutedPiece(Struct, array_like=True, gc=False):
     raw: bytes
 
 
+@final
 class ClosedPage(Struct, tag=0, array_like=True, gc=False):
     """A page on its way to its query."""
 
@@ -64,14 +66,15 @@ class ClosedPage(Struct, tag=0, array_like=True, gc=False):
     due_ms: int
     """When it was due to close. In a backlog the clock jumps, and passes many such times at once."""
 
-    def query_name(self) -> tuple[str, str]:
-        return self.page.app, self.page.impression.query
+    def query_name(self) -> tuple[str, str] | None:
+        return (self.page.app, self.page.impression.query) if teaches(self.page) else None
 
     def about(self) -> tuple[str, bytes]:
         """Its app, and what to say of it if it must be set aside."""
         return self.page.app, json.encode({"impression": self.page.impression.id, "session": self.page.session})
 
 
+@final
 class Glimpse(Struct, tag=1, array_like=True, gc=False):
     """A first click on its way to its query."""
 
@@ -88,6 +91,7 @@ class Glimpse(Struct, tag=1, array_like=True, gc=False):
         return self.app, json.encode({"session": self.click.who[0]})
 
 
+@final
 class Counted(Struct, tag=2, array_like=True, gc=False):
     """A period's traffic on its way to every partition of queries."""
 

@@ -89,9 +89,9 @@ class QueriesStage(Stage):
             for record in records:
                 pause()
                 try:
-                    if isinstance(record, ClosedPage):
+                    if type(record) is ClosedPage:
                         self._take_page(record)
-                    elif isinstance(record, Glimpse):
+                    elif type(record) is Glimpse:
                         self._take_glimpse(record)
                     else:
                         self._take_traffic(record)
@@ -131,19 +131,20 @@ class QueriesStage(Stage):
             return
         # Its own time, so that a backlog fades as it would have live; but a wrong clock must age nothing.
         now_ms = closed.clock_ms or NEVER
-        app, time_ms = self._states.apps[page.app], min(shown.time_ms, now_ms)
+        app, time_ms = self._states.apps[page.app], shown.time_ms if shown.time_ms < now_ms else now_ms
         if not self._may_learn(app, shown.query, page.session, page.user, shown.time_ms):
             self.counts["paused_pages"] += app.is_paused(shown.time_ms)
             return
         last_ms = page.clicks[-1].time_ms if page.clicks else shown.time_ms
-        app.seen_ms = max(app.seen_ms, shown.time_ms, last_ms)
-        wanted = shown.arm or self._state.sampler.has_room(page.app, time_ms, self._burst_ms)
-        if wanted and app.may_teach_ranker(page, time_ms):
-            self._send_example(page, time_ms)
+        if last_ms > app.seen_ms or shown.time_ms > app.seen_ms:
+            app.seen_ms = max(shown.time_ms, last_ms)
+        sampled = self._state.sampler.has_room(page.app, time_ms, self._burst_ms)
+        if (sampled or shown.arm) and app.may_teach_ranker(page, time_ms):
+            self._send_example(page, time_ms, sampled)
         if page.clicks:
             self._state.pace.add(time_ms)
         look_up = partial(self._texts.texts, page.app, shown)
-        if changed := self._learner.learn(page, time_ms, look_up, min(closed.due_ms, now_ms)):
+        if changed := self._learner.learn(page, time_ms, look_up, closed.due_ms if closed.due_ms < now_ms else now_ms):
             self._publish(changed.state.view, closed.clock_ms)
         if (model := self._learner.models.get((page.app, shown.query))) and model.monitor.changes:
             self._hold_alerts(model, min(last_ms, now_ms), closed.clock_ms)
@@ -204,10 +205,10 @@ class QueriesStage(Stage):
                 model.state.history.mark(alert.time, alert.kind)
                 self._learner.changed.add(name)
 
-    def _send_example(self, page: Page, time_ms: int) -> None:
+    def _send_example(self, page: Page, time_ms: int, sampled: bool) -> None:
         """Before the query learns from the page: afterwards its click rates would give the answer away."""
         app, state = page.app, self._state
-        if state.sampler.has_room(app, time_ms, self._burst_ms):
+        if sampled:
             state.sampler.take(app, time_ms, self._settings.ranking.example_every_ms)
 
             def features() -> Floats:

@@ -107,7 +107,8 @@ class QueryStates:
             if model := learner.models.get(name):
                 self.write_query(key, model.snapshot())
             else:
-                self.write(QUERY_PREFIX + key, pack(learner.first_sights[name]), learner.first_sights[name].last_ms)
+                first = learner.first_sights[name]
+                self.write(QUERY_PREFIX + key, pack(first), first.last_ms)
         for app in self._changed_apps:
             state, browsing = self.apps[app], learner.browsing[app]
             state.board.trim(clock_ms, self._keep_ms)

@@ -5,6 +5,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Final
 
@@ -100,7 +101,7 @@ class SqliteStore:
             if not moved.rowcount:
                 raise FencedError(f"{task} has another owner, or its stored state has changed")
             if residents := changes.residents.items():
-                kept = [(task, key, value) for key, value in residents if value is not None]
+                kept = [(task, key, value) for key, value in sorted(residents, key=itemgetter(0)) if value is not None]
                 db.executemany("INSERT OR REPLACE INTO residents VALUES (?, ?, ?)", kept)
                 gone = [(task, key) for key, value in residents if value is None]
                 db.executemany("DELETE FROM residents WHERE task = ? AND key = ?", gone)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, count
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -11,6 +11,7 @@ from river.base import Clusterer
 
 from models.arrays import Floats
 from models.goals.mixture.browsing import Browsing
+from models.goals.mixture.sample import Pattern
 from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier
 from models.goals.settings import GoalSettings
 from models.goals.text_clusters import text_clusters
@@ -73,7 +74,7 @@ class GoalMethod(Clusterer):
         """How it groups a list whose query has too few clicks."""
         return text_clusters(vectors)
 
-    def pages(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    def pages(self) -> list[Pattern]:
         """The clicked pages that it remembers, oldest first: their slots, and the positions clicked."""
         return []
 
@@ -94,6 +95,5 @@ def clicked_slots(x: Search) -> list[int]:
     return [slot for slot, clicked in x.items() if clicked]
 
 
-def pattern_of(x: Search) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The slots shown, and the positions clicked."""
-    return tuple(x), tuple(compress(range(len(x)), x.values()))
+def pattern_of(x: Search) -> Pattern:
+    return tuple(x), tuple(compress(count(), x.values()))

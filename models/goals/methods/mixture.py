@@ -9,6 +9,7 @@ import msgspec
 from models.goals.methods.base import NO_GOAL, Cluster, Context, GoalMethod, Search, pattern_of
 from models.goals.mixture.model import Model
 from models.goals.mixture.refit import refit
+from models.goals.mixture.sample import Pattern
 from models.goals.mixture.text_prior import TextPrior
 from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier
 from models.goals.window import MAX_PAGES, StoredWindow, Window
@@ -47,31 +48,33 @@ class MixtureMethod(GoalMethod):
         self._state = msgspec.msgpack.decode(state, type=_State) if state else _State()
         self._window = Window(self._state.window)
         self._text: TextPrior | None = None
-        self._explained: dict[tuple[object, ...], tuple[list[float], float]] = {}
+        self._explained: dict[Pattern, tuple[list[float], float]] = {}
 
     @property
     def surprised(self) -> bool:
         state = self._state
-        rested = state.since_fit >= max(_MIN_PAGES_BETWEEN_FITS, state.fitted_on / 16)
-        return state.surprise > _SURPRISE_LIMIT and rested
+        return state.surprise > _SURPRISE_LIMIT and state.since_fit >= max(
+            _MIN_PAGES_BETWEEN_FITS, state.fitted_on / 16
+        )
 
     def click_model(self) -> Model | None:
         return self._state.model
 
-    def pages(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    def pages(self) -> list[Pattern]:
         return self._window.latest()
 
     def learn_one(self, x: Search, earlier: Earlier = NOTHING_EARLIER) -> None:
-        if not any(x.values()):
+        if 1 not in x.values():
             return
-        state, page = self._state, self._window.add(*pattern_of(x), earlier)
+        state, page = self._state, pattern_of(x)
+        self._window.add(page, earlier)
         state.since_fit += 1
         state.since_afresh += 1
         if state.model:
-            posterior, loss = self._explained.get(page[:2]) or self._explain(state.model, page.shown, page.clicked)
+            posterior, loss = self._explained.get(page) or self._explain(state.model, page)
             state.sessions = list(map(add, state.sessions, posterior))
             # A cumulative sum of how much worse than usual the model explains each page.
-            state.surprise = max(0.0, state.surprise + loss - _SURPRISE_SLACK)
+            state.surprise = surprise if (surprise := state.surprise + loss - _SURPRISE_SLACK) > 0 else 0.0
 
     def predict_one(self, x: Search) -> int:
         model, clicked = self._state.model, [position for position, hit in enumerate(x.values()) if hit]
@@ -110,11 +113,11 @@ class MixtureMethod(GoalMethod):
     def snapshot(self) -> bytes:
         return msgspec.msgpack.encode(msgspec.structs.replace(self._state, window=self._window.snapshot()))
 
-    def _explain(self, model: Model, shown: tuple[int, ...], clicked: tuple[int, ...]) -> tuple[list[float], float]:
-        joint, any_click = model.chances(shown, clicked)
+    def _explain(self, model: Model, page: Pattern) -> tuple[list[float], float]:
+        joint, any_click = model.chances(*page)
         chance = sum(joint)
         loss = min(math.log(any_click / chance) - self._state.usual_loss, _SURPRISE_LIMIT / 4)
-        self._explained[shown, clicked] = explained = [part / chance for part in joint], loss
+        self._explained[page] = explained = [part / chance for part in joint], loss
         return explained
 
     def _refit(self, afresh: bool) -> None:

@@ -55,7 +55,7 @@ class PeriodicMethod(GoalMethod):
 
     def learn_one(self, x: Search, earlier: Earlier = NOTHING_EARLIER) -> None:
         if any(x.values()):
-            self._window.add(*pattern_of(x), earlier)
+            self._window.add(pattern_of(x), earlier)
             self._state.since_fit += 1
             if (goal := self.predict_one(x)) >= 0:
                 self._state.clusters[goal].sessions += 1

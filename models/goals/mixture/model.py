@@ -45,25 +45,25 @@ class Model(Struct, array_like=True, gc=False):
             attention = self.attention[position if position < RANKS else -1]
             chance, goal = attention * self.unwanted, self.goal_of.get(slot)
             own = attention * self.wanted * self.appeal[slot] if goal else 0.0
-            all_passed *= 1 - chance
-            lift = (1 - own) / (1 - chance)
+            all_passed *= 1.0 - chance
+            lift = (1.0 - own) / (1.0 - chance)
             if goal:
                 passed[goal] *= lift
             if position in clicked:
                 stop, own_stop = self.stops[0][position > first], self.stops[1][position > first]
-                all_went_on *= chance * (1 - stop)
-                all_stopped *= chance * (stop if position == last else 1 - stop)
+                all_went_on *= chance * (1.0 - stop)
+                all_stopped *= chance * (stop if position == last else 1.0 - stop)
                 if goal:
-                    going_on = (1 - own_stop) / (1 - stop)
+                    going_on = (1.0 - own_stop) / (1.0 - stop)
                     went_on[goal] *= own / chance * going_on
                     stopped[goal] *= own / chance * (own_stop / stop if position == last else going_on)
                 continue
-            all_went_on *= 1 - chance
+            all_went_on *= 1.0 - chance
             if goal:
                 went_on[goal] *= lift
             if position < last:
-                all_stopped *= 1 - chance
+                all_stopped *= 1.0 - chance
                 if goal:
                     stopped[goal] *= lift
         clicks = [all_stopped * s + all_went_on * g for s, g in zip(stopped, went_on, strict=True)]
-        return [*clicks, chance_at_random(len(shown), len(clicked))], [*[1 - all_passed * p for p in passed], 1.0]
+        return [*clicks, chance_at_random(len(shown), len(clicked))], [*[1.0 - all_passed * p for p in passed], 1.0]
