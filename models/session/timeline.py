@@ -37,7 +37,11 @@ class Timeline:
         return len(self.waiting) + sum(len(visit.events) for visit in self.visits)
 
     def events(self) -> list[Event]:
-        return [*(event for visit in self.visits for event in visit.events), *self.waiting]
+        events: list[Event] = []
+        for visit in self.visits:
+            events += visit.events
+        events += self.waiting
+        return events
 
     def strays(self) -> list[Click]:
         """The clicks that have joined no list."""

@@ -111,34 +111,38 @@ class Assignment:
                 turns.end(stage)
             await self._courier.deliver(outgoing)
         self._metrics.observe(stage, time.perf_counter() - started, slices[0].sent_ms)
+        onward = self._hand_on(outgoing)
+        for later in onward:
+            turns.begin(later)
         if hands_on:
-            onward = self._in_hand(outgoing)
-            for later in onward:
-                turns.begin(later)
             turns.end(stage)
-            for later, some in onward.items():
-                await self.take(later, some)
+        for later, some in onward.items():
+            await self.take(later, some)
 
-    def _in_hand(self, sent: Outgoing) -> dict[str, list[Slice]]:
-        """By stage, what can be taken without waiting for a fetch."""
-        slices = defaultdict[str, list[Slice]](list)
-        for partition in sorted({TP(*partition) for partition, _ in sent.envelopes} & self.owned.keys()):
+    def _hand_on(self, sent: Outgoing) -> dict[str, list[Slice]]:
+        """Spares the consumer what is in our trays. Gives, by stage, what is to be taken at once."""
+        slices, consumer = defaultdict[str, list[Slice]](list), self._consumer
+        for partition in {TP(*partition) for partition, _ in sent.envelopes} & self.owned.keys():
             owned = self.owned[partition]
-            if (end := owned.tray.run_end(start := owned.task.offset)) > start:
-                slices[owned.stage_name].append(Slice(partition, start, end, [], wall_ms()))
-                self._consumer.skip_to(partition, end)
+            if owned.stage_name in LEARNING:
+                # Fetching the last of them begins its turn.
+                consumer.skip_to(partition, owned.tray.run_end(consumer.fetched_to(partition)) - 1)
+            elif (end := owned.tray.run_end(owned.task.offset)) > owned.task.offset:
+                consumer.skip_to(partition, end)
+                slices[owned.stage_name].append(Slice(partition, end, end, [], wall_ms()))
         return slices
 
     async def _take_slice(self, fetched: Slice, owned: OwnedPartition) -> Outgoing:
-        task = owned.task
-        follows = fetched.start <= task.offset if fetched.records else owned.tray.run_end(task.offset) >= fetched.end
-        if not follows and fetched.partition in self._consumer.assignment():
-            # Faust drops queued events in a rebalance. Nothing may be skipped, so read them again.
-            await self._consumer.rewind(fetched.partition, task.offset)
-        if not follows or fetched.end <= task.offset:
+        task, first = owned.task, fetched.records[0].offset if fetched.records else fetched.end
+        if first > owned.tray.run_end(task.offset):
+            if fetched.start > task.offset:
+                # Faust drops queued events in a rebalance. Nothing may be skipped, so read them again.
+                if fetched.partition in self._consumer.assignment():
+                    await self._consumer.rewind(fetched.partition, task.offset)
+                return Outgoing()
+            await self.pass_gap(fetched.partition, owned, first)
+        if fetched.end <= task.offset:
             return Outgoing()
-        if fetched.records:
-            await self.pass_gap(fetched.partition, owned, fetched.records[0].offset)
         await owned.obey()
         return await owned.take(fetched)
 

@@ -12,7 +12,7 @@ from streams.kafka.wire import Outgoing
 from streams.stages.messages import Envelope
 
 _DELIVERY_TIMEOUT_S: Final = 120
-_RECORDS_KEPT: Final = 3000
+_RECORDS_KEPT: Final = 10_000
 
 
 class Tray:

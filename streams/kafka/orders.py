@@ -60,4 +60,4 @@ class OrderReader:
             try:
                 self._orders.add(record.offset, record.value or b"")
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                log.error("%s offset %d is not an order, and was passed over", record.topic, record.offset)
+                log.error("%s offset %d is not an order, and was passed over", self._partition.topic, record.offset)

@@ -76,12 +76,6 @@ class OwnedPartition(ABC):
         self._committed_ms = wall_ms()
         self.task.commit(outbox)
 
-    def _unread(self, fetched: Slice) -> list[Any]:
-        records, offset = fetched.records, self.task.offset
-        if records and records[0].offset < offset:
-            return [record for record in records if record.offset >= offset]
-        return records
-
 
 class InputPartition(OwnedPartition):
     """Its outputs are numbered by its input and can be made again, so they go before its commit."""
@@ -91,8 +85,11 @@ class InputPartition(OwnedPartition):
 
     async def take(self, fetched: Slice) -> Outgoing:
         stage, events = self.task.stage, []
-        for record in self._unread(fetched):
-            source = Source(None, None, record.topic, record.partition, record.offset)
+        (topic, partition), first = fetched.partition, self.task.offset
+        for record in fetched.records:
+            if (offset := record.offset) < first:
+                continue
+            source = Source(None, None, topic, partition, offset)
             if record.headers:
                 headers = dict(record.headers)
                 source.client = (headers.get(CLIENT_HEADER) or b"").hex()[:32] or None
@@ -102,7 +99,7 @@ class InputPartition(OwnedPartition):
                         continue
                     except BadRecordError:
                         pass  # The stage will reject it, with its source.
-            events.append((record.offset, source, record.value or b""))
+            events.append((offset, source, record.value or b""))
         stage.process(events, wall_ms())
         self.task.offset, stage.status.progress_ms = fetched.end, wall_ms()
         return self._outgoing()
@@ -131,9 +128,8 @@ class StagePartition(OwnedPartition):
         if wall_ms() - self._refreshed_ms > _REFRESH_MS:
             self._refreshed_ms = wall_ms()
             task.stage.refresh()
-        # A slice that was never fetched has no records, and is all in the tray.
-        records = {record.offset: record for record in self._unread(fetched)}
-        await self._process([(n, kept.get(n) or records[n]) for n in records or range(task.offset, fetched.end)])
+        unread = {record.offset: record for record in fetched.records} | kept
+        await self._process(sorted(pair for pair in unread.items() if pair[0] >= task.offset))
         task.offset, task.stage.status.progress_ms = fetched.end, wall_ms()
         return await self._run(self._commit_outgoing) if self._commit_is_due() else Outgoing()
 
@@ -187,8 +183,9 @@ class StagePartition(OwnedPartition):
             envelope = self._wire.envelope(self.stage_name, record.value or b"")
         except BadRecordError:
             self.task.stage.counts["faults"] += 1
-            where = record.topic, record.partition, record.offset
-            log.error("%s partition %d offset %d is not ours, and was passed over", *where)
+            log.error(
+                "Offset %d of the topic for %s is not ours, and was passed over", record.offset, self.task.claim.task
+            )
             return []
         return [envelope] if envelope else []
 

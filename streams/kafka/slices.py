@@ -5,13 +5,14 @@ Positions come from the store, not from the consumer group, whose offsets only i
 """
 
 import asyncio
-import dataclasses
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, Final, NamedTuple, cast
 
+from aiokafka import ConsumerRecord
+from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.errors import IllegalStateError
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
@@ -30,7 +31,7 @@ class Slice(NamedTuple):
     start: int
     end: int
     records: list[Any]
-    """Empty if it was not fetched, because this worker had just sent all of it."""
+    """Each has `offset`, `value` and `headers`."""
     sent_ms: int
 
 
@@ -78,10 +79,11 @@ class _Thread(driver.AIOKafkaConsumerThread):
             rounds[cast(SliceConsumer, self.consumer).turns.stage_of[topic]].append(
                 Slice(partition, start, end, records, records[0].timestamp)
             )
-        # Each stage's slices travel as one of their own records.
+        # Each stage's slices travel as one record.
         return {
-            some[0].partition: [dataclasses.replace(some[0].records[-1], key=None, value=some)]
+            one.partition: [ConsumerRecord(*one.partition, one.end - 1, one.sent_ms, 0, None, some, None, -1, -1, ())]
             for some in rounds.values()
+            for one in some[:1]
         }
 
 
@@ -150,3 +152,5 @@ class SliceConsumer(driver.Consumer):
 def install() -> None:
     logging.getLogger(__name__).setLevel(logging.ERROR)  # Faust logs its chatter under each subclass's module.
     driver.Transport.Consumer = SliceConsumer
+    # Records come as they were parsed, without `topic` and `partition`. Copying each would cost more than that.
+    PartitionRecords._consumer_record = lambda _, __, record: record

@@ -66,7 +66,7 @@ class Fit:
 
         # Expected numbers of users, by case, page and group. The third case's are those who were never recorded.
         per_page, per_click = sample.weight / self.page_chance, sample.weight / self.click_chance
-        self.users = self.cases * self.weights[:-1] * np.stack([per_page, per_page, per_click])[:, :, None]
+        self.users = self.cases * self.weights[:-1] * np.array([per_page, per_page, per_click])[:, :, None]
         self.sessions = np.append(
             (self.users[0] + self.users[1]).sum(0), per_page @ sample.at_random * self.weights[-1]
         )

@@ -1,5 +1,6 @@
 """Finds a good grouping: scores every move of a result and every merge of two goals at once, and takes the best."""
 
+from functools import cache
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -108,7 +109,7 @@ def _moves(fit: Fit, prior: Prior, new_goals: bool) -> list[_Change]:
 
 
 def _merges(fit: Fit, prior: Prior) -> list[_Change]:
-    first, second = (side + 1 for side in np.triu_indices(fit.members.shape[1] - 1, 1))
+    first, second = _pairs(fit.members.shape[1] - 1)
     if not len(first):
         return []
     merged = fit.cases[..., first] * fit.cases[..., second] / fit.cases[..., UNWANTED, None]
@@ -127,6 +128,12 @@ def _merges(fit: Fit, prior: Prior) -> list[_Change]:
     gain += prior.of_goals(singles[:, first] + singles[:, second], pairs[:, first] + pairs[:, second] + 2 * across)
     gain -= before[first] + before[second]
     return [_Change(gain[n], second[n], first[n], None, weight[n]) for n in np.flatnonzero(gain > _WORTH_TRYING)]
+
+
+@cache
+def _pairs(goals: int) -> tuple[Ints, Ints]:
+    first, second = np.triu_indices(goals, 1)
+    return first + 1, second + 1
 
 
 def _log_likelihoods(fit: Fit, page_chance: Floats, click_chance: Floats) -> Floats:
