@@ -52,7 +52,7 @@ def publish(cluster, events, close=True):
             for first in range(0, len(events), 2000):
                 await producer.deliver([message(cluster, event) for event in events[first : first + 2000]], 60)
             if close:
-                value, headers = encode_close(Close(1, events[-1]["time"])), [(CONTROL_HEADER, b"close")]
+                value, headers = encode_close(Close(1, events[-1]["time"])), ((CONTROL_HEADER, b"close"),)
                 places = [
                     (t, n) for t in map(cluster.settings.topic, INPUTS) for n in range(cluster.topology.inputs[t])
                 ]
@@ -106,3 +106,9 @@ def beside(ours, baseline):
         name: {"ours": ours[name], "baseline": baseline[name], "ratio": round(ours[name] / baseline[name], 2)}
         for name in baseline
     }
+
+
+def median_round(once, measure):
+    """The machine's pace drifts, so ours and the baseline take three turns each."""
+    rounds = sorted((once() for _ in range(3)), key=lambda found: found[measure]["ratio"])
+    return rounds[1] | {"ratios": [found[measure]["ratio"] for found in rounds]}

@@ -9,7 +9,7 @@ from itertools import count
 import aiohttp
 from aiokafka import TopicPartition
 
-from benchmarks.bench import beside, cpu_s, message, percentiles, publish
+from benchmarks.bench import beside, cpu_s, median_round, message, percentiles, publish
 from benchmarks.workload import workload
 from streams.kafka.clients import open_consumer
 from streams.kafka.producer import open_producer
@@ -25,6 +25,10 @@ _POLL_S = 0.004
 def measure(bench):
     """Sessions time out in 2 minutes of event time, so that pages close from the start."""
     events = workload(bench.topics, 10_000 + _A_SECOND * _SECONDS)
+    return median_round(lambda: _once(bench, events), "p99_ms")
+
+
+def _once(bench, events):
     past, live = events[:15_000], events[15_000 : 15_000 + _A_SECOND * _SECONDS]
     with bench.deployment() as cluster, serving(cluster.folder, *cluster.both) as call:
         publish(cluster, past, close=False)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.bench import beside, cpu_s, publish, wait_until_done
+from benchmarks.bench import beside, cpu_s, median_round, publish, wait_until_done
 from benchmarks.workload import copies, workload
 from streams.settings import WorkerSettings
 from streams.wall import wall_ms
@@ -22,37 +22,44 @@ _TAKEOVER = f"{WorkerSettings().takeover_after_ms}ms"
 
 
 def replay(bench):
-    folder, events = bench.new_folder(), workload(bench.topics, bench.searches)
-    log, started = write_log(folder / "log", events), time.process_time()
-    with log.open("rb") as lines:
-        for line in lines:
-            json.loads(line)
-    parsing_s, before = time.process_time() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
-    goalstream("replay", log, "--data", folder, "--out", folder)
-    replay_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
-    return beside(_per_event(replay_s, events), _per_event(parsing_s, events))
+    events = workload(bench.topics, bench.searches)
+    log, count = write_log(bench.new_folder() / "log", events), len(events)
+    del events  # Or the collector would slow the baseline.
+
+    def once():
+        folder, started = bench.new_folder(), time.process_time()
+        with log.open("rb") as lines:
+            for line in lines:
+                json.loads(line)
+        parsing_s, before = time.process_time() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
+        goalstream("replay", log, "--data", folder, "--out", folder)
+        replay_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
+        return beside(_per_event(replay_s, count), _per_event(parsing_s, count))
+
+    return median_round(once, "us_per_event")
 
 
 def worker(bench):
     events = workload(bench.topics, bench.searches)
-    with bench.deployment() as cluster:
-        before = cpu_s(cluster.redis_server.process), _log_bytes(bench)
-        ours = _through_workers(cluster, events)
-        redis_s, kafka_bytes = cpu_s(cluster.redis_server.process) - before[0], _log_bytes(bench) - before[1]
-        topics = [cluster.settings.topic(name) for name in ("impressions", "clicks")]
-        script = Path(__file__).with_name("empty_agent.py")
-        command = [sys.executable, script, cluster.settings.kafka, "empty", str(len(events)), *topics]
-        empty_s = float(subprocess.check_output(command, cwd=cluster.folder))
-    more = {
-        "redis_us_per_event": _per_event(redis_s, events)["us_per_event"],
-        "kafka_bytes_per_event": kafka_bytes // len(events),
-    }
-    return (
-        ours
-        | beside(ours, _per_event(empty_s, events))
-        | more
-        | {"events_a_search": round(len(events) / bench.searches, 2)}
-    )
+
+    def once():
+        with bench.deployment() as cluster:
+            before = cpu_s(cluster.redis_server.process), _log_bytes(bench)
+            ours = _through_workers(cluster, events)
+            redis_s, kafka_bytes = cpu_s(cluster.redis_server.process) - before[0], _log_bytes(bench) - before[1]
+            cluster.workers[0].kill()
+            topics = [cluster.settings.topic(name) for name in ("impressions", "clicks")]
+            script = Path(__file__).with_name("empty_agent.py")
+            command = [sys.executable, script, cluster.settings.kafka, cluster.name + "-empty", str(len(events))]
+            empty_s = float(subprocess.check_output([*command, *topics], cwd=cluster.folder))
+        more = {
+            "redis_us_per_event": _per_event(redis_s, len(events))["us_per_event"],
+            "kafka_bytes_per_event": kafka_bytes // len(events),
+            "events_a_search": round(len(events) / bench.searches, 2),
+        }
+        return ours | beside(ours, _per_event(empty_s, len(events))) | more
+
+    return median_round(once, "us_per_event")
 
 
 def growth(bench):
@@ -117,17 +124,20 @@ def _on_a_new_deployment(bench, events, workers=1):
 def _through_workers(cluster, events, count=1):
     """A backlog, from the workers' joining to the end of the log's close."""
     publish(cluster, events)
-    workers, peak = [cluster.start_worker() for _ in range(count)], 0
+    workers, peaks = [cluster.start_worker() for _ in range(count)], [0] * 4
     cluster.wait_until(lambda: any(status.owner for status in cluster.statuses()), "a worker")
     started, started_cpu_s = time.monotonic(), cpu_s(*workers)
 
     def note_memory():
-        nonlocal peak
-        peak = max(peak, *(psutil.Process(worker.pid).memory_info().rss for worker in workers))
+        quarter = min(4 * cluster.counts()["records"] // len(events), 3)
+        peaks[quarter] = max(peaks[quarter], *(psutil.Process(w.pid).memory_info().rss // 10**6 for w in workers))
 
     wait_until_done(cluster, events, note_memory)
     pace = round(len(events) / (time.monotonic() - started))
-    return _per_event(cpu_s(*workers) - started_cpu_s, events) | {"events_a_second": pace, "peak_mb": peak // 10**6}
+    return _per_event(cpu_s(*workers) - started_cpu_s, len(events)) | {
+        "events_a_second": pace,
+        "peak_mb_by_quarter": peaks,
+    }
 
 
 def _compared(found):
@@ -138,7 +148,7 @@ def _compared(found):
 
 
 def _per_event(seconds, events):
-    return {"us_per_event": round(seconds / len(events) * 1e6, 1)}
+    return {"us_per_event": round(seconds / events * 1e6, 1)}
 
 
 def _log_bytes(bench):

@@ -29,10 +29,12 @@ class GoalLearner:
         counts: Counter[str] | None = None,
         encoder_of: Callable[[str], Encoder | None] = lambda _: None,
         patience: Callable[[], float] = lambda: math.inf,
+        pause: Callable[[], None] = lambda: None,
     ) -> None:
         self._settings = settings
         self._encoder_of = encoder_of
         self._patience = patience
+        self._pause = pause
         self._retention_ms = retention_ms
         self._counts = Counter[str]() if counts is None else counts
         self.models: OrderedDict[QueryName, QueryModel] = OrderedDict()
@@ -67,7 +69,7 @@ class GoalLearner:
                 yield model
 
     def _app(self, app: str) -> AppWide:
-        return AppWide(self.browsing[app], lambda: self._encoder_of(app), self._patience)
+        return AppWide(self.browsing[app], lambda: self._encoder_of(app), self._patience, self._pause)
 
     def _model(self, name: QueryName, page: Page, time_ms: int, look_up: TextLookup) -> QueryModel | None:
         # A store drops expired state in its own time. What is learned must not depend on when.

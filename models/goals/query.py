@@ -92,6 +92,7 @@ class AppWide(NamedTuple):
     encoder: Callable[[], Encoder | None]
     patience: Callable[[], float] = lambda: math.inf
     """The clicked pages that should pass between false drift alerts."""
+    pause: Callable[[], None] = lambda: None
 
 
 class QueryModel:
@@ -100,7 +101,7 @@ class QueryModel:
         self.state = state
         results, query = state.results, state.view.query
         context = Context(
-            lambda: results.vectors(query), app.browsing, settings, lambda: results.embeddings(app.encoder())
+            lambda: results.vectors(query), app.browsing, settings, lambda: results.embeddings(app.encoder()), app.pause
         )
         if state.method != settings.goal_method:
             # Another method starts afresh. The published goals stand until it can take over their ids.
@@ -155,6 +156,7 @@ class QueryModel:
         self._fade()
         state.checked = state.learned
         self.method.refresh(final)
+        self.method.context.pause()
         goals = describe(self.method.clusters(), view, state.results, self._settings, state.recent, self._new_goal_id)
         changed = differ(view.goals, goals, state.recent) or bool(final and goals)
         if changed:

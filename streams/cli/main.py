@@ -49,7 +49,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Young collections are kept short. Open sessions are many and free of cycles, so others would find nothing.
-    gc.set_threshold(5000, 50_000)
+    gc.set_threshold(2000, 100_000)
     set_up_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A terminal may lack characters that users' text has.

@@ -6,8 +6,8 @@ import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, Final
 
@@ -38,6 +38,8 @@ _PARTITION_CLASSES: Final[dict[str, type[OwnedPartition]]] = {
     "route": InputPartition,
     **dict.fromkeys(LEARNING, LearningPartition),
 }
+
+Work = Callable[[OwnedPartition], Awaitable[Outgoing]]
 
 log: Final = logging.getLogger(__name__)
 
@@ -97,16 +99,9 @@ class Assignment:
 
     async def take(self, stage: str, slices: list[Slice]) -> None:
         """One stage's turn. Its outputs go in one request, and those that are for this worker are taken at once."""
-        started, turns, outgoing = time.perf_counter(), self._consumer.turns, Outgoing()
-        hands_on = stage in ("route", "join")
-        async with AsyncExitStack() as held:
-            # Two turns of one stage can overlap, so both take their locks in one order.
-            for fetched in sorted(slices, key=lambda one: one.partition):
-                if owned := await held.enter_async_context(self.working_on(fetched.partition)):
-                    try:
-                        outgoing.add(await self._take_slice(fetched, owned))
-                    except FencedError as error:
-                        self._give_up(fetched.partition, error)
+        started, turns, hands_on = time.perf_counter(), self._consumer.turns, stage in ("route", "join")
+        works = {fetched.partition: partial(self._take_slice, fetched) for fetched in slices}
+        async with self._together(works) as (outgoing, _):
             if not hands_on:
                 turns.end(stage)
             await self._courier.deliver(outgoing)
@@ -118,6 +113,27 @@ class Assignment:
             turns.end(stage)
         for later, some in onward.items():
             await self.take(later, some)
+
+    async def flush(self, works: Mapping[TP, Work]) -> None:
+        """Sends what some partitions of one stage give, in one request, and leaves them committed."""
+        async with self._together(works) as (outgoing, done):
+            await self._courier.deliver(outgoing)
+            for partition in done:
+                with self._unless_fenced(partition):
+                    self.owned[partition].settle()
+
+    @asynccontextmanager
+    async def _together(self, works: Mapping[TP, Work]) -> AsyncIterator[tuple[Outgoing, list[TP]]]:
+        """Does the work of those partitions that are still ours, and holds them while its outputs are sent."""
+        outgoing, done = Outgoing(), []
+        async with AsyncExitStack() as held:
+            # Two turns of one stage can overlap, so both take their locks in one order.
+            for partition in sorted(works):
+                if owned := await held.enter_async_context(self.working_on(partition)):
+                    with self._unless_fenced(partition):
+                        outgoing.add(await works[partition](owned))
+                        done.append(partition)
+            yield outgoing, done
 
     def _hand_on(self, sent: Outgoing) -> dict[str, list[Slice]]:
         """Spares the consumer what is in our trays. Gives, by stage, what is to be taken at once."""
@@ -162,18 +178,21 @@ class Assignment:
             return
         async with owned.lock:
             try:
-                yield owned if self.owned.get(partition) is owned else None
-            except FencedError as error:
-                self._give_up(partition, error)
+                with self._unless_fenced(partition):
+                    yield owned if self.owned.get(partition) is owned else None
             except BaseException:
                 # Its outputs may be unsent, and one more commit would lose them.
                 self.owned.pop(partition, None)
                 raise
 
-    def _give_up(self, partition: TP, error: FencedError) -> None:
-        log.warning("%s: dropping what is in memory", error)
-        self.owned.pop(partition, None)
-        self.fenced_ms[partition] = wall_ms()
+    @contextmanager
+    def _unless_fenced(self, partition: TP) -> Iterator[None]:
+        try:
+            yield
+        except FencedError as error:
+            log.warning("%s: dropping what is in memory", error)
+            self.owned.pop(partition, None)
+            self.fenced_ms[partition] = wall_ms()
 
     async def _claim(self, partitions: list[TP]) -> None:
         self._continuity.check_before_claiming(set(partitions) - self._tasks.keys())
@@ -188,8 +207,9 @@ class Assignment:
                 task.offset, status.progress_ms = await self._first_offset(partition, first, end), wall_ms()
             self._continuity.check_resumable(partition, task, first, end)
             status.owner = f"{socket.gethostname()}:{os.getpid()}"
+            task.stage.pause = self._consumer.turns.give_way
             kind = _PARTITION_CLASSES.get(self._tasks[partition].stage, StagePartition)
-            self.owned[partition] = kind(task, self._wire, self._courier, self._consumer.turns)
+            self.owned[partition] = kind(task, self._wire, self._courier)
             async with self.working_on(partition) as owned:
                 if owned:
                     await owned.take_over()

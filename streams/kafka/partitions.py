@@ -4,23 +4,20 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Final, TypeVar
+from typing import Any, ClassVar, Final
 
 from models.records import Source
 from streams.errors import BadRecordError
 from streams.kafka.courier import Courier, Tray
 from streams.kafka.slices import Slice
-from streams.kafka.turns import Turns
 from streams.kafka.wire import CLIENT_HEADER, CONTROL_HEADER, OUTBOX, Outgoing, Wire, decode_close
 from streams.stages.base import pack
 from streams.stages.messages import Envelope
 from streams.stages.route import RouteStage
 from streams.stages.task import Task
 from streams.wall import wall_ms
-
-T = TypeVar("T")
 
 _REFRESH_MS: Final = 500
 _LEARNER: Final = ThreadPoolExecutor(1)
@@ -31,7 +28,7 @@ log: Final = logging.getLogger(__name__)
 class OwnedPartition(ABC):
     commit_every_ms: ClassVar[int] = 0
 
-    def __init__(self, task: Task[Any], wire: Wire, courier: Courier, turns: Turns) -> None:
+    def __init__(self, task: Task[Any], wire: Wire, courier: Courier) -> None:
         self.task = task
         self.lock = asyncio.Lock()
         """Held from a change of state to the delivery of its outputs."""
@@ -39,7 +36,6 @@ class OwnedPartition(ABC):
         self.tray = Tray()
         self._wire = wire
         self._courier = courier
-        self._turns = turns
         self._committed_ms = 0
 
     @property
@@ -51,8 +47,15 @@ class OwnedPartition(ABC):
         """Gives what must be delivered before this partition is touched again."""
 
     @abstractmethod
-    async def flush(self, broadcast: bool = False) -> None:
-        """Leaves nothing uncommitted or unsent."""
+    async def outgoing(self, broadcast: bool = False) -> Outgoing:
+        """All that is unsent. Once that is delivered, `settle` leaves nothing uncommitted."""
+
+    @abstractmethod
+    def settle(self) -> None: ...
+
+    async def flush(self) -> None:
+        await self._courier.deliver(await self.outgoing())
+        self.settle()
 
     async def take_over(self) -> None:
         """Sends what the last owner committed but may not have delivered."""
@@ -102,15 +105,14 @@ class InputPartition(OwnedPartition):
             events.append((offset, source, record.value or b""))
         stage.process(events, wall_ms())
         self.task.offset, stage.status.progress_ms = fetched.end, wall_ms()
-        return self._outgoing()
+        return await self.outgoing()
 
-    async def flush(self, broadcast: bool = False) -> None:
-        await self._courier.deliver(self._outgoing(broadcast))
-        self._commit()
-
-    def _outgoing(self, broadcast: bool = False) -> Outgoing:
+    async def outgoing(self, broadcast: bool = False) -> Outgoing:
         self.task.share(self.task.stage.take_shared())
         return self._wire.outgoing(self.task.stage.take_output(broadcast))
+
+    def settle(self) -> None:
+        self._commit()
 
 
 class StagePartition(OwnedPartition):
@@ -121,7 +123,7 @@ class StagePartition(OwnedPartition):
 
     @property
     def is_untidy(self) -> bool:
-        return self._has_outbox or self.task.stage.is_unfinished or super().is_untidy
+        return self._has_outbox or super().is_untidy
 
     async def take(self, fetched: Slice) -> Outgoing:
         task, kept = self.task, self.tray.take_before(fetched.end)
@@ -131,17 +133,21 @@ class StagePartition(OwnedPartition):
         unread = {record.offset: record for record in fetched.records} | kept
         await self._process(sorted(pair for pair in unread.items() if pair[0] >= task.offset))
         task.offset, task.stage.status.progress_ms = fetched.end, wall_ms()
-        return await self._run(self._commit_outgoing) if self._commit_is_due() else Outgoing()
+        return await self.outgoing() if self._commit_is_due() else Outgoing()
 
-    async def flush(self, broadcast: bool = False) -> None:
-        await self._courier.deliver(await self._run(lambda: self._commit_outgoing(broadcast)))
-        self._strike_off()
+    async def outgoing(self, broadcast: bool = False) -> Outgoing:
+        return self._commit_outgoing(broadcast)
+
+    def settle(self) -> None:
+        if self._has_outbox:
+            self._has_outbox = False
+            self.task.delivered()
 
     async def tidy(self) -> None:
         """Under load, each commit strikes off the one before."""
         await super().tidy()
         await self._finish()
-        self._strike_off()
+        self.settle()
 
     async def _process(self, numbered: list[tuple[int, Any]]) -> None:
         task, waiting = self.task, deque(numbered)
@@ -162,19 +168,11 @@ class StagePartition(OwnedPartition):
             self.task.stage.go_on()
             await self.flush()
 
-    async def _run(self, work: Callable[[], T]) -> T:
-        return work()
-
-    def _commit_outgoing(self, broadcast: bool = False) -> Outgoing:
+    def _commit_outgoing(self, broadcast: bool) -> Outgoing:
         outgoing = self._wire.outgoing(self.task.stage.take_output(broadcast))
         self._has_outbox = bool(outgoing.messages)
         self._commit(pack(outgoing.messages) if outgoing.messages else b"")
         return outgoing
-
-    def _strike_off(self) -> None:
-        if self._has_outbox:
-            self._has_outbox = False
-            self.task.delivered()
 
     def _opened(self, record: Any) -> list[Envelope[Any]]:
         if isinstance(record, Envelope):
@@ -196,12 +194,9 @@ class LearningPartition(StagePartition):
     commit_every_ms = 3000
     """A model is written whole, however little a page has changed it."""
 
+    async def outgoing(self, broadcast: bool = False) -> Outgoing:
+        return await asyncio.wrap_future(_LEARNER.submit(self._commit_outgoing, broadcast))
+
     async def _process(self, numbered: list[tuple[int, Any]]) -> None:
-        def process() -> None:
-            envelopes = [envelope for _, record in numbered for envelope in self._opened(record)]
-            self.task.stage.process(envelopes, self._turns.give_way)
-
-        await self._run(process)
-
-    async def _run(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(_LEARNER, work)
+        envelopes = (envelope for _, record in numbered for envelope in self._opened(record))
+        await asyncio.wrap_future(_LEARNER.submit(self.task.stage.process, envelopes))

@@ -1,8 +1,9 @@
 """What a worker does between slices: it tells the stages which partitions are caught up, and spreads their marks."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import partial
 from typing import Final, NamedTuple
 
 import psutil
@@ -12,11 +13,12 @@ from faust.types import TP
 
 from models.events import NEVER, NO_TIME
 from models.options import MINUTE, SECOND
-from streams.kafka.assignment import Assignment
+from streams.kafka.assignment import Assignment, Work
 from streams.kafka.continuity import Continuity
 from streams.kafka.monitoring import WorkerMetrics
 from streams.kafka.partitions import OwnedPartition
 from streams.kafka.slices import SliceConsumer
+from streams.kafka.wire import Outgoing
 from streams.stages.route import RouteStage
 from streams.wall import wall_ms
 
@@ -68,13 +70,18 @@ class Ticker:
         # The clock waits for idle partitions' word. In a backlog, sessions would pile up between two broadcasts.
         if probed := broadcast or self._has_backlog:
             await self._probe()
+        telling = defaultdict[str, dict[TP, Work]](dict)
         for partition, held in list(self._assignment.owned.items()):
             tells = broadcast or (probed and held.stage_name == "route" and self._is_caught_up(partition, held))
-            if tells or held.is_untidy or held.task.stage.has_orders:
+            if held.task.stage.has_orders or held.task.stage.is_unfinished or (held.is_untidy and not tells):
                 async with self._assignment.working_on(partition) as owned:
                     if owned:
                         await owned.obey()
-                        await (self._broadcast(partition, owned) if tells else owned.tidy())
+                        await owned.tidy()
+            if tells:
+                telling[held.stage_name][partition] = partial(self._broadcast, partition)
+        for works in telling.values():
+            await self._assignment.flush(works)
         # Had another worker taken them, a rebalance would have said so by now. So Redis itself has changed.
         fenced = self._assignment.fenced_ms
         if overdue := [name for name, fenced_ms in fenced.items() if wall_ms() - fenced_ms > self._reclaim_after_ms]:
@@ -83,7 +90,7 @@ class Ticker:
     def _is_caught_up(self, partition: TP, owned: OwnedPartition) -> bool:
         return partition in self._probes and owned.task.offset >= self._probes[partition].offset
 
-    async def _broadcast(self, partition: TP, owned: OwnedPartition) -> None:
+    async def _broadcast(self, partition: TP, owned: OwnedPartition) -> Outgoing:
         task, probe = owned.task, self._probes.get(partition)
         if probe and task.offset >= probe.records_end:
             # A transaction's marker takes an offset but is never delivered.
@@ -95,8 +102,8 @@ class Ticker:
                 task.stage.caught_up(probe.wall_ms)
         elif partition in self._consumer.held_back:
             task.stage.status.progress_ms = wall_ms()
-        await owned.flush(broadcast=True)
         await self._refetch_if_dropped(partition, task.offset)
+        return await owned.outgoing(broadcast=True)
 
     async def _commit_group_offsets(self) -> None:
         """Only lag monitors read them."""

@@ -6,7 +6,13 @@ from typing import Any, Final, NamedTuple
 
 from kafka import KafkaAdminClient
 from kafka.admin import ConfigResource
-from kafka.errors import KafkaConnectionError, KafkaError, KafkaTimeoutError, TopicAuthorizationFailedError
+from kafka.errors import (
+    KafkaConnectionError,
+    KafkaError,
+    KafkaTimeoutError,
+    NodeNotReadyError,
+    TopicAuthorizationFailedError,
+)
 
 from models.options import DAY
 from models.records import OUTPUTS
@@ -49,7 +55,7 @@ def explained(settings: KafkaSettings) -> Iterator[None]:
     """Turns kafka-python's errors into one line."""
     try:
         yield
-    except (KafkaConnectionError, KafkaTimeoutError):
+    except (KafkaConnectionError, KafkaTimeoutError, NodeNotReadyError):
         raise unreachable(settings) from None
     except KafkaError as error:
         raise GoalstreamError(f"Kafka at {settings.kafka} refused a request: {str(error)[:300]}") from None

@@ -39,7 +39,7 @@ from streams.wall import wall_ms
 from streams.webhook import Webhook
 
 _STOP_TIMEOUT_S: Final = 15
-_SWITCH_S: Final = 0.0005
+_SWITCH_S: Final = 0.0001
 """How long the thread that learns may keep the others waiting."""
 
 

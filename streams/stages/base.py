@@ -4,7 +4,7 @@ import logging
 import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, Final, NamedTuple, TypeVar
 
@@ -57,6 +57,8 @@ class Stage(ABC):
         self.status = start.status
         self.counts = Counter(start.status.counts)
         self.first_duplicate: Source | None = None
+        self.pause: Callable[[], None] = lambda: None
+        """Long work calls it now and then, so that a runner can put more urgent work first."""
         self._name, self._partition = str(start.task), start.task.partition
         self._topology, self._settings = start.topology, start.settings
         self._store, self._orders = start.store, start.orders

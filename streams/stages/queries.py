@@ -1,7 +1,7 @@
 """The queries stage: makes the ranker's examples, feeds pages to the goal learner, and raises alerts."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Final
 
@@ -56,7 +56,9 @@ class QueriesStage(Stage):
         self._inbox.watermark.expect([str(source) for source in self._topology.session_tasks()])
         self._burst_ms = BURST * settings.ranking.example_every_ms // self._topology.queries
         keep_ms = settings.retention.query_retention_ms
-        self._learner = GoalLearner(settings.goals, keep_ms, self.counts, self._goal_encoder, self._patience)
+        self._learner = GoalLearner(
+            settings.goals, keep_ms, self.counts, self._goal_encoder, self._patience, lambda: self.pause()
+        )
         self._states = QueryStates(self._name, self._store, self._learner, keep_ms)
         self._obeying = QueryOrders(self._states, self._orders, self._publish)
 
@@ -79,15 +81,14 @@ class QueriesStage(Stage):
         self._states.app(app)
         return self._learner.browsing[app].attention()
 
-    def process(self, envelopes: Iterable[Envelope[ToQueries]], pause: Callable[[], None] = lambda: None) -> None:
-        """`pause` is called before each record."""
+    def process(self, envelopes: Iterable[Envelope[ToQueries]]) -> None:
         self._texts.refresh()
         watermark, alerts = self._inbox.watermark, self._state.alerts
         fresh = [(envelope, self._inbox.fresh(envelope)) for envelope in envelopes]
         self._states.load({name for _, records in fresh for record in records if (name := record.query_name())})
         for envelope, records in fresh:
             for record in records:
-                pause()
+                self.pause()
                 try:
                     if type(record) is ClosedPage:
                         self._take_page(record)

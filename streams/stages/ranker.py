@@ -51,11 +51,10 @@ class RankerStage(Stage):
         self._rankers.move_to_end(app)
         return self._rankers[app]
 
-    def process(self, envelopes: Iterable[Envelope[Sampled]], pause: Callable[[], None] = lambda: None) -> None:
-        """`pause` is called before each record."""
+    def process(self, envelopes: Iterable[Envelope[Sampled]]) -> None:
         for envelope in envelopes:
             for example in (sampled.example for sampled in self._inbox.fresh(envelope)):
-                pause()
+                self.pause()
                 matrix = self.ranker(example.app).take(example)
                 self.changed.add(example.app)
                 self._unwritten[example.app] = self._unwritten.get(example.app, 0) + bool(example.keys)

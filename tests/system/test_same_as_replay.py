@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.events import write_log
+from tests.events import click, show, write_log
 from tests.rewrites import FORMATS, native_log
 from tests.running import Outputs, goalstream
 from tests.traffic import untidy_traffic
@@ -59,4 +59,13 @@ def test_ubi_records(cluster, tmp_path, backlog):
     cluster.send(*files, "--close")
     if backlog:
         cluster.start_workers(2)
+    assert_same_as_replay(cluster, SimpleNamespace(counts=counts, outputs=Outputs.of_folder(tmp_path)))
+
+
+def test_one_worker_closes_a_log_of_many_open_sessions_in_steps(cluster, tmp_path):
+    events = [one(n / 9, *more, session=f"s{n}") for n in range(5000) for one, *more in ((show,), (click, "a"))]
+    whole = write_log(tmp_path / "log", events)
+    counts = json.loads(goalstream("replay", whole, "--out", tmp_path, "--json").stdout)
+    cluster.start_workers(1)
+    cluster.send(whole, "--close")
     assert_same_as_replay(cluster, SimpleNamespace(counts=counts, outputs=Outputs.of_folder(tmp_path)))

@@ -42,6 +42,8 @@ class Context:
     settings: GoalSettings = field(default_factory=GoalSettings)
     embeddings: Callable[[], Floats | None] = lambda: None
     """A row for each of the vectors, if there is an encoder."""
+    pause: Callable[[], None] = lambda: None
+    """To be called between the steps of long work."""
 
 
 class GoalMethod(Clusterer):

@@ -122,7 +122,7 @@ class MixtureMethod(GoalMethod):
 
     def _refit(self, afresh: bool) -> None:
         state, browsing = self._state, self.context.browsing
-        if found := refit(self._window, self._text_prior(), browsing.habits(), state.model, afresh):
+        if found := refit(self._window, self._text_prior(), browsing.habits(), state.model, afresh, self.context.pause):
             pages = sum(found.sessions)
             browsing.add(found.tally, pages, min(state.since_fit, pages))
             state.model, state.sessions, state.clicks = found.model, found.sessions, found.clicks

@@ -1,5 +1,6 @@
 """The mixture's macro step: from a window of pages and the last model to a new one."""
 
+from collections.abc import Callable
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -33,7 +34,9 @@ class Refit(NamedTuple):
     tally: Tally
 
 
-def refit(window: Window, text: TextPrior, habits: Habits, last: Model | None, afresh: bool) -> Refit | None:
+def refit(
+    window: Window, text: TextPrior, habits: Habits, last: Model | None, afresh: bool, pause: Callable[[], None]
+) -> Refit | None:
     """Climbs from the last model and, if `afresh`, from new starts too. None if the window has nothing to go on."""
     sample = Sample(window.patterns(), text.vectors)
     if not len(sample.weight):
@@ -45,17 +48,17 @@ def refit(window: Window, text: TextPrior, habits: Habits, last: Model | None, a
         starts.append(start_from(evidence, _first_guess(evidence)))
         if text.clusters and (sample.telling < 1 or sample.weight.sum() < _TEXT_START_PAGES):
             starts.append(start_from(evidence, text.groups(sample.slots)))
-    fit, _ = max((climb(start, prior) for start in starts), key=lambda found: found[1])
+    fit, _ = max((climb(start, prior, pause) for start in starts), key=lambda found: found[1])
     fit = _without_idle_goals(fit)
     if not fit.groups.any():
         # No result stands out, as in a list of one. What users click is then their one goal.
         fit = start_from(evidence, (evidence.clicks > 0).astype(np.intp)).improved()
     elif fit.members.shape[1] > 2:
-        fit = _single_unless_beaten(fit, prior)
+        fit = _single_unless_beaten(fit, prior, pause)
     return summarise(_without_guesses(fit, prior).improved())
 
 
-def _single_unless_beaten(split: Fit, prior: Prior) -> Fit:
+def _single_unless_beaten(split: Fit, prior: Prior, pause: Callable[[], None]) -> Fit:
     """Real clicks stray from any model, and a second goal can soak that up. So the bar rises with every page."""
     evidence, score = split.evidence, log_posterior(split, prior)
     pages = evidence.sample.weight.sum()
@@ -69,7 +72,7 @@ def _single_unless_beaten(split: Fit, prior: Prior) -> Fit:
         return split
     for _ in range(4):
         single = single.improved()
-    single, single_score = climb(single, prior, new_goals=False)
+    single, single_score = climb(single, prior, pause, new_goals=False)
     return single if single_score > bar else split
 
 

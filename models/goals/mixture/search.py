@@ -1,5 +1,6 @@
 """Finds a good grouping: scores every move of a result and every merge of two goals at once, and takes the best."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Final, NamedTuple
 
@@ -51,10 +52,11 @@ def resumed(evidence: Evidence, last: Model) -> Fit:
     return regrouped(evidence, groups, np.array(last.weights), appeal).improved().improved()
 
 
-def climb(fit: Fit, prior: Prior, new_goals: bool = True) -> tuple[Fit, float]:
+def climb(fit: Fit, prior: Prior, pause: Callable[[], None], new_goals: bool = True) -> tuple[Fit, float]:
     """Improves the grouping until no change helps. Returns the fit and its log posterior."""
     score = log_posterior(fit, prior)
     for _ in range(_MAX_ROUNDS):
+        pause()
         changes = sorted([*_moves(fit, prior, new_goals), *_merges(fit, prior)], key=lambda change: -change.gain)
         # Gains are estimates, and changes interact. Try many at once, then fall back on the best alone.
         together = _compatible(changes)
