@@ -12,11 +12,10 @@ def held_out(app: str, session: str, share: float) -> bool:
 
 def limited_order(scores: Sequence[float], max_move: int, fixed: Mapping[int, int] | None = None) -> list[int]:
     """Indexes by falling score, but none further than `max_move` from its place. `fixed` maps places to indexes."""
-    fixed = fixed or {}
+    if not fixed:
+        return _freely_limited(scores, max_move)
     taken = set(fixed.values())
     waiting = [index for index in range(len(scores)) if index not in taken]
-    if not fixed and max_move >= len(scores) - 1:
-        return sorted(waiting, key=lambda index: -scores[index])
     places = [place for place in range(len(scores)) if place not in fixed]
     order = dict(fixed)
     for step, place in enumerate(places):
@@ -29,3 +28,15 @@ def limited_order(scores: Sequence[float], max_move: int, fixed: Mapping[int, in
                 best = ahead
         order[place] = waiting.pop(best)
     return [order[place] for place in range(len(scores))]
+
+
+def _freely_limited(scores: Sequence[float], max_move: int) -> list[int]:
+    """With no place fixed, only the first that waits can be overdue."""
+    if max_move >= len(scores) - 1:
+        return sorted(range(len(scores)), key=lambda index: -scores[index])
+    order, waiting = [], list(range(len(scores)))
+    for place in range(len(scores)):
+        best = waiting[0] if place - waiting[0] >= max_move else max(waiting[: max_move + 1], key=scores.__getitem__)
+        waiting.remove(best)
+        order.append(best)
+    return order

@@ -13,8 +13,9 @@ from faust.types import TP
 
 from models.events import NEVER, NO_TIME
 from models.options import MINUTE, SECOND
-from streams.kafka.assignment import Assignment, Work
+from streams.kafka.assignment import Assignment
 from streams.kafka.continuity import Continuity
+from streams.kafka.feeder import Feeder, Work
 from streams.kafka.monitoring import WorkerMetrics
 from streams.kafka.partitions import OwnedPartition
 from streams.kafka.slices import SliceConsumer
@@ -43,6 +44,7 @@ class Ticker:
         self,
         consumer: SliceConsumer,
         assignment: Assignment,
+        feeder: Feeder,
         continuity: Continuity,
         metrics: WorkerMetrics,
         reclaim_after_ms: int,
@@ -50,6 +52,7 @@ class Ticker:
     ) -> None:
         self._consumer = consumer
         self._assignment = assignment
+        self._feeder = feeder
         self._continuity = continuity
         self._metrics = metrics
         self._reclaim_after_ms = reclaim_after_ms
@@ -81,7 +84,7 @@ class Ticker:
             if tells:
                 telling[held.stage_name][partition] = partial(self._broadcast, partition)
         for works in telling.values():
-            await self._assignment.flush(works)
+            await self._feeder.flush(works)
         # Had another worker taken them, a rebalance would have said so by now. So Redis itself has changed.
         fenced = self._assignment.fenced_ms
         if overdue := [name for name, fenced_ms in fenced.items() if wall_ms() - fenced_ms > self._reclaim_after_ms]:
@@ -94,7 +97,7 @@ class Ticker:
         task, probe = owned.task, self._probes.get(partition)
         if probe and task.offset >= probe.records_end:
             # A transaction's marker takes an offset but is never delivered.
-            await self._assignment.pass_gap(partition, owned, probe.offset)
+            await self._feeder.pass_gap(partition, owned, probe.offset)
         if probe and task.offset >= probe.offset:
             del self._probes[partition]
             task.stage.status.progress_ms = max(task.stage.status.progress_ms, probe.wall_ms)

@@ -22,6 +22,7 @@ from streams.kafka.alerts import forward_alerts
 from streams.kafka.assignment import Assignment
 from streams.kafka.clients import open_consumer
 from streams.kafka.continuity import Continuity
+from streams.kafka.feeder import Feeder
 from streams.kafka.monitoring import WorkerMetrics, serve_health
 from streams.kafka.orders import OrderReader
 from streams.kafka.producer import Producer, open_producer
@@ -148,9 +149,16 @@ class _Worker:
 
     async def _run_app(self, app: faust.App, producer: Producer) -> None:
         consumer, metrics = cast(slices.SliceConsumer, app.consumer), self._metrics
-        assignment = Assignment(consumer, self._wiring, producer, self._wire, self._continuity, metrics, self._start)
+        assignment = Assignment(consumer, self._wiring, producer, self._wire, self._continuity, self._start)
+        feeder = Feeder(consumer, assignment, self._continuity, metrics)
         ticker = Ticker(
-            consumer, assignment, self._continuity, metrics, self._settings.takeover_after_ms, self._idle_after_ms
+            consumer,
+            assignment,
+            feeder,
+            self._continuity,
+            metrics,
+            self._settings.takeover_after_ms,
+            self._idle_after_ms,
         )
 
         async def positions(assigned: set[TP]) -> dict[TP, int]:
@@ -162,7 +170,7 @@ class _Worker:
             @app.agent(app.topic(*topics), name=stage)
             async def agent(stream: AsyncIterable[list[slices.Slice]]) -> None:
                 async for fetched in stream:
-                    await self._or_stop(assignment.take(stage, fetched))
+                    await self._or_stop(feeder.take(stage, fetched))
 
         self._assignment, consumer.positions, consumer.turns = assignment, positions, Turns()
         add_agent("route", *self._wiring.topology.inputs)

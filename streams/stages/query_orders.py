@@ -54,7 +54,6 @@ class QueryOrders:
             for key, raw in part:
                 if not key.startswith(QUERY_PREFIX):
                     yield
-                    states.app(order.app)
                     states.drop_app(order.app)
                     states.write(key, raw, order.learned_ms)
                 elif self._take(name := key.removeprefix(QUERY_PREFIX), raw, replaced):

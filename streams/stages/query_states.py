@@ -77,7 +77,8 @@ class QueryStates:
 
     def drop_app(self, app: str) -> None:
         self.drop(lambda name: name[0] == app)
-        del self.apps[app], self._learner.browsing[app], self._browsing_stored[app]
+        if app in self.apps:
+            del self.apps[app], self._learner.browsing[app], self._browsing_stored[app]
         self._changed_apps.discard(app)
 
     def delete(self, key: str) -> None:
