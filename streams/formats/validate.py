@@ -1,7 +1,7 @@
 """Turns an event as it was written into one that the models take, or says why it cannot be used."""
 
 from functools import lru_cache
-from typing import Final, final
+from typing import Any, Final, TypeVar, final
 
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
@@ -20,6 +20,9 @@ MAX_TITLE_CHARS: Final = 300
 MAX_SNIPPET_CHARS: Final = 1000
 _CACHED_LIST_BYTES: Final = 20_000
 _KEPT_OF_OVERSIZED_RECORD: Final = 10_000
+_SHARED_VALUES: Final = 80_000
+
+T = TypeVar("T")
 
 
 @final
@@ -151,7 +154,15 @@ def _list(app: str, raw: bytes) -> _List:
     ]
     domains = [None if r.url and r.id is None and r.domain is None else domain(r) for r in listed]
     engine_ranks = [r.engine_rank for r in listed]
-    return _List(listed, ids, as_sent, texts, domains, engine_ranks if any(engine_ranks) else None)
+    return _List(listed, _shared(ids), as_sent, _shared(texts), domains, engine_ranks if any(engine_ranks) else None)
 
 
+def _shared(values: list[T]) -> list[T]:
+    """A document is in many lists. Open sessions that hold one copy of its id are smaller, and quicker to write."""
+    if len(_copies) > _SHARED_VALUES:
+        _copies.clear()
+    return list(map(_copies.setdefault, values, values))
+
+
+_copies: dict[Any, Any] = {}
 _cached_list = lru_cache(maxsize=512)(_list)

@@ -87,7 +87,12 @@ class InputPartition(OwnedPartition):
     task: Task[RouteStage]
 
     async def take(self, fetched: Slice) -> Outgoing:
-        stage, events = self.task.stage, []
+        stage = self.task.stage
+        stage.process(self._events(fetched), wall_ms())
+        self.task.offset, stage.status.progress_ms = fetched.end, wall_ms()
+        return await self.outgoing()
+
+    def _events(self, fetched: Slice) -> Iterator[tuple[int, Source, bytes]]:
         (topic, partition), first = fetched.partition, self.task.offset
         for record in fetched.records:
             if (offset := record.offset) < first:
@@ -98,14 +103,11 @@ class InputPartition(OwnedPartition):
                 source.client = (headers.get(CLIENT_HEADER) or b"").hex()[:32] or None
                 if CONTROL_HEADER in headers:
                     try:
-                        stage.close(decode_close(record.value or b""))
+                        self.task.stage.close(decode_close(record.value or b""))
                         continue
                     except BadRecordError:
                         pass  # The stage will reject it, with its source.
-            events.append((offset, source, record.value or b""))
-        stage.process(events, wall_ms())
-        self.task.offset, stage.status.progress_ms = fetched.end, wall_ms()
-        return await self.outgoing()
+            yield offset, source, record.value or b""
 
     async def outgoing(self, broadcast: bool = False) -> Outgoing:
         self.task.share(self.task.stage.take_shared())
