@@ -124,12 +124,13 @@ def _on_a_new_deployment(bench, events, workers=1):
 def _through_workers(cluster, events, count=1):
     """A backlog, from the workers' joining to the end of the log's close."""
     publish(cluster, events)
+    searches = sum(event["type"] == "impression" for event in events)
     workers, peaks = [cluster.start_worker() for _ in range(count)], [0] * 4
     cluster.wait_until(lambda: any(status.owner for status in cluster.statuses()), "a worker")
     started, started_cpu_s = time.monotonic(), cpu_s(*workers)
 
     def note_memory():
-        quarter = min(4 * cluster.counts()["records"] // len(events), 3)
+        quarter = min(4 * cluster.counts()["impressions"] // searches, 3)
         peaks[quarter] = max(peaks[quarter], *(psutil.Process(w.pid).memory_info().rss // 10**6 for w in workers))
 
     wait_until_done(cluster, events, note_memory)

@@ -93,7 +93,8 @@ class SliceConsumer(driver.Consumer):
     positions: Callable[[set[TP]], Awaitable[dict[TP, int]]]
     """Loads the assigned partitions' tasks, and says where each must be read from."""
     turns: Turns
-    held_back: frozenset[TP] = frozenset()
+    leaders: Callable[[], set[TP]]
+    """The partitions that must wait for the others to catch up."""
 
     def fetched_to(self, partition: TP) -> int:
         return self._thread.fetched_to.get(partition, 0)
@@ -130,7 +131,7 @@ class SliceConsumer(driver.Consumer):
         return _Thread(self, loop=self.loop, beacon=self.beacon)
 
     async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Any:
-        wanted = await self.turns.wanted((active_partitions or set()) - self.held_back)
+        wanted = await self.turns.wanted(active_partitions or set()) - self.leaders()
         if not wanted:  # To aiokafka, no partitions means all of them.
             await asyncio.sleep(_FETCH_WAIT_MS / 1000)
             return {}

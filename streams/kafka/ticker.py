@@ -64,7 +64,6 @@ class Ticker:
         self._waiting_since: dict[TP, tuple[int, int]] = {}
 
     async def tick(self) -> None:
-        self._hold_back_leaders()
         if broadcast := wall_ms() - self._broadcast_ms >= self._broadcast_every_ms:
             self._broadcast_ms, size = wall_ms(), psutil.Process().memory_info().rss
             for held in self._assignment.owned.values():
@@ -103,7 +102,7 @@ class Ticker:
             task.stage.status.progress_ms = max(task.stage.status.progress_ms, probe.wall_ms)
             if isinstance(task.stage, RouteStage):
                 task.stage.caught_up(probe.wall_ms)
-        elif partition in self._consumer.held_back:
+        elif partition in self.leaders():
             task.stage.status.progress_ms = wall_ms()
         await self._refetch_if_dropped(partition, task.offset)
         return await owned.outgoing(broadcast=True)
@@ -115,7 +114,7 @@ class Ticker:
             if offsets:
                 await asyncio.wait_for(self._consumer.ask("commit", offsets), _PROBE_TIMEOUT_S)
 
-    def _hold_back_leaders(self) -> None:
+    def leaders(self) -> set[TP]:
         """Clicks are small, and are read far faster than impressions. Unchecked, a backlog's would fill the memory."""
         behind = {
             partition: owned.task.stage.clock_ms
@@ -126,7 +125,7 @@ class Ticker:
             and owned.task.stage.clock_ms != NO_TIME
         }
         limit_ms = min(behind.values(), default=0) + _MAX_LEAD_MS
-        self._consumer.held_back = frozenset(partition for partition, at_ms in behind.items() if at_ms > limit_ms)
+        return {partition for partition, at_ms in behind.items() if at_ms > limit_ms}
 
     async def _refetch_if_dropped(self, partition: TP, offset: int) -> None:
         """A slice that Faust has dropped shows as a gap before the next. The last of a burst has no next."""

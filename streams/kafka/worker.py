@@ -172,7 +172,8 @@ class _Worker:
                 async for fetched in stream:
                     await self._or_stop(feeder.take(stage, fetched))
 
-        self._assignment, consumer.positions, consumer.turns = assignment, positions, Turns()
+        self._assignment = assignment
+        consumer.positions, consumer.turns, consumer.leaders = positions, Turns(), ticker.leaders
         add_agent("route", *self._wiring.topology.inputs)
         for stage in STAGES:
             add_agent(stage, self._kafka.stage_topic(stage))
