@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Final
+from typing import Any, Final
 
 from models.records import Source
 from streams.errors import BadRecordError
@@ -20,13 +21,16 @@ from streams.stages.task import Task
 from streams.wall import wall_ms
 
 _REFRESH_MS: Final = 500
+_LEAST_REST_MS: Final = 3000
+_MOST_REST_MS: Final = 10_000
+_REST_A_COMMIT: Final = 100
 _LEARNER: Final = ThreadPoolExecutor(1)
 
 log: Final = logging.getLogger(__name__)
 
 
 class OwnedPartition(ABC):
-    commit_every_ms: ClassVar[int] = 0
+    commit_every_ms = 0
 
     def __init__(self, task: Task[Any], wire: Wire, courier: Courier) -> None:
         self.task = task
@@ -41,6 +45,11 @@ class OwnedPartition(ABC):
     @property
     def is_untidy(self) -> bool:
         return self._commit_is_due()
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether a commit would cost too much to make one just for a broadcast."""
+        return False
 
     @abstractmethod
     async def take(self, fetched: Slice) -> Outgoing:
@@ -193,11 +202,21 @@ class StagePartition(OwnedPartition):
 class LearningPartition(StagePartition):
     """Works on a thread of its own: a refit takes up to a second, which the sessions must not wait for."""
 
-    commit_every_ms = 3000
-    """A model is written whole, however little a page has changed it."""
+    commit_every_ms = _LEAST_REST_MS
+
+    @property
+    def is_resting(self) -> bool:
+        return self.commit_every_ms > max(_LEAST_REST_MS, wall_ms() - self._committed_ms)
 
     async def outgoing(self, broadcast: bool = False) -> Outgoing:
-        return await asyncio.wrap_future(_LEARNER.submit(self._commit_outgoing, broadcast))
+        def commit() -> Outgoing:
+            started_s, outgoing = time.thread_time(), self._commit_outgoing(broadcast)
+            # A model is written whole, however little a page has changed it. So the more there are, the rarer that is.
+            rest_ms = round((time.thread_time() - started_s) * 1000 * _REST_A_COMMIT)
+            self.commit_every_ms = min(max(rest_ms, _LEAST_REST_MS), _MOST_REST_MS)
+            return outgoing
+
+        return await asyncio.wrap_future(_LEARNER.submit(commit))
 
     async def _process(self, numbered: list[tuple[int, Any]]) -> None:
         envelopes = (envelope for _, record in numbered for envelope in self._opened(record))

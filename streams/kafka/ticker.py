@@ -74,7 +74,8 @@ class Ticker:
             await self._probe()
         telling = defaultdict[str, dict[TP, Work]](dict)
         for partition, held in list(self._assignment.owned.items()):
-            tells = broadcast or (probed and held.stage_name == "route" and self._is_caught_up(partition, held))
+            is_idle = probed and held.stage_name == "route" and self._is_caught_up(partition, held)
+            tells = is_idle or (broadcast and not held.is_resting)
             if held.task.stage.has_orders or held.task.stage.is_unfinished or (held.is_untidy and not tells):
                 async with self._assignment.working_on(partition) as owned:
                     if owned:
