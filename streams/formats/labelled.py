@@ -10,6 +10,7 @@ from models.simulation.corpus import Document, Topic
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native
 from streams.formats.files import read_records
+from streams.formats.validate import distinct
 
 
 class _Result(native.ResultIn, gc=False):
@@ -44,12 +45,11 @@ def read_topics(path: str, depth: int) -> list[Topic]:
     for line, raw in read_records(path):
         try:
             listed = native.decode(_QUERY, raw)
-            results = {native.result_id(r, index): r for index, r in reversed(list(enumerate(listed.results)))}
-            order = list(dict.fromkeys(native.result_id(result) for result in listed.results))[:depth]
+            results = distinct(listed.results)
         except BadRecordError as error:
             raise GoalstreamError(f"{path} line {line}: {error}") from None
         sizes = Counter(str(subtopic) for result in listed.results for subtopic in result.subtopics)
-        documents = tuple(_document(name, results[name], sizes) for name in order)
+        documents = tuple(_document(name, results[name], sizes) for name in list(results)[:depth])
         mix = {document.goal: float(sizes[document.goal]) for document in documents if document.goal}
         if len(mix) > 1:
             topics[normal_query(str(listed.query))] = Topic(str(listed.query), mix, documents)

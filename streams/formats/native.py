@@ -1,5 +1,6 @@
 """goalstream's own events, as users write them."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Final, TypeAlias, TypeVar, final
 
 import msgspec
@@ -176,7 +177,7 @@ def result_id(result: ResultIn | ItemIn, index: int | None = None) -> str:
     return without_tracking(sent_id(result, index))
 
 
-def sent_ids(results: list[ResultIn]) -> list[str]:
+def sent_ids(results: Sequence[ResultIn]) -> list[str]:
     return [
         one.url if one.id is None and one.url and len(one.url) <= MAX_ID_CHARS else sent_id(one, index)
         for index, one in enumerate(results)

@@ -23,6 +23,7 @@ _KEPT_OF_OVERSIZED_RECORD: Final = 10_000
 _SHARED_VALUES: Final = 80_000
 
 T = TypeVar("T")
+R = TypeVar("R", bound=native.ResultIn)
 
 
 @final
@@ -83,7 +84,7 @@ def check_trusted(source: Source) -> None:
         raise BadRecordError("a browser key cannot send an `item`: use a send key")
 
 
-def distinct(results: list[native.ResultIn]) -> dict[str, native.ResultIn]:
+def distinct(results: list[R]) -> dict[str, R]:
     """Results by id, in order. One that is listed twice keeps its first place."""
     listed, ids, _ = _identified(results)
     return dict(zip(ids, listed, strict=True))
@@ -135,7 +136,7 @@ def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Imp
     return impression, read.listed
 
 
-def _identified(results: list[native.ResultIn]) -> tuple[list[native.ResultIn], list[str], list[str] | None]:
+def _identified(results: list[R]) -> tuple[list[R], list[str], list[str] | None]:
     """The distinct results, their ids, and the ids as they were sent, if any differs."""
     ids = sent = native.sent_ids(results)
     if may_have_tracking(sent):

@@ -98,7 +98,7 @@ class Ticker:
         if probe and task.offset >= probe.records_end:
             # A transaction's marker takes an offset but is never delivered.
             await self._feeder.pass_gap(partition, owned, probe.offset)
-        if probe and task.offset >= probe.offset:
+        if probe and self._is_caught_up(partition, owned):
             del self._probes[partition]
             task.stage.status.progress_ms = max(task.stage.status.progress_ms, probe.wall_ms)
             if isinstance(task.stage, RouteStage):

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
@@ -26,7 +25,7 @@ class Turns:
         self.stage_of: dict[str, str] = {}
         """By topic."""
         self._urgent = 0
-        self._learning = Counter[str]()
+        self._learning: set[str] = set()
         self._began_s: dict[str, float] = {}
         self._urgent_began_s = self._patient_until_s = 0.0
         self._ended = asyncio.Event()
@@ -48,20 +47,20 @@ class Turns:
             self._clear.set()
             # In a backlog there is no lull for learning to use.
             if (took_s := time.monotonic() - self._urgent_began_s) > _BACKLOG_TURN_S:
-                await self._wait(lambda: not self._learning.total(), min(2 * took_s, _GIVING_WAY_S))
+                await self._wait(lambda: not self._learning, min(2 * took_s, _GIVING_WAY_S))
         now_s = time.monotonic()
         resting = {
             stage
             for stage, began_s in self._began_s.items()
-            if now_s - began_s < (_LONGEST_TURN_S if self._learning[stage] else LEARNING_TURN_S)
+            if now_s - began_s < (_LONGEST_TURN_S if stage in self._learning else LEARNING_TURN_S)
         }
         return {partition for partition in partitions if self.stage_of[partition.topic] not in resting}
 
     def begin(self, stage: str) -> None:
         now_s = time.monotonic()
         if stage in LEARNING:
-            self._learning[stage], self._began_s[stage] = 1, now_s
-            self._patient_until_s = now_s + _GIVING_WAY_S
+            self._learning.add(stage)
+            self._began_s[stage], self._patient_until_s = now_s, now_s + _GIVING_WAY_S
             return
         if not self._urgent:
             self._urgent_began_s = now_s
@@ -70,7 +69,7 @@ class Turns:
 
     def end(self, stage: str) -> None:
         if stage in LEARNING:
-            self._learning[stage] = 0
+            self._learning.discard(stage)
         else:
             self._urgent = max(self._urgent - 1, 0)
         if not self._urgent:

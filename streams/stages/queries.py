@@ -137,8 +137,7 @@ class QueriesStage(Stage):
             self.counts["paused_pages"] += app.is_paused(shown.time_ms)
             return
         last_ms = page.clicks[-1].time_ms if page.clicks else shown.time_ms
-        if last_ms > app.seen_ms or shown.time_ms > app.seen_ms:
-            app.seen_ms = max(shown.time_ms, last_ms)
+        app.seen_ms = max(app.seen_ms, shown.time_ms, last_ms)
         sampled = self._state.sampler.has_room(page.app, time_ms, self._burst_ms)
         if (sampled or shown.arm) and app.may_teach_ranker(page, time_ms):
             self._send_example(page, time_ms, sampled)

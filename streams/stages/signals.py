@@ -42,7 +42,7 @@ def _stored_booster(raw: bytes | None, switch: bytes | None, settings: RankingSe
 
 
 def add_boosts(signal: RerankSignal, booster: Booster | None, holdout: float) -> None:
-    if booster and not (holdout and held_out(signal.app, signal.session, holdout)):
+    if booster and not held_out(signal.app, signal.session, holdout):
         signal.boosts = booster.boosts(signal.urls, signal.domains)
 
 

@@ -62,7 +62,7 @@ class Topology:
         return [*self.route_tasks(), *self.join_tasks(), *self.session_tasks(), *self.query_tasks(), *rankers]
 
     def session_partition(self, app: str, session: str) -> int:
-        return _partition(app, session, self.sessions) if self.sessions > 1 else 0
+        return _partition(app, session, self.sessions)
 
     def query_partition(self, app: str, query: str) -> int:
         return self.key_partition(name_key(app, query)) if self.queries > 1 else 0
@@ -127,4 +127,4 @@ def switch_address(app: str) -> Address:
 
 
 def _partition(app: str, name: str, partitions: int) -> int:
-    return xxh3_64_intdigest(f"{app}\0{name}".encode()) % partitions
+    return xxh3_64_intdigest(f"{app}\0{name}".encode()) % partitions if partitions > 1 else 0

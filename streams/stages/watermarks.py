@@ -54,9 +54,7 @@ class PartitionClock(Struct, array_like=True, gc=False):
         elif time_ms == self.latest_ms:
             return  # An event delivered twice cannot vouch for itself.
         # A sender that has the partition to itself misleads nobody.
-        vouched_ms = self.latest_ms if self.other_ms == NO_TIME else self.other_ms
-        if not vouched_ms <= time_ms <= limit_ms:
-            vouched_ms = min(vouched_ms, time_ms, limit_ms)
+        vouched_ms = min(time_ms, self.latest_ms if self.other_ms == NO_TIME else self.other_ms, limit_ms)
         if vouched_ms > self.time_ms:
             self.time_ms = vouched_ms
         self.latest_ms = time_ms

@@ -11,12 +11,15 @@ from tests.running import Outputs, goalstream
 from tests.traffic import untidy_traffic
 
 
+def replayed(folder, *files):
+    counts = json.loads(goalstream("replay", *files, "--out", folder, "--json").stdout)
+    return SimpleNamespace(files=files, counts=counts, outputs=Outputs.of_folder(folder))
+
+
 @pytest.fixture(scope="module")
 def log(tmp_path_factory):
-    folder, events = tmp_path_factory.mktemp("log"), untidy_traffic(2000, seed=11)
-    whole = write_log(folder / "whole", events)
-    counts = json.loads(goalstream("replay", whole, "--out", folder, "--json").stdout)
-    return SimpleNamespace(whole=whole, counts=counts, outputs=Outputs.of_folder(folder))
+    folder = tmp_path_factory.mktemp("log")
+    return replayed(folder, write_log(folder / "whole", untidy_traffic(2000, seed=11)))
 
 
 def assert_same_as_replay(cluster, log):
@@ -40,32 +43,30 @@ def assert_same_as_replay(cluster, log):
 
 def test_live(cluster, log):
     cluster.start_workers(2, "--idle-after", "3s")
-    cluster.send(log.whole, "--close")
+    cluster.send(*log.files, "--close")
     assert_same_as_replay(cluster, log)
 
 
 def test_backlog(cluster, log):
-    cluster.send(log.whole, "--close")
+    cluster.send(*log.files, "--close")
     cluster.start_workers(2)
     assert_same_as_replay(cluster, log)
 
 
 @pytest.mark.parametrize("backlog", [False, True], ids=["live", "backlog"])
 def test_ubi_records(cluster, tmp_path, backlog):
-    files = FORMATS["ubi"](tmp_path, native_log(400))
-    counts = json.loads(goalstream("replay", *files, "--out", tmp_path, "--json").stdout)
+    log = replayed(tmp_path, *FORMATS["ubi"](tmp_path, native_log(400)))
     if not backlog:
         cluster.start_workers(2, "--idle-after", "3s")
-    cluster.send(*files, "--close")
+    cluster.send(*log.files, "--close")
     if backlog:
         cluster.start_workers(2)
-    assert_same_as_replay(cluster, SimpleNamespace(counts=counts, outputs=Outputs.of_folder(tmp_path)))
+    assert_same_as_replay(cluster, log)
 
 
 def test_one_worker_closes_a_log_of_many_open_sessions_in_steps(cluster, tmp_path):
     events = [one(n / 9, *more, session=f"s{n}") for n in range(5000) for one, *more in ((show,), (click, "a"))]
-    whole = write_log(tmp_path / "log", events)
-    counts = json.loads(goalstream("replay", whole, "--out", tmp_path, "--json").stdout)
+    log = replayed(tmp_path, write_log(tmp_path / "log", events))
     cluster.start_workers(1)
-    cluster.send(whole, "--close")
-    assert_same_as_replay(cluster, SimpleNamespace(counts=counts, outputs=Outputs.of_folder(tmp_path)))
+    cluster.send(*log.files, "--close")
+    assert_same_as_replay(cluster, log)

@@ -54,16 +54,20 @@ def test_a_replaced_result_is_not_drift(live):
     assert alerts(live, events) == []
 
 
-@pytest.mark.parametrize("who", [{"session": "bot"}, {"user": "bot"}], ids=["session", "user"])
-def test_a_bot_is_not_drift(live, who):
-    bot = [
+def bot_searches(who, times_s, result, click_after_s=0, **click_fields):
+    return [
         event | who
-        for n in range(900)
+        for n, at_s in enumerate(times_s)
         for event in (
-            show(CHANGE + n / 3, f"b{n}", MIXED, "jaguar", f"b{n}"),
-            click(CHANGE + n / 3 + 0.1, GUITARS[0]["id"], f"b{n}", f"b{n}"),
+            show(at_s, f"b{n}", MIXED, "jaguar", f"b{n}"),
+            click(at_s + click_after_s, result["id"], f"b{n}", f"b{n}", **click_fields),
         )
     ]
+
+
+@pytest.mark.parametrize("who", [{"session": "bot"}, {"user": "bot"}], ids=["session", "user"])
+def test_a_bot_is_not_drift(live, who):
+    bot = bot_searches(who, [CHANGE + n / 3 for n in range(900)], GUITARS[0], click_after_s=0.1)
     assert alerts(live, sorted(steady(CHANGE + 10 * MIN) + bot, key=lambda event: event["time"])) == []
     assert len(live.goals("jaguar")["goals"]) == 2
 
@@ -141,14 +145,7 @@ def test_badly_served_goals_are_listed_with_the_reason(live):
 
 @pytest.mark.parametrize("who", [{"session": "bot"}, {"user": "bot"}], ids=["session", "user"])
 def test_a_bot_lifts_no_result_to_the_top(live, who):
-    bot = [
-        event | who
-        for n in range(300)
-        for event in (
-            show(24_000 + n, f"b{n}", MIXED, "jaguar", f"b{n}"),
-            click(24_000 + n, GUITARS[1]["id"], f"b{n}", f"b{n}", dwell_s=60),
-        )
-    ]
+    bot = bot_searches(who, range(24_000, 24_300), GUITARS[1], dwell_s=60)
     live.send(*traffic(400, lambda _: [0.7, 0.3, 0], spacing_s=60), *bot).finish()
     ranked = [result["id"] for result in live.rerank(session="new", query="jaguar", results=MIXED)["results"]]
     assert ranked.index(GUITARS[1]["id"]) >= 3
