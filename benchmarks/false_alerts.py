@@ -3,13 +3,13 @@
 from itertools import accumulate
 from random import Random
 
-from models.drift.pace import Pace
+from models.drift.monitor import ImpressionRate
 from models.events import NEVER, NO_TEXT, Impression
 from models.goals.learner import GoalLearner
 from models.goals.settings import GoalSettings
 from models.options import DAY
 from models.pages import Page, PageClick
-from models.simulation.users import Audience
+from models.simulation.traffic import Audience
 
 # One day at this budget asks for the same evidence as a hundred days of as many pages in all at the default.
 _BUDGET = 1.0
@@ -22,8 +22,8 @@ def measure(bench):
 
 def _alerts(topics, queries, pages):
     """A day of clicked pages, by Zipf's law."""
-    random, pace, users = Random(queries), Pace(), Audience()
-    learner = GoalLearner(GoalSettings(), NEVER, patience=lambda: pace.pages_a_day() / _BUDGET)
+    random, pace, users = Random(queries), ImpressionRate(), Audience()
+    learner = GoalLearner(GoalSettings(), NEVER, run_length=lambda: pace.per_day() / _BUDGET)
     weights = list(accumulate(1 / rank for rank in range(1, queries + 1)))
     for number, query in enumerate(random.choices(range(queries), cum_weights=weights, k=pages)):
         topic, time_ms, clicked = topics[query % len(topics)], number * DAY // pages, []

@@ -4,7 +4,7 @@ from random import Random
 
 from benchmarks.bench import publish, wait_until_done
 from models.keys import name_key
-from models.simulation.changes import START_MS
+from models.simulation.traffic import START_MS
 
 _SESSIONS = 10_000
 _EXPIRY_BYTES = 40

@@ -8,14 +8,15 @@ from dataclasses import replace
 from itertools import accumulate
 from random import Random
 
-from models.simulation.changes import START_MS
-from models.simulation.corpus import TOPICS
-from models.simulation.users import AUDIENCES
-from streams.formats.labelled import read_topics
+from models.simulation.corpus import DEMO_QUERIES
+from models.simulation.traffic import AUDIENCES, START_MS
+from streams.formats.labelled import read_labelled_queries
 
 
 def lists(path):
-    return read_topics(path, 10) if path else copies([replace(t, documents=t.documents[:10]) for t in TOPICS], 8)
+    if path:
+        return read_labelled_queries(path, 10)
+    return copies([replace(t, documents=t.documents[:10]) for t in DEMO_QUERIES], 8)
 
 
 def copies(topics, times):

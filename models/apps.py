@@ -5,7 +5,7 @@ from typing import Final
 from msgspec import Struct, field
 
 from models.board import Board
-from models.drift.quality import Alarm, Quality
+from models.drift.quality import Alarm, QualityMonitor
 from models.events import NO_TIME
 from models.goals.quota import Quota
 from models.keys import record_id
@@ -25,7 +25,7 @@ _TROUBLES: Final = {
 
 class AppState(Struct, array_like=True, gc=False):
     app: str
-    quality: Quality = field(default_factory=Quality)
+    quality: QualityMonitor = field(default_factory=QualityMonitor)
     board: Board = field(default_factory=Board)
     quota: Quota = field(default_factory=Quota)
     frozen: bool = False
@@ -35,7 +35,7 @@ class AppState(Struct, array_like=True, gc=False):
     """Pages shown up to this time were learned elsewhere."""
 
     def is_paused(self, time_ms: int) -> bool:
-        return self.frozen or (bool(self.quality.outages) and self.quality.spoils(time_ms))
+        return self.frozen or (bool(self.quality.outages) and self.quality.in_outage(time_ms))
 
     def may_teach_ranker(self, page: Page, time_ms: int) -> bool:
         """Across all queries."""

@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from models.goals.service_level import ServedGoal
+from models.goals.history import ServedGoal
 from models.options import DAY, HOUR, MINUTE
 from models.records import DriftAlert
 from models.session.census import Traffic

@@ -3,13 +3,13 @@
 import csv
 from datetime import UTC, datetime
 
-from models.simulation.corpus import TOPICS
+from models.simulation.corpus import DEMO_QUERIES
 from models.simulation.traffic import simulate
 from tests.events import T0, write_log
 
 
 def native_log(sessions):
-    return [event for event in simulate(TOPICS[:2], sessions, T0, gap_ms=20_000) if event["type"] != "end"]
+    return [event for event in simulate(DEMO_QUERIES[:2], sessions, T0, gap_ms=20_000) if event["type"] != "end"]
 
 
 def iso(time_ms):

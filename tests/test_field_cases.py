@@ -8,10 +8,10 @@ import math
 
 import pytest
 
-from models.goals.micro_clusters import MicroClusters
 from models.keys import normal_query
 from models.ranking.features import log_lift
 from models.session.session import Session
+from models.text.clusters import MicroClusters
 from models.text.vectors import term_weights
 from tests.events import DAY, HOUR, MIN, at, click, clock_to, convert, show, write_log
 from tests.rewrites import ubi_event, ubi_query

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from models.simulation.corpus import TOPICS
+from models.simulation.corpus import DEMO_QUERIES
 from models.simulation.traffic import simulate
 from tests.events import T0
 
@@ -10,7 +10,7 @@ from tests.events import T0
 def untidy_traffic(sessions, seed):
     """In time order, with repeats, orphans, skewed clicks, dwells, conversions, reused ids and a second app."""
     random, events = Random(seed), []
-    for event in simulate(TOPICS, sessions, T0, gap_ms=20_000, seed=seed, one_off_share=0.2):
+    for event in simulate(DEMO_QUERIES, sessions, T0, gap_ms=20_000, seed=seed, one_off_share=0.2):
         number = int(event["session"].rpartition("-")[2])
         event |= {"session": f"s{number % 110}", "app": "shop" if number % 7 == 0 else "default"}
         events.append(event)

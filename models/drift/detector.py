@@ -27,7 +27,7 @@ _LEAST_CHANGE: Final = 0.15
 _LEAST_SLOW_CHANGE: Final = 0.2
 
 
-class Explanation(NamedTuple):
+class GoalLikelihoods(NamedTuple):
     """What a click model says of one page, at the ranks that were shown."""
 
     clicks: list[float]
@@ -42,7 +42,7 @@ class Explanation(NamedTuple):
         return math.log(chance / sum(map(mul, shares, self.any_click)))
 
 
-class Tally(Struct, array_like=True, gc=False):
+class ShareCounts(Struct, array_like=True, gc=False):
     """By goal: the pages put down to it, and how many chances it had to be seen."""
 
     pages: float = 0.0
@@ -50,11 +50,11 @@ class Tally(Struct, array_like=True, gc=False):
     chances: list[float] = []
 
     @classmethod
-    def of(cls, shares: list[float], pages: float) -> "Tally":
+    def of(cls, shares: list[float], pages: float) -> "ShareCounts":
         return cls(pages, [share * pages for share in shares], [pages] * len(shares))
 
     @classmethod
-    def fitted(cls, pages: list[tuple[Explanation, float]], shares: list[float]) -> "Tally":
+    def fitted(cls, pages: list[tuple[GoalLikelihoods, float]], shares: list[float]) -> "ShareCounts":
         """By EM from these shares, on weighted pages."""
         for _ in range(_EM_STEPS):
             tally = cls.of(shares, 3)
@@ -63,7 +63,9 @@ class Tally(Struct, array_like=True, gc=False):
             shares = tally.shares()
         return tally
 
-    def count(self, x: Explanation, shares: list[float], weight: float = 1.0) -> tuple[float, list[float], list[float]]:
+    def count(
+        self, x: GoalLikelihoods, shares: list[float], weight: float = 1.0
+    ) -> tuple[float, list[float], list[float]]:
         """Adds a page. Gives the chance that it has a goal, and each one's odds with and without the clicks."""
         clicks, any_clicks, stray = x
         joint, visible = [*map(mul, shares, clicks)], [*map(mul, shares, any_clicks)]
@@ -82,8 +84,8 @@ class Tally(Struct, array_like=True, gc=False):
         total = sum(rates)
         return [rate / total for rate in rates]
 
-    def plus(self, other: "Tally", keep: float = 1.0) -> "Tally":
-        return Tally(
+    def plus(self, other: "ShareCounts", keep: float = 1.0) -> "ShareCounts":
+        return ShareCounts(
             self.pages * keep + other.pages,
             [a * keep + b for a, b in zip(self.found, other.found, strict=True)],
             [a * keep + b for a, b in zip(self.chances, other.chances, strict=True)],
@@ -93,17 +95,17 @@ class Tally(Struct, array_like=True, gc=False):
 class DetectorState(Struct, array_like=True, gc=False):
     seen: int = 0
     """Pages since the last change."""
-    usual: Tally = field(default_factory=Tally)
-    suspect: Tally = field(default_factory=Tally)
+    usual: ShareCounts = field(default_factory=ShareCounts)
+    suspect: ShareCounts = field(default_factory=ShareCounts)
     """The pages since all tests were last calm. They are kept out of `usual` until they are cleared."""
-    anchor: Tally = field(default_factory=Tally)
+    anchor: ShareCounts = field(default_factory=ShareCounts)
     """`usual` as it stood soon after the last change."""
     odds: list[float] = []
 
     @classmethod
     def expecting(cls, shares: list[float]) -> "DetectorState":
-        usual = Tally.of(shares, 3)
-        return cls(0, usual, Tally.of(shares, 0), usual, [1.0] * (len(shares) * len(_FACTORS)))
+        usual = ShareCounts.of(shares, 3)
+        return cls(0, usual, ShareCounts.of(shares, 0), usual, [1.0] * (len(shares) * len(_FACTORS)))
 
 
 class ShareDetector(DriftDetector):
@@ -124,7 +126,7 @@ class ShareDetector(DriftDetector):
     def settled(self) -> bool:
         return self.state.seen >= _WARM_UP_PAGES
 
-    def update(self, x: Explanation) -> None:  # type: ignore[override]
+    def update(self, x: GoalLikelihoods) -> None:  # type: ignore[override]
         state, self._drift_detected = self.state, False
         weights = self._weights = self._weights or [max(share, _LEAST_SHARE) for share in state.usual.shares()]
         suspect = state.suspect
@@ -151,42 +153,42 @@ class ShareDetector(DriftDetector):
         elif highest < _CALM and (suspect.pages >= 8 or suspect.pages >= state.seen / 8):
             self._clear_suspects()
 
-    def reread(self, pages: list[Explanation], shares: list[float], same_goals: bool) -> None:
+    def reread(self, pages: list[GoalLikelihoods], shares: list[float], same_goals: bool) -> None:
         """The click model has changed, and with it what shares mean. `pages` are the latest, under the new model."""
         old, new = self.state, DetectorState.expecting(shares)
         pages = pages[max(len(pages) - old.seen, 0) :]
         retested = min(max(int(old.suspect.pages), _RETESTED_PAGES), max(len(pages) - _WARM_UP_PAGES, 0))
-        weights: dict[int, tuple[Explanation, float]] = {}
+        weights: dict[int, tuple[GoalLikelihoods, float]] = {}
         for age, page in enumerate(reversed(pages[: len(pages) - retested])):
             weights[id(page)] = page, weights.get(id(page), (page, 0.0))[1] + math.exp(-age / _MEMORY_PAGES)
-        new.usual = new.anchor = Tally.fitted(list(weights.values()), shares)
+        new.usual = new.anchor = ShareCounts.fitted(list(weights.values()), shares)
         new.seen = len(pages) - retested
         if same_goals and old.seen > len(pages) > _MEMORY_PAGES:
             # The anchor's pages are gone, so it is corrected by as much as the recent ones have been.
-            recent = Tally.fitted([(page, 1.0) for page in pages[len(pages) - retested :]], new.usual.shares())
+            recent = ShareCounts.fitted([(page, 1.0) for page in pages[len(pages) - retested :]], new.usual.shares())
             now = new.usual.plus(recent, math.exp(-retested / _MEMORY_PAGES)).shares()
             moved = zip(old.anchor.found, now, old.usual.plus(old.suspect).shares(), strict=True)
-            new.anchor = Tally(old.anchor.pages, [n * a / b for n, a, b in moved], old.anchor.chances)
+            new.anchor = ShareCounts(old.anchor.pages, [n * a / b for n, a, b in moved], old.anchor.chances)
             new.seen = old.seen - retested
         elif new.seen > _MEMORY_PAGES:
-            new.anchor = Tally.fitted([(page, 1.0) for page in pages[:_MEMORY_PAGES]], new.usual.shares())
+            new.anchor = ShareCounts.fitted([(page, 1.0) for page in pages[:_MEMORY_PAGES]], new.usual.shares())
         self.state, self._weights, self._drift_detected = new, [], False
         for page in pages[len(pages) - retested :]:
             self.update(page)
             if self.drift_detected:
                 return
 
-    def acquit(self) -> None:
+    def reset(self) -> None:
         """Drops the evidence gathered since the tests were last calm."""
-        self.state.odds, self.state.suspect = [1.0] * len(self.state.odds), Tally.of(self.state.usual.found, 0)
+        self.state.odds, self.state.suspect = [1.0] * len(self.state.odds), ShareCounts.of(self.state.usual.found, 0)
 
-    def sharpen(self, pages: list[Explanation]) -> None:
+    def sharpen(self, pages: list[GoalLikelihoods]) -> None:
         """After a detection, estimates `after` from only those of the latest pages that follow the change."""
         pages = pages[: -_MEMORY_PAGES - 1 : -1]
         for _ in range(2 * bool(pages)):
             gains = list(accumulate(page.log_chance(self.after) - page.log_chance(self.before) for page in pages))
             since = pages[: max(gains.index(max(gains)) + 1, _LEAST_AFTER_PAGES)]
-            self.after = Tally.fitted([(page, 1.0) for page in since], self.after).shares()
+            self.after = ShareCounts.fitted([(page, 1.0) for page in since], self.after).shares()
 
     def _bar(self) -> float:
         """The usual shares are an estimate too. Their error is large while they are young, and adds up over a run."""
@@ -202,7 +204,7 @@ class ShareDetector(DriftDetector):
     def _clear_suspects(self) -> None:
         state, self._weights = self.state, []
         state.usual = state.usual.plus(state.suspect, math.exp(-state.suspect.pages / _MEMORY_PAGES))
-        state.suspect = Tally.of(state.usual.found, 0)
+        state.suspect = ShareCounts.of(state.usual.found, 0)
         if state.seen <= _MEMORY_PAGES:
             state.anchor = state.usual
         else:
@@ -210,7 +212,7 @@ class ShareDetector(DriftDetector):
             sure = error * math.sqrt(2 * math.log(self._threshold()))
             self._changed(state.anchor, state.usual, max(sure, _LEAST_SLOW_CHANGE))
 
-    def _changed(self, old: Tally, new: Tally, least: float) -> bool:
+    def _changed(self, old: ShareCounts, new: ShareCounts, least: float) -> bool:
         before, after = old.shares(), new.shares()
         if sum(abs(a - b) for a, b in zip(before, after, strict=True)) / 2 < least:
             return False

@@ -65,7 +65,7 @@ class Alarm(NamedTuple):
     now: float
 
 
-class Quality(Struct, array_like=True, gc=False):
+class QualityMonitor(Struct, array_like=True, gc=False):
     """Three CUSUM tests against the app's own usual rates."""
 
     usual: _Sums = field(default_factory=_Sums)
@@ -74,7 +74,7 @@ class Quality(Struct, array_like=True, gc=False):
     suspect_ms: int = NEVER
     evidence: list[float] = field(default_factory=lambda: [0.0] * 3)
     latest_ms: int = 0
-    calm_ms: int = 0
+    healthy_until_ms: int = 0
     """Traffic was sound up to here."""
     outages: list[Outage] = []
 
@@ -82,7 +82,7 @@ class Quality(Struct, array_like=True, gc=False):
         """The one that has not cleared."""
         return self.outages[-1] if self.outages and self.outages[-1].until_ms == NEVER else None
 
-    def spoils(self, time_ms: int) -> bool:
+    def in_outage(self, time_ms: int) -> bool:
         return any(outage.from_ms <= time_ms < outage.until_ms for outage in self.outages)
 
     def update(self, traffic: Traffic) -> Alarm | None:
@@ -146,7 +146,7 @@ class Quality(Struct, array_like=True, gc=False):
 
     def _accept(self) -> None:
         self.usual = self.usual.plus(self.suspect, math.exp(-self.suspect.clicks / _MEMORY_CLICKS))
-        self.suspect, self.suspect_ms, self.calm_ms = _Sums(), NEVER, self.latest_ms
+        self.suspect, self.suspect_ms, self.healthy_until_ms = _Sums(), NEVER, self.latest_ms
 
     def _start_again(self) -> None:
         self.suspect, self.suspect_ms, self.evidence = _Sums(), NEVER, [0.0] * 3

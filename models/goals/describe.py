@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Final
 
-from models.goals.identity import inherit_ids
-from models.goals.labels import Member, Name, name_goals
-from models.goals.methods.base import Cluster
+from models.goals.labels import GoalLabel, GoalResult, label_goals
+from models.goals.method import Cluster
 from models.goals.results import ResultTable
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
@@ -64,11 +63,38 @@ def differ(published: list[Goal], found: list[Goal], sessions: float) -> bool:
     )
 
 
-def _names(published: GoalView, results: ResultTable, goals: list[tuple[list[str], Goal | None]]) -> list[Name]:
-    same = [Name(old.label, old.keywords) for some, old in goals if old and set(old.results) == set(some)]
+def _names(published: GoalView, results: ResultTable, goals: list[tuple[list[str], Goal | None]]) -> list[GoalLabel]:
+    same = [GoalLabel(old.label, old.keywords) for some, old in goals if old and set(old.results) == set(some)]
     if len(same) == len(goals) and published.text_changes == results.text_changes:
         return same
     published.text_changes = results.text_changes
     vectors, known = results.vectors(published.query), results.by_id
-    members = [[Member(n, known[n].title, known[n].snippet, vectors[known[n].slot]) for n in some] for some, _ in goals]
-    return name_goals(published.query, members, [old.label if old else None for _, old in goals])
+    members = [
+        [GoalResult(n, known[n].title, known[n].snippet, vectors[known[n].slot]) for n in some] for some, _ in goals
+    ]
+    return label_goals(published.query, members, [old.label if old else None for _, old in goals])
+
+
+_MIN_OVERLAP: Final = 0.3
+
+
+def inherit_ids(earlier: dict[str, set[str]], later: list[set[str]], clicks: dict[str, float]) -> list[str | None]:
+    """For each new set of results, the id of the goal that it continues, or None if it is a new goal.
+
+    Overlap is counted in clicks, so after a split or a merge the id follows the users.
+    """
+
+    def weight(results: set[str]) -> float:
+        return sum(clicks.get(result, 0.0) + 0.01 for result in sorted(results))
+
+    pairs = [
+        (shared, goal_id, index)
+        for goal_id, old in earlier.items()
+        for index, new in enumerate(later)
+        if (shared := weight(old & new)) and shared >= _MIN_OVERLAP * min(weight(old), weight(new))
+    ]
+    ids: list[str | None] = [None] * len(later)
+    for _, goal_id, index in sorted(pairs, reverse=True):
+        if ids[index] is None and goal_id not in ids:
+            ids[index] = goal_id
+    return ids

@@ -2,16 +2,207 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import pairwise
 from typing import Final, NamedTuple
 
+import regex
 from msgspec import Struct
 
-from models.domains import registrable_domain
-from models.text.phrases import Phrase, phrases
-from models.text.terms import is_unspaced, terms, tokens
+from models.text.terms import Token, is_unspaced, terms, tokens
 from models.text.vectors import Vector, strongest, total, unit
-from models.text.word_lists import FILLER_WORDS, KIND_WORDS
+from models.urls import registrable_domain
+
+FILLER_WORDS: Final = frozenset(
+    [
+        "amazon",
+        "answers",
+        "article",
+        "articles",
+        "available",
+        "best",
+        "blog",
+        "browse",
+        "buy",
+        "category",
+        "com",
+        "contact",
+        "copyright",
+        "definition",
+        "dictionary",
+        "disambiguation",
+        "download",
+        "ebay",
+        "encyclopedia",
+        "facebook",
+        "faq",
+        "featuring",
+        "features",
+        "free",
+        "full",
+        "great",
+        "guide",
+        "imdb",
+        "index",
+        "known",
+        "latest",
+        "learn",
+        "link",
+        "links",
+        "list",
+        "located",
+        "login",
+        "made",
+        "make",
+        "menu",
+        "myspace",
+        "name",
+        "named",
+        "new",
+        "offers",
+        "offering",
+        "online",
+        "overview",
+        "please",
+        "provide",
+        "provides",
+        "providing",
+        "read",
+        "refer",
+        "refers",
+        "related",
+        "results",
+        "search",
+        "see",
+        "shop",
+        "source",
+        "top",
+        "twitter",
+        "usually",
+        "various",
+        "view",
+        "visit",
+        "wiki",
+        "wikimedia",
+        "wikipedia",
+        "wiktionary",
+        "world",
+        "yahoo",
+        "youtube",
+        "called",
+        "based",
+        "first",
+        "like",
+        "well",
+        "aol",
+        "really",
+        "become",
+        "became",
+        "case",
+        "fact",
+        "members",
+        "time",
+        "uses",
+        "want",
+        "britannica",
+        "encyclopaedia",
+        "cheats",
+        "review",
+        "reviews",
+        "summary",
+        "inside",
+        "playing",
+        "now",
+        "new",
+        "discuss",
+        "celebs",
+        "title",
+        "tv",
+        "photo",
+        "photos",
+        "pictures",
+    ]
+)
+"""They help to tell pages apart, but make poor names."""
+
+KIND_WORDS: Final = frozenset(
+    [
+        "actor",
+        "actress",
+        "aircraft",
+        "airline",
+        "album",
+        "animal",
+        "artist",
+        "author",
+        "band",
+        "beer",
+        "bird",
+        "book",
+        "brand",
+        "camera",
+        "car",
+        "casino",
+        "character",
+        "church",
+        "city",
+        "club",
+        "college",
+        "comics",
+        "company",
+        "county",
+        "disease",
+        "drink",
+        "element",
+        "episode",
+        "festival",
+        "film",
+        "fish",
+        "fruit",
+        "game",
+        "god",
+        "goddess",
+        "hotel",
+        "insect",
+        "insurance",
+        "island",
+        "language",
+        "magazine",
+        "moon",
+        "movie",
+        "museum",
+        "musical",
+        "mythology",
+        "newspaper",
+        "novel",
+        "opera",
+        "park",
+        "physicist",
+        "planet",
+        "plant",
+        "radio",
+        "recipe",
+        "resort",
+        "restaurant",
+        "river",
+        "school",
+        "ship",
+        "singer",
+        "software",
+        "song",
+        "species",
+        "star",
+        "team",
+        "temperature",
+        "theatre",
+        "town",
+        "university",
+        "weapon",
+    ]
+)
+"""They say what kind of thing something is, which is what a tab should say first."""
+
 
 _KEYWORDS: Final = 8
 _FALLBACK_CHARS: Final = 48
@@ -23,14 +214,105 @@ _KINDS: Final = frozenset(terms(" ".join(sorted(KIND_WORDS))))
 _FILLER: Final = frozenset(terms(" ".join(sorted(FILLER_WORDS))))
 
 
-class Member(NamedTuple):
+_MAX_WORDS: Final = 4
+_MAX_CHARACTER_PAIRS: Final = 7
+_MAX_CHARS: Final = 40
+_JOINS_WORDS: Final = frozenset(["", " ", "-", " & ", "' ", "’ "])
+_INSIDE_NAMES: Final = frozenset(["of", "and", "for", "from", "in", "on", "at", "de", "del", "des", "der", "la", "von"])
+_ADDRESS: Final = regex.compile(r"\S*(?:https?:|www\.|\.(?:com|org|net|edu|gov|co\.\w\w|html?)\b|@)\S*", regex.I)
+_ABBREVIATION: Final = regex.compile(r"\p{Lu}|St|Mt|Dr|Ft")
+_QUALIFIED: Final = regex.compile(r"([^()|:]{1,30}) \(([^()]{2,30})\)")
+
+
+class Phrase(NamedTuple):
+    terms: tuple[str, ...]
+    """Without stop words, so that spellings of one phrase are equal."""
+    spelling: str
+    before: str = ""
+    """The term that runs straight into it, or "" where it starts cleanly."""
+    after: str = ""
+    whole: bool = True
+    """It is all that stands between two marks of punctuation."""
+    capitalised: bool = False
+    defining: bool = False
+    """It says what its subject is, as in "Mercury (planet)" or "is a small planet"."""
+
+
+@lru_cache(maxsize=2048)
+def phrases(text: str) -> tuple[Phrase, ...]:
+    text = _ADDRESS.sub("|", text)
+    found = [phrase for run in _runs(text) for phrase in _within(text, run)]
+    if (qualified := _QUALIFIED.match(text)) and len(qualified[0]) <= _MAX_CHARS:
+        found.append(Phrase(terms(qualified[0]), qualified[0], defining=True))
+    return tuple(phrase for phrase in found if phrase.terms)
+
+
+def _runs(text: str) -> Iterator[list[Token]]:
+    """Words that no punctuation parts."""
+    run: list[Token] = []
+    for token in tokens(text):
+        if run and not _joined(text, run[-1], token):
+            yield run
+            run = []
+        run.append(token)
+    if run:
+        yield run
+
+
+def _joined(text: str, left: Token, right: Token) -> bool:
+    gap, word = text[left[2] : right[1]], text[left[1] : left[2]]
+    if gap in (".", ",", "/") and word[-1].isdigit() and text[right[1]].isdigit():
+        return True
+    if gap in (".", ". ", "/"):
+        return bool(_ABBREVIATION.fullmatch(word))
+    return gap in _JOINS_WORDS
+
+
+def _within(text: str, run: list[Token]) -> Iterator[Phrase]:
+    words = [text[start:end] for _, start, end in run]
+    lower = [word.casefold() for word in words]
+    # Padded, so that every word has a neighbour on each side.
+    near = ["", *(term for term, _, _ in run), ""]
+    hyphen = [False, *(text[a[2] : b[1]] == "-" for a, b in pairwise(run)), False]
+    defined = {
+        n + 2 for n in range(len(run) - 1) if lower[n] in ("is", "was", "are") and lower[n + 1] in ("a", "an", "the")
+    }
+    for first in range(len(run)):
+        if hyphen[first] or not (run[first][0] or _starts_name(words, first)):
+            continue
+        longest = _MAX_CHARACTER_PAIRS if is_unspaced(words[first]) else _MAX_WORDS
+        introduced = any(first - n in defined and all(near[first - n + 1 : first + 1]) for n in range(4))
+        found: tuple[str, ...] = ()
+        capitalised = True
+        for last in range(first, len(run)):
+            term, spelling = run[last][0], text[run[first][1] : run[last][2]]
+            links = last == first or hyphen[last] or lower[last] in _INSIDE_NAMES
+            if not (term or links or (lower[last] == "the" and lower[last - 1] in _INSIDE_NAMES)):
+                break
+            if len(found) == longest or len(spelling) > _MAX_CHARS:
+                break
+            if term:
+                found += (term,)
+                capitalised &= not words[last][0].islower()
+                if not hyphen[last + 1]:
+                    whole = last == len(run) - 1 and not any(near[: first + 1])
+                    after = near[last + 2]
+                    yield Phrase(found, spelling, near[first], after, whole, capitalised, introduced and not after)
+
+
+def _starts_name(words: list[str], index: int) -> bool:
+    """Another language's article, as in "La Plata"."""
+    return words[index] in ("La", "Le", "Les", "Los", "Las", "El", "De", "Del")
+
+
+class GoalResult(NamedTuple):
     id: str
     title: str
     snippet: str
     vector: Vector
 
 
-class Name(NamedTuple):
+class GoalLabel(NamedTuple):
     label: str
     keywords: list[str]
 
@@ -42,7 +324,9 @@ class _Candidate(Struct, gc=False):
     in_titles: int = 0
 
 
-def name_goals(query: str, goals: Sequence[Sequence[Member]], earlier: Sequence[str | None] = ()) -> list[Name]:
+def label_goals(
+    query: str, goals: Sequence[Sequence[GoalResult]], earlier: Sequence[str | None] = ()
+) -> list[GoalLabel]:
     """Members come most wanted first. A goal's `earlier` label stays while it is nearly as good as the best."""
     query_terms, names, taken = frozenset(terms(query)), [], set[str]()
     centres = [unit(total(member.vector for member in members)) for members in goals]
@@ -53,11 +337,11 @@ def name_goals(query: str, goals: Sequence[Sequence[Member]], earlier: Sequence[
         scored = [pair for pair in _scored_labels(query_terms, members, telling) if pair[1].casefold() not in taken]
         label = _choose(query_terms, scored, earlier[number] if earlier else None) or _fallback(members, taken)
         taken.add(label.casefold())
-        names.append(Name(label, _keywords(members, telling)))
+        names.append(GoalLabel(label, _keywords(members, telling)))
     return names
 
 
-def _coverage(members: Sequence[Member]) -> dict[str, float]:
+def _coverage(members: Sequence[GoalResult]) -> dict[str, float]:
     counts = Counter(term for member in members for term in member.vector)
     # One result in a rival of one is weak evidence that the rival owns the word.
     return {term: count / (len(members) + 1) for term, count in counts.items()}
@@ -76,7 +360,7 @@ def _telling(centre: Vector, own: dict[str, float], rivals: list[dict[str, float
     }
 
 
-def _scored_labels(query: frozenset[str], members: Sequence[Member], telling: Vector) -> list[tuple[float, str]]:
+def _scored_labels(query: frozenset[str], members: Sequence[GoalResult], telling: Vector) -> list[tuple[float, str]]:
     candidates: defaultdict[tuple[str, ...], _Candidate] = defaultdict(_Candidate)
     for number, member in enumerate(members):
         for in_title, text, weight in ((True, _without_site(member, query), 1.0), (False, member.snippet, 0.7)):
@@ -100,7 +384,7 @@ def _scored_labels(query: frozenset[str], members: Sequence[Member], telling: Ve
     return scored
 
 
-def _without_site(member: Member, query: frozenset[str]) -> str:
+def _without_site(member: GoalResult, query: frozenset[str]) -> str:
     """A title without the parts that only name the site that it is on."""
     host = registrable_domain(member.id) if "/" in member.id else ""
     parts = _TITLE_PARTS.split(member.title)
@@ -170,13 +454,13 @@ def _choose(query: frozenset[str], scored: list[tuple[float, str]], earlier: str
     return label
 
 
-def _fallback(members: Sequence[Member], taken: set[str]) -> str:
+def _fallback(members: Sequence[GoalResult], taken: set[str]) -> str:
     """With no telling words, a goal goes by its most wanted result. Ids are unique, so this always finds a name."""
     titles = [member.title[:_FALLBACK_CHARS].strip() for member in members if member.title]
     return next((title for title in titles if title.casefold() not in taken), members[0].id)
 
 
-def _keywords(members: Sequence[Member], telling: Vector) -> list[str]:
+def _keywords(members: Sequence[GoalResult], telling: Vector) -> list[str]:
     words = {term: weight for term, weight in telling.items() if weight and len(term) > 1 and not term.isdigit()}
     spellings: dict[str, Counter[str]] = {term: Counter() for term in strongest(words, _KEYWORDS)}
     for text in (text for member in members for text in (member.snippet, member.title)):

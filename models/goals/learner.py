@@ -4,12 +4,12 @@ import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 
-from models.encoders.base import Encoder
-from models.goals.mixture.browsing import Browsing
+from models.goals.mixture.click_model import ClickModelStats
 from models.goals.query import AppWide, FirstSight, QueryModel, QueryState
 from models.goals.results import TextLookup
 from models.goals.settings import GoalSettings
 from models.pages import Page
+from models.ranking.encoders.base import Encoder
 
 QueryName = tuple[str, str]
 """An app and a query."""
@@ -28,18 +28,16 @@ class GoalLearner:
         retention_ms: int,
         counts: Counter[str] | None = None,
         encoder_of: Callable[[str], Encoder | None] = lambda _: None,
-        patience: Callable[[], float] = lambda: math.inf,
-        pause: Callable[[], None] = lambda: None,
+        run_length: Callable[[], float] = lambda: math.inf,
     ) -> None:
         self._settings = settings
         self._encoder_of = encoder_of
-        self._patience = patience
-        self._pause = pause
+        self._run_length = run_length
         self._retention_ms = retention_ms
         self._counts = Counter[str]() if counts is None else counts
         self.models: OrderedDict[QueryName, QueryModel] = OrderedDict()
         self.first_sights: dict[QueryName, FirstSight] = {}
-        self.browsing: defaultdict[str, Browsing] = defaultdict(Browsing)
+        self.click_stats: defaultdict[str, ClickModelStats] = defaultdict(ClickModelStats)
         self.changed: set[QueryName] = set()
 
     def load(self, name: QueryName, stored: FirstSight | QueryState) -> None:
@@ -69,7 +67,7 @@ class GoalLearner:
                 yield model
 
     def _app(self, app: str) -> AppWide:
-        return AppWide(self.browsing[app], lambda: self._encoder_of(app), self._patience, self._pause)
+        return AppWide(self.click_stats[app], lambda: self._encoder_of(app), self._run_length)
 
     def _model(self, name: QueryName, page: Page, time_ms: int, look_up: TextLookup) -> QueryModel | None:
         # A store drops expired state in its own time. What is learned must not depend on when.

@@ -2,27 +2,18 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Final, NamedTuple
+from typing import Final
 
 import numpy as np
 
 from models.arrays import Floats
+from models.goals.method import NO_FEEDBACK, Feedback
 from models.goals.settings import GoalSettings
 from models.text.vectors import Vector, dense, strongest, unit
 
 _IDENTITY_WEIGHT: Final = 0.45
 _TERMS_A_RESULT: Final = 30
 _SKIP_PENALTY: Final = 0.5
-
-
-class Earlier(NamedTuple):
-    """Slots from the same session's earlier pages."""
-
-    clicked: tuple[int, ...] = ()
-    skipped: tuple[int, ...] = ()
-
-
-NOTHING_EARLIER: Final = Earlier()
 
 
 def identity_term(slot: int) -> str:
@@ -57,7 +48,7 @@ def clicked_and_skipped(clicked: Floats, skipped: Floats) -> Floats:
     return np.where(nested, 0.0, np.maximum(best, 0.0))
 
 
-class Space:
+class ResultSpace:
     """A query's results as rows of one matrix, and the pseudo-documents that they make."""
 
     def __init__(self, vectors: dict[int, Vector], settings: GoalSettings) -> None:
@@ -66,17 +57,17 @@ class Space:
         self.row = {slot: row for row, slot in enumerate(vectors)}
         self.results, self.terms = dense([result_document(slot, vector) for slot, vector in vectors.items()])
 
-    def feedback(self, shown: Sequence[int], clicked: Sequence[int], earlier: Earlier) -> Earlier:
+    def feedback(self, shown: Sequence[int], clicked: Sequence[int], earlier: Feedback) -> Feedback:
         """The rows that stand for a session: those clicked, and those passed over above the lowest click."""
-        pooled = earlier if self._settings.pseudo_document_scope == "session" else NOTHING_EARLIER
+        pooled = earlier if self._settings.pseudo_document_scope == "session" else NO_FEEDBACK
         chosen = self._rows([*(shown[position] for position in clicked), *pooled.clicked])
         if self._settings.pseudo_document == "clicked":
-            return Earlier(chosen)
-        return Earlier(
+            return Feedback(chosen)
+        return Feedback(
             chosen, tuple(r for r in self._rows([*shown[: max(clicked)], *pooled.skipped]) if r not in chosen)
         )
 
-    def document(self, feedback: Earlier) -> Floats:
+    def document(self, feedback: Feedback) -> Floats:
         """A unit vector, or zeros if the session says nothing."""
         if not feedback.clicked:
             return np.zeros(len(self.terms))

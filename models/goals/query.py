@@ -8,21 +8,18 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from models.board import QueryLine
-from models.drift.history import History
-from models.drift.monitor import Monitor, MonitorState
-from models.encoders.base import Encoder
+from models.drift.monitor import DriftMonitor, MonitorState
 from models.goals.describe import describe, differ
-from models.goals.methods.base import Context, pattern_of
-from models.goals.methods.registry import open_method
-from models.goals.mixture.browsing import Browsing
-from models.goals.pseudo_documents import NOTHING_EARLIER, Earlier
+from models.goals.history import History, service_level
+from models.goals.method import NO_FEEDBACK, Feedback, MethodContext, open_method, pattern_of
+from models.goals.mixture.click_model import ClickModelStats
 from models.goals.quota import Quota
 from models.goals.results import ResultTable, TextLookup
-from models.goals.service_level import served
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
 from models.keys import digest, fingerprint, next_version
 from models.pages import Page, PastPage, has_clicked_for
+from models.ranking.encoders.base import Encoder
 
 _REMEMBERED_SESSIONS: Final = 2000
 _CHECKS_A_MEMORY: Final = 16
@@ -80,7 +77,7 @@ class QueryState(Struct, tag=1, array_like=True):
     def line(self) -> QueryLine:
         """For an overview."""
         recent = self.history.recent()
-        goals = [served(goal, recent, self.results) for goal in self.view.as_edited().goals]
+        goals = [service_level(goal, recent, self.results) for goal in self.view.as_edited().goals]
         since_ms = recent.start_ms or self.last_ms
         return QueryLine(self.view.query, self.sessions, goals, recent.sessions, since_ms, self.last_ms)
 
@@ -88,11 +85,10 @@ class QueryState(Struct, tag=1, array_like=True):
 class AppWide(NamedTuple):
     """What an app's queries share."""
 
-    browsing: Browsing
+    click_stats: ClickModelStats
     encoder: Callable[[], Encoder | None]
-    patience: Callable[[], float] = lambda: math.inf
+    run_length: Callable[[], float] = lambda: math.inf
     """The clicked pages that should pass between false drift alerts."""
-    pause: Callable[[], None] = lambda: None
 
 
 class QueryModel:
@@ -100,15 +96,15 @@ class QueryModel:
         self._settings = settings
         self.state = state
         results, query = state.results, state.view.query
-        context = Context(
-            lambda: results.vectors(query), app.browsing, settings, lambda: results.embeddings(app.encoder()), app.pause
+        context = MethodContext(
+            lambda: results.vectors(query), app.click_stats, settings, lambda: results.embeddings(app.encoder())
         )
         if state.method != settings.goal_method:
             # Another method starts afresh. The published goals stand until it can take over their ids.
             state.checked = state.learned + min(int(state.recent), _HANDOVER_SESSIONS)
             state.method, state.method_state, state.recent = settings.goal_method, b"", 0.0
         self.method = open_method(context, state.method_state)
-        self.monitor = Monitor(state.monitor, self.method, state.view, results, app.patience)
+        self.monitor = DriftMonitor(state.monitor, self.method, state.view, results, app.run_length)
 
     @classmethod
     def start(
@@ -145,7 +141,7 @@ class QueryModel:
         self._learn(page, page.clicked_positions(), look_up, time_ms, closed_ms)
         # Looks get rarer as evidence grows, so that a busy query costs little.
         since = state.learned - state.checked
-        due = since > 0 and (since >= state.recent / _CHECKS_A_MEMORY or self.method.surprised)
+        due = since > 0 and (since >= state.recent / _CHECKS_A_MEMORY or self.method.needs_refit)
         return due and self.check()
 
     def check(self, final: bool = False) -> bool:
@@ -156,7 +152,6 @@ class QueryModel:
         self._fade()
         state.checked = state.learned
         self.method.refresh(final)
-        self.method.context.pause()
         goals = describe(self.method.clusters(), view, state.results, self._settings, state.recent, self._new_goal_id)
         changed = differ(view.goals, goals, state.recent) or bool(final and goals)
         if changed:
@@ -166,8 +161,8 @@ class QueryModel:
 
     def _learn(self, page: Page, clicked: list[int], look_up: TextLookup, time_ms: int, closed_ms: int) -> None:
         state = self.state
-        search = state.results.record(page.impression, clicked, look_up, self.method.context.browsing.attention())
-        self.method.learn_one(search, self._earlier(page.history) if clicked and page.history else NOTHING_EARLIER)
+        search = state.results.record(page.impression, clicked, look_up, self.method.context.click_stats.propensity())
+        self.method.learn_one(search, self._earlier(page.history) if clicked and page.history else NO_FEEDBACK)
         if clicked:
             names = page.impression.results
             satisfied = {names[c.position] for c in page.clicks if c.satisfied and c.position in clicked}
@@ -175,7 +170,7 @@ class QueryModel:
             if state.view.goals:
                 state.history.add(time_ms, state.view.goal_with_most([names[n] for n in clicked]), bool(satisfied))
             if (pattern := pattern_of(search))[1]:
-                self.monitor.see_page(pattern, closed_ms, self._is_repeat(page, time_ms))
+                self.monitor.update(pattern, closed_ms, self._is_repeat(page, time_ms))
             state.learned += 1
             state.recent += 1
 
@@ -187,13 +182,13 @@ class QueryModel:
             (page.session, page.user, page.client), time_ms
         )
 
-    def _earlier(self, history: Sequence[PastPage]) -> Earlier:
+    def _earlier(self, history: Sequence[PastPage]) -> Feedback:
         slots, pooled = self.state.results.slots, self._settings.pseudo_document_scope == "session"
         clicked = slots([name for past in history for name in past.clicked()])
         if not (clicked or pooled):
-            return NOTHING_EARLIER
+            return NO_FEEDBACK
         skipped = slots([name for past in history for name in past.skipped()]) if pooled else ()
-        return Earlier(clicked[-_EARLIER_RESULTS:], skipped[-_EARLIER_RESULTS:])
+        return Feedback(clicked[-_EARLIER_RESULTS:], skipped[-_EARLIER_RESULTS:])
 
     def _fade(self) -> None:
         state = self.state
@@ -201,8 +196,8 @@ class QueryModel:
         # A busy query need not remember as long as a quiet one.
         factor = min(factor, _REMEMBERED_SESSIONS / max(state.recent, 1))
         state.faded_ms, state.recent = state.last_ms, state.recent * factor
-        state.results.fade(factor)
-        self.method.fade(factor)
+        state.results.decay(factor)
+        self.method.decay(factor)
 
     def _new_goal_id(self) -> str:
         # With the time in it, an id is not used again even after the query's state has expired.

@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Struct
 
 from models.arrays import Floats
-from models.encoders.base import Encoder, Readable, unpacked
 from models.events import NO_TEXT, Impression, Text
+from models.ranking.encoders.base import Encoder, EncoderInput, dequantised
 from models.text.terms import plain, terms
 from models.text.vectors import Vector, term_weights, tf_idf
 
@@ -25,7 +25,7 @@ TextLookup = Callable[[Sequence[int]], dict[int, Text]]
 """From positions on a page to the text that is known for them."""
 
 
-class KnownResult(Struct, array_like=True, gc=False):
+class ResultStats(Struct, array_like=True, gc=False):
     slot: int
     """The small number by which methods know it. Never used twice within a query."""
     text_hash: int = NO_TEXT
@@ -34,7 +34,7 @@ class KnownResult(Struct, array_like=True, gc=False):
     shown: float = 0.0
     clicks: float = 0.0
     satisfied: float = 0.0
-    looks: float = 0.0
+    examinations: float = 0.0
     """Showings, each counted by the attention that its rank gets."""
     moves: dict[int, float] = {}
     """How often each other slot was the next to be clicked."""
@@ -52,14 +52,14 @@ class Usage(Struct, array_like=True, gc=False):
     results: list[str] = []
     clicks: list[float] = []
     satisfied: list[float] = []
-    looks: list[float] = []
+    examinations: list[float] = []
     moves: list[tuple[int, int, float]] = []
 
     def visit_rates(self) -> dict[str, float]:
         """Clicks for each look, which takes out the effect of position."""
         return {
-            name: n / (looks + _PRIOR_LOOKS)
-            for name, n, looks in zip(self.results, self.clicks, self.looks, strict=True)
+            name: n / (examinations + _PRIOR_LOOKS)
+            for name, n, examinations in zip(self.results, self.clicks, self.examinations, strict=True)
         }
 
     def named_moves(self) -> list[tuple[str, str, float]]:
@@ -67,7 +67,7 @@ class Usage(Struct, array_like=True, gc=False):
 
 
 class ResultTable(Struct, array_like=True, dict=True):
-    by_id: dict[str, KnownResult] = {}
+    by_id: dict[str, ResultStats] = {}
     slots_used: int = 0
     text_changes: int = 0
     """How often a result that had been clicked has got new text, which may call for new labels."""
@@ -75,11 +75,11 @@ class ResultTable(Struct, array_like=True, dict=True):
     def __post_init__(self) -> None:
         self._vectors: dict[int, Vector] | None = None
         self._last_names: list[str] | None = None
-        self._last_known: list[KnownResult] = []
+        self._last_known: list[ResultStats] = []
         self._unclicked: dict[int, int] = {}
 
     def record(
-        self, impression: Impression, clicked: list[int], look_up: TextLookup, attention: list[float]
+        self, impression: Impression, clicked: list[int], look_up: TextLookup, propensity: list[float]
     ) -> dict[int, int]:
         """Counts a page in, and gives it as a method takes it. Of a long list, it keeps the top and the clicked."""
         names, deep = impression.results, []
@@ -92,12 +92,12 @@ class ResultTable(Struct, array_like=True, dict=True):
             deep = sorted([position for position in clicked if position >= _MAX_DEPTH][:_MAX_DEEP_CLICKS])
             shown = shown + [self._known(names, position, unread) for position in deep]
             search |= {known.slot: 0 for known in shown[_MAX_DEPTH:]}
-            attention = attention + attention[-1:] * len(deep)
+            propensity = propensity + propensity[-1:] * len(deep)
         rank = float(impression.offset)
         for position, known in enumerate(shown):
             rank += 1.0
             known.shown += 1.0
-            known.looks += attention[position]
+            known.examinations += propensity[position]
             known.ranks += rank
         last = None
         for position in clicked:
@@ -127,7 +127,7 @@ class ResultTable(Struct, array_like=True, dict=True):
     def usage(self, with_moves: bool) -> Usage:
         known = self.by_id.values()
         usage = Usage(
-            list(self.by_id), [k.clicks for k in known], [k.satisfied for k in known], [k.looks for k in known]
+            list(self.by_id), [k.clicks for k in known], [k.satisfied for k in known], [k.examinations for k in known]
         )
         if with_moves:
             number = {result.slot: n for n, result in enumerate(known)}
@@ -137,16 +137,18 @@ class ResultTable(Struct, array_like=True, dict=True):
     def embeddings(self, encoder: Encoder | None) -> Floats | None:
         if encoder is None:
             return None
-        stored = [encoder.for_memory(Readable.of(name, k.title, k.snippet), "result") for name, k in self.by_id.items()]
+        stored = [
+            encoder.quantised(EncoderInput.of(name, k.title, k.snippet), "result") for name, k in self.by_id.items()
+        ]
         blank = bytes(max(map(len, stored), default=0))
-        return np.array([unpacked(vector or blank) for vector in stored])
+        return np.array([dequantised(vector or blank) for vector in stored])
 
-    def fade(self, factor: float) -> None:
+    def decay(self, factor: float) -> None:
         for known in self.by_id.values():
             known.shown *= factor
             known.clicks *= factor
             known.satisfied *= factor
-            known.looks *= factor
+            known.examinations *= factor
             known.ranks *= factor
             if known.moves:
                 commonest = sorted(known.moves.items(), key=lambda move: -move[1])[:_MOVES_A_RESULT]
@@ -160,10 +162,10 @@ class ResultTable(Struct, array_like=True, dict=True):
             self._vectors = {result.slot: vector for result, vector in zip(known, vectors, strict=True)}
         return self._vectors
 
-    def _known(self, names: list[str], position: int, unread: list[int]) -> KnownResult:
+    def _known(self, names: list[str], position: int, unread: list[int]) -> ResultStats:
         known = self.by_id.get(names[position])
         if known is None:
-            known = self.by_id[names[position]] = KnownResult(self.slots_used)
+            known = self.by_id[names[position]] = ResultStats(self.slots_used)
             self.slots_used += 1
             self._vectors = None
             unread.append(position)

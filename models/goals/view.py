@@ -11,6 +11,8 @@ from models.keys import record_id
 from models.records import Goal, GoalUpdate
 from models.text.vectors import Vector, strongest, total, unit
 
+SATISFIED_LOG_ODDS: Final = 2.5
+UNSATISFIED_LOG_ODDS: Final = 0.7
 _CENTRE_TERMS: Final = 30
 
 

@@ -1,7 +1,19 @@
 """A grouped list, before it is put in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Final
+
+from models.events import Text
+from models.goals.labels import GoalResult, label_goals
+from models.goals.results import Usage
+from models.goals.view import GoalView, centre_of
+from models.grouping.categories.classifier import CategoryPath, Classification, Facet
+from models.records import Goal
+from models.text.clusters import text_clusters
+from models.text.terms import plain, terms
+from models.text.vectors import Vector, dot, term_weights, tf_idf, unit
 
 
 @dataclass
@@ -15,3 +27,135 @@ class Folder:
     share: float | None = None
     """Of the query's users, if clicks have shown it."""
     children: list["Folder"] = field(default_factory=list)
+
+
+_MIN_COSINE: Final = 0.1
+_MIN_LEAD: Final = 1.5
+
+
+def assign(view: GoalView, results: dict[str, Text]) -> dict[str, int | None]:
+    """Each result's index into the view's goals, or None. Clicks decide; text places a result that has had none."""
+    known: dict[str, int | None] = dict.fromkeys(view.unwanted)
+    known.update({result: index for index, goal in enumerate(view.goals) for result in goal.results})
+    by_text = _placer(view.query, tuple([tuple(centre.items()) for centre in view.centres]))
+    return {name: known[name] if name in known else by_text(text) for name, text in results.items()}
+
+
+def vector_of(text: Text, query: str) -> Vector:
+    return unit(term_weights(plain(text.title), plain(text.snippet), terms(query)))
+
+
+@lru_cache(maxsize=128)
+def _placer(query: str, centres: tuple[tuple[tuple[str, float], ...], ...]) -> Callable[[Text], int | None]:
+    """For one set of goals. Only the terms that some goal has are looked at, and each text only once."""
+    goals_of: dict[str, list[tuple[int, float]]] = {}
+    for goal, centre in enumerate(centres):
+        for term, weight in centre:
+            goals_of.setdefault(term, []).append((goal, weight))
+
+    @lru_cache(maxsize=256)
+    def place(text: Text) -> int | None:
+        vector, cosines = vector_of(text, query), [0.0] * len(centres)
+        for term in sorted(vector.keys() & goals_of.keys()):
+            for goal, weight in goals_of[term]:
+                cosines[goal] += vector[term] * weight
+        runner_up, best = sorted([0.0, *cosines])[-2:]
+        return cosines.index(best) if best >= max(_MIN_COSINE, _MIN_LEAD * runner_up) else None
+
+    return place if centres else lambda _: None
+
+
+Clusterer = Callable[[dict[int, Vector]], list[list[int]]]
+
+_CLUSTERED_BY_TEXT: Final = 40
+_SUB_GOAL_COSINE: Final = 0.12
+_TREE_DEPTH: Final = 2
+
+
+def goal_folders(view: GoalView, results: dict[str, Text], with_shares: bool = True) -> list[Folder]:
+    """Those that have a result in this list, largest goal first."""
+    members: dict[int | None, list[str]] = {}
+    for name, place in assign(view, results).items():
+        members.setdefault(place, []).append(name)
+
+    def value(centre: Vector, name: str) -> float:
+        return dot(vector_of(results[name], view.query), centre)
+
+    return [
+        Folder(goal.id, goal.label, members[place], partial(value, centre), goal.share if with_shares else None)
+        for place, (goal, centre) in enumerate(zip(view.goals, view.centres, strict=True))
+        if place in members
+    ]
+
+
+def text_view(
+    query: str, results: dict[str, Text], clusterer: Clusterer = text_clusters, prefix: str = "text"
+) -> GoalView:
+    """Goals guessed from the top results' text. A result that resembles no other makes no goal."""
+    names = list(results)[:_CLUSTERED_BY_TEXT]
+    texts = [(plain(results[name].title), plain(results[name].snippet)) for name in names]
+    vectors = tf_idf([term_weights(title, snippet, terms(query)) for title, snippet in texts])
+    clusters = sorted((rows for rows in clusterer(dict(enumerate(vectors))) if len(rows) > 1), key=len, reverse=True)
+    labels = label_goals(query, [[GoalResult(names[n], *texts[n], vectors[n]) for n in rows] for rows in clusters])
+    goals = [
+        Goal(f"{prefix}.{number}", *label, 0.0, [names[n] for n in rows])
+        for number, (rows, label) in enumerate(zip(clusters, labels, strict=True), 1)
+    ]
+    alone = sorted(set(names) - {name for goal in goals for name in goal.results})
+    return GoalView(
+        "", query, goals=goals, centres=[centre_of(vectors[n] for n in rows) for rows in clusters], unwanted=alone
+    )
+
+
+def add_sub_goals(
+    folders: Sequence[Folder], query: str, results: dict[str, Text], usage: Usage, depth: int = 0
+) -> None:
+    """Divides each folder whose results fall into two or more sets, by their text and by users' moves between them."""
+    for folder in folders:
+        inside = {name: results[name] for name in folder.results}
+        # What the folder's label says is true of all of it, so it cannot tell its parts apart.
+        about = f"{query} {folder.label}"
+        view = text_view(about, inside, partial(_sub_goals, list(inside), usage), folder.id)
+        if len(view.goals) > 1:
+            folder.children = goal_folders(view, inside, with_shares=False)
+            if depth + 1 < _TREE_DEPTH:
+                add_sub_goals(folder.children, about, results, usage, depth + 1)
+
+
+def _sub_goals(names: list[str], usage: Usage, vectors: dict[int, Vector]) -> list[list[int]]:
+    """Two results that users go between share a term of their own."""
+    row_of, trails = {name: row for row, name in enumerate(names) if row in vectors}, {row: Vector() for row in vectors}
+    for source, target, count in usage.named_moves():
+        if source in row_of and target in row_of:
+            term = "~".join(sorted(map(str, (row_of[source], row_of[target]))))
+            for row in (row_of[source], row_of[target]):
+                trails[row][term] = trails[row].get(term, 0.0) + count
+    weighted = {row: {term: weight / 2 for term, weight in unit(trail).items()} for row, trail in trails.items()}
+    return text_clusters({row: unit(vectors[row] | weighted[row]) for row in vectors}, _SUB_GOAL_COSINE)
+
+
+def category_folders(facet: Facet, results: Mapping[str, Text], urls: Mapping[str, str], tree: bool) -> list[Folder]:
+    """The top categories and, for a tree, all those below them. A result without text is in none."""
+    verdicts = {
+        name: verdict
+        for name, text in results.items()
+        if (text.title or text.snippet) and (verdict := facet.classify(text.title, text.snippet, urls.get(name, "")))
+    }
+    return _folders(verdicts, 1, tree)
+
+
+def _folders(verdicts: dict[str, Classification], level: int, tree: bool) -> list[Folder]:
+    members: dict[CategoryPath, dict[str, Classification]] = {}
+    for name, verdict in verdicts.items():
+        if len(verdict.path) >= level:
+            members.setdefault(verdict.path[:level], {})[name] = verdict
+    return [
+        Folder(
+            "/".join(path),
+            path[-1],
+            list(inside),
+            {name: verdict.margins[level - 1] for name, verdict in inside.items()}.__getitem__,
+            children=_folders(inside, level + 1, tree) if tree else [],
+        )
+        for path, inside in members.items()
+    ]

@@ -8,28 +8,27 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from models.arrays import Floats
-from models.measures.rankings import average_precision, ndcg, reciprocal_rank
+from models.measures.metrics import average_precision, ndcg, reciprocal_rank
 from models.pages import Page
 from models.ranking.controls import limited_order
 from models.ranking.examples import engine_ranks
 from models.ranking.features import Feature
-from models.ranking.popularity import Popularity
-from models.ranking.ranker import Example, Ranker, RankerState
+from models.ranking.ranker import Example, Popularity, Ranker, RankerState
 
 MEASURES: Final = ("map", "mrr", "ndcg", "unsatisfied_clicks", "success_position", "time_to_success_s")
 _DRAWS: Final = 1000
 _SECONDS_A_RESULT: Final = 1.5
 
-PageName = tuple[str, str, str, int]
+ImpressionKey = tuple[str, str, str, int]
 """An app, a session, and an impression's id and time."""
 
 
-class Step(NamedTuple):
+class RecordedStep(NamedTuple):
     """A list to rank, in the engine's order, or an example to learn from."""
 
     app: str
     matrix: Floats
-    what: PageName | Example
+    what: ImpressionKey | Example
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,13 @@ class Comparison:
     count: int
 
 
-def page_name(page: Page) -> PageName:
+def impression_key(page: Page) -> ImpressionKey:
     return page.app, page.session, page.impression.id, page.impression.time_ms
 
 
-def orders(
-    steps: Sequence[Step], table: Mapping[str, Feature], groups: Collection[str], max_move: int
-) -> dict[PageName, list[int]]:
+def served_orders(
+    steps: Sequence[RecordedStep], table: Mapping[str, Feature], groups: Collection[str], max_move: int
+) -> dict[ImpressionKey, list[int]]:
     """What rankers that see only these groups of features would have served, each learning as it goes."""
     seen = np.array([feature.group == "position" or feature.group in groups for feature in table.values()])
     rankers = defaultdict[str, Ranker](lambda: Ranker(table, max_move, RankerState(), Popularity()))
@@ -63,7 +62,7 @@ def orders(
     return served
 
 
-def compare(pages: Sequence[Page], served: Mapping[PageName, list[int]]) -> dict[str, Comparison]:
+def compare(pages: Sequence[Page], served: Mapping[ImpressionKey, list[int]]) -> dict[str, Comparison]:
     """For each measure that the pages allow."""
     sessions: defaultdict[tuple[str, str], list[Page]] = defaultdict(list)
     for page in sorted(pages, key=lambda page: page.impression.time_ms):
@@ -73,7 +72,7 @@ def compare(pages: Sequence[Page], served: Mapping[PageName, list[int]]) -> dict
         sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(3))
         engine = [np.argsort(engine_ranks(page.impression), kind="stable") for page in session]
         ours = [
-            order[served[name]] if (name := page_name(p)) in served else order
+            order[served[name]] if (name := impression_key(p)) in served else order
             for p, order in zip(session, engine, strict=True)
         ]
         before, after = (_measures(session, [order.tolist() for order in some]) for some in (engine, ours))

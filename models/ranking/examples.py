@@ -8,8 +8,7 @@ from msgspec import Struct
 from models.arrays import Floats
 from models.events import Impression
 from models.pages import Page
-from models.ranking.popularity import result_key
-from models.ranking.ranker import Example
+from models.ranking.ranker import Example, result_key
 
 BURST: Final = 3000
 MAX_RESULTS: Final = 100
@@ -43,13 +42,13 @@ def outcome(page: Page) -> Example:
     )
 
 
-def example(page: Page, attention: Sequence[float], features: Callable[[], Floats]) -> Example:
+def example(page: Page, propensity: Sequence[float], features: Callable[[], Floats]) -> Example:
     """Of the top of a page."""
     made, shown = outcome(page), page.impression
     size = min(len(shown.results), MAX_RESULTS)
     made.good = [position for position in made.good if position < size]
     made.keys = list(map(result_key, shown.results[:size]))
-    made.attention = [attention[min(position, len(attention) - 1)] for position in range(size)]
+    made.propensity = [propensity[min(position, len(propensity) - 1)] for position in range(size)]
     made.engine_ranks = engine_ranks(shown)[:size]
     if 0 < len(made.good) < size:
         made.features = features()[:size].astype("<f4").tobytes()

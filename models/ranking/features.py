@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from models.arrays import Floats
-from models.goals.view import GoalView
+from models.goals.view import SATISFIED_LOG_ODDS, UNSATISFIED_LOG_ODDS, GoalView
 from models.pages import PastPage
 from models.text.terms import terms
 from models.text.vectors import dot, unit
@@ -49,8 +49,6 @@ FEATURES: Final = {
 COLUMN: Final = {name: column for column, name in enumerate(FEATURES)}
 
 _MAX_REPEATS: Final = 5
-_SATISFIED_LOG_ODDS: Final = 2.5
-_UNSATISFIED_LOG_ODDS: Final = 0.7
 _QUERY_LOG_ODDS: Final = 6.0
 _PAGE_COUNTS: Final = slice(COLUMN["sat_click_urls"], COLUMN["unsat_click_count"] + 1)
 _URL_COUNTS: Final = slice(COLUMN["clickcount_url_total"], COLUMN["repeated_unsat"] + 1)
@@ -97,9 +95,9 @@ def click_score(weights: Sequence[float], sat: int, unsat: int, of_domain: bool)
     return float(np.dot(weights[_URL_COUNTS], url_features(sat, unsat)))
 
 
-def log_lift(clicks: float, looks: float, usual_rate: float, prior: float = 1.0) -> float:
+def log_lift(clicks: float, examinations: float, usual_rate: float, prior: float = 1.0) -> float:
     """Clicks over those expected from where a result was shown, smoothed towards 1."""
-    return math.log((clicks + prior) / (looks * usual_rate + prior))
+    return math.log((clicks + prior) / (examinations * usual_rate + prior))
 
 
 def _add_clicks(matrix: Floats, row_of: dict[str, int], situation: Situation) -> None:
@@ -144,10 +142,12 @@ def _add_rates(matrix: Floats, row_of: dict[str, int], query: GoalView) -> None:
     usage = query.usage
     known = [(row_of[name], number) for number, name in enumerate(usage.results) if name in row_of]
     if known:
-        looks, rows = sum(usage.looks) + 1, [row for row, _ in known]
+        examinations, rows = sum(usage.examinations) + 1, [row for row, _ in known]
         for name, clicks in (("query_sat_rate", usage.satisfied), ("query_click_rate", usage.clicks)):
-            usual = (sum(clicks) + 0.1) / looks
-            matrix[rows, COLUMN[name]] = [log_lift(clicks[number], usage.looks[number], usual) for _, number in known]
+            usual = (sum(clicks) + 0.1) / examinations
+            matrix[rows, COLUMN[name]] = [
+                log_lift(clicks[number], usage.examinations[number], usual) for _, number in known
+            ]
 
 
 def _add_goal(matrix: Floats, row_of: dict[str, int], situation: Situation) -> None:
@@ -160,7 +160,7 @@ def _add_goal(matrix: Floats, row_of: dict[str, int], situation: Situation) -> N
     for past in situation.history:
         for click in past.clicks:
             if (goal := goal_of.get(past.impression.results[click.position])) is not None:
-                odds[goal] += _SATISFIED_LOG_ODDS if click.satisfied else _UNSATISFIED_LOG_ODDS
+                odds[goal] += SATISFIED_LOG_ODDS if click.satisfied else UNSATISFIED_LOG_ODDS
         if words := unit({term: 1.0 for term in terms(past.impression.query) if term not in own_terms}):
             odds += [_QUERY_LOG_ODDS * dot(words, centre) for centre in view.centres]
     if odds.any():

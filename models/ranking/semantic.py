@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from models.arrays import Floats
-from models.encoders.base import Encoder, Prepared, Readable, Role, memory_key, unpacked
+from models.ranking.encoders.base import Encoder, EncoderInput, Prepared, Role, dequantised, embedding_key
 from models.ranking.features import FEATURES, Feature, Situation, features
 
 _NAMES: Final = (
@@ -24,9 +24,9 @@ _RECENCY: Final = 0.6
 _LEAST_VARIATION: Final = 0.03
 
 
-class Semantics(NamedTuple):
+class SemanticInputs(NamedTuple):
     encoders: Sequence[Encoder]
-    results: Sequence[Readable]
+    results: Sequence[EncoderInput]
     memory: Mapping[int, bytes]
     """What the stream has encoded of the session's past."""
     prepared: Prepared
@@ -43,7 +43,7 @@ def feature_table(encoders: Sequence[str]) -> dict[str, Feature]:
     }
 
 
-def all_features(situation: Situation, semantics: Semantics | None) -> Floats:
+def all_features(situation: Situation, semantics: SemanticInputs | None) -> Floats:
     if semantics is None:
         return features(situation)
     return np.hstack(
@@ -51,34 +51,34 @@ def all_features(situation: Situation, semantics: Semantics | None) -> Floats:
     )
 
 
-def _vectors(encoder: Encoder, texts: Sequence[Readable], role: Role, semantics: Semantics) -> Floats:
+def _vectors(encoder: Encoder, texts: Sequence[EncoderInput], role: Role, semantics: SemanticInputs) -> Floats:
     """Estimates and true vectors are not on one scale, so a list has all of one or all of the other."""
     if encoder.slow:
         stored = [semantics.prepared.get((encoder, text, role)) for text in texts]
         if semantics.waits:
-            stored = [raw or encoder.for_memory(text, role) for raw, text in zip(stored, texts, strict=True)]
+            stored = [raw or encoder.quantised(text, role) for raw, text in zip(stored, texts, strict=True)]
         if any(stored) and all(raw or not text.sentence() for raw, text in zip(stored, texts, strict=True)):
             blank = bytes(max(len(raw or b"") for raw in stored))
-            return np.array([unpacked(raw or blank) for raw in stored])
+            return np.array([dequantised(raw or blank) for raw in stored])
     return encoder.results(texts) if role == "result" else np.array([encoder.query(texts[0].title)])
 
 
-def _of_encoder(encoder: Encoder, situation: Situation, semantics: Semantics) -> Floats:
+def _of_encoder(encoder: Encoder, situation: Situation, semantics: SemanticInputs) -> Floats:
     history, memory = situation.history, semantics.memory
     vectors = _vectors(encoder, semantics.results, "result", semantics)
-    columns = [vectors @ _vectors(encoder, [Readable(situation.query.query)], "query", semantics)[0]]
+    columns = [vectors @ _vectors(encoder, [EncoderInput(situation.query.query)], "query", semantics)[0]]
     for satisfied in (True, False):
         clicked, dwells, ages, queries = [], [], [], []
         for age, past in enumerate(reversed(history)):
             for click in past.clicks:
-                stored = memory.get(memory_key(encoder, "result", past.impression.results[click.position]))
+                stored = memory.get(embedding_key(encoder, "result", past.impression.results[click.position]))
                 if stored and click.satisfied == satisfied:
-                    clicked.append(unpacked(stored))
+                    clicked.append(dequantised(stored))
                     dwells.append(math.log1p(1 + min(click.dwell_ms / 1000, 600)))
                     ages.append(_RECENCY**age)
-            stored = memory.get(memory_key(encoder, "query", past.impression.query))
+            stored = memory.get(embedding_key(encoder, "query", past.impression.query))
             if stored and any(click.satisfied for click in past.clicks) == satisfied:
-                queries.append(unpacked(stored))
+                queries.append(dequantised(stored))
         to_clicked, to_queries = (vectors @ np.array(some or [0 * vectors[0]]).T for some in (clicked, queries))
         weighted = (np.average(to_clicked, 1, weights or None) for weights in (dwells, ages))
         columns += [to_clicked.max(1), to_queries.mean(1), *weighted]

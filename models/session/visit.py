@@ -5,11 +5,11 @@ from typing import Final
 
 from msgspec import Struct
 
-from models.domains import registrable_domain
 from models.events import NEVER, Click, Conversion, Dwell, Event, Impression
 from models.pages import PageClick, PastPage
 from models.records import Count
 from models.session.rules import SessionRules
+from models.urls import registrable_domain
 
 _HISTORY: Final = 8
 _FIRST: Final = Count(0, 1), Count(1, 0)

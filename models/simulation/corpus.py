@@ -17,18 +17,18 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Topic:
+class LabelledQuery:
     query: str
     mix: dict[str, float]
     """The share of users who have each goal."""
     documents: tuple[Document, ...]
 
 
-def _topic(query: str, mix: dict[str, float], table: str) -> Topic:
+def _topic(query: str, mix: dict[str, float], table: str) -> LabelledQuery:
     lines = table.strip().splitlines()
     rows = [[cell.strip() for cell in f"{a}|{b}".split("|")] for a, b in zip(lines[::2], lines[1::2], strict=True)]
     documents = (Document(goal.strip("-"), f"https://{url}", title, snippet) for goal, url, title, snippet in rows)
-    return Topic(query, mix, tuple(documents))
+    return LabelledQuery(query, mix, tuple(documents))
 
 
 _THE_SUN: Final = """
@@ -142,7 +142,7 @@ element | chemtable.example/amalgam | Mercury amalgams and compounds
     How the element dissolves gold, and why its salts are toxic.
 """
 
-TOPICS: Final = (
+DEMO_QUERIES: Final = (
     _topic("the sun", {"star": 0.6, "newspaper": 0.4}, _THE_SUN),
     _topic("jaguar", {"car": 0.5, "animal": 0.35, "guitar": 0.15}, _JAGUAR),
     _topic("java", {"language": 0.6, "island": 0.25, "coffee": 0.15}, _JAVA),

@@ -1,19 +1,92 @@
-"""Simulated sessions, as the events that a search site would send."""
+"""Ways to click on a list. Each takes which results the user wants, and gives the positions clicked, in order."""
 
-from collections.abc import Iterator, Sequence
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
 from random import Random
-from typing import Any
+from typing import Any, Final, NamedTuple
 
-from models.options import SECOND
-from models.simulation.corpus import Topic
-from models.simulation.users import Audience
+from models.options import MINUTE, SECOND
+from models.simulation.corpus import DEMO_QUERIES, Document, LabelledQuery
+
+User = Callable[[Sequence[bool], Random], list[int]]
+
+_OPENS_WANTED: Final = 0.75
+_OPENS_UNWANTED: Final = 0.03
+
+
+def skimmer(wanted: Sequence[bool], random: Random) -> list[int]:
+    """Glances over the whole page, with less attention the further down."""
+    return [n for n, good in enumerate(wanted) if random.random() < _appeal(good) / (1 + n / 5)]
+
+
+def reader(wanted: Sequence[bool], random: Random) -> list[int]:
+    """Works down from the top until content or bored."""
+    clicked = []
+    for position, good in enumerate(wanted):
+        opens = random.random() < _appeal(good)
+        if opens:
+            clicked.append(position)
+        if random.random() < (0.4 if opens and good else 0.04):
+            break
+    return clicked
+
+
+def hasty(wanted: Sequence[bool], random: Random) -> list[int]:
+    """A skimmer who leaves after one click two times in three."""
+    return skimmer(wanted, random)[: 1 if random.random() < 2 / 3 else None]
+
+
+def single(wanted: Sequence[bool], random: Random) -> list[int]:
+    """A skimmer who always leaves after one click."""
+    return skimmer(wanted, random)[:1]
+
+
+def blind(wanted: Sequence[bool], random: Random) -> list[int]:
+    """Clicks anywhere, up to five times."""
+    return random.sample(range(len(wanted)), min(len(wanted), random.randint(1, 5)))
+
+
+@dataclass(frozen=True)
+class Audience:
+    users: Sequence[User] = (skimmer, reader)
+    restless_engine: bool = False
+    """On every search, some results are missing and the rest shift a little."""
+    blind_share: float = 0.0
+
+    def search(self, topic: LabelledQuery, random: Random) -> tuple[str, Sequence[Document], list[int]]:
+        """One user's goal, the list shown, and the positions clicked."""
+        (goal,) = random.choices(list(topic.mix), list(topic.mix.values()))
+        shown: Sequence[Document] = topic.documents
+        if self.restless_engine:
+            places = {n + random.uniform(-3, 3): document for n, document in enumerate(shown) if random.random() < 0.88}
+            shown = [places[place] for place in sorted(places)]
+        user = blind if random.random() < self.blind_share else random.choice(self.users)
+        return goal, shown, user([document.goal == goal for document in shown], random)
+
+
+AUDIENCES: Final = {
+    "skimmer": Audience([skimmer]),
+    "reader": Audience([reader]),
+    "hasty": Audience([hasty]),
+    "single": Audience([single]),
+    "restless": Audience(restless_engine=True),
+    "noisy": Audience([skimmer], blind_share=0.05),
+}
+
+
+def _appeal(wanted: bool) -> float:
+    return _OPENS_WANTED if wanted else _OPENS_UNWANTED
+
 
 JsonEvent = dict[str, Any]
 _USUAL = Audience()
 
 
 def simulate(
-    topics: Sequence[Topic],
+    topics: Sequence[LabelledQuery],
     sessions: int,
     start_ms: int,
     *,
@@ -31,7 +104,7 @@ def simulate(
 
 
 def _session(
-    name: str, time_ms: int, topics: Sequence[Topic], audience: Audience, one_off_share: float, random: Random
+    name: str, time_ms: int, topics: Sequence[LabelledQuery], audience: Audience, one_off_share: float, random: Random
 ) -> Iterator[JsonEvent]:
     def event(kind: str, **fields: object) -> JsonEvent:
         return {"type": kind, "session": name, "time": time_ms, **fields}
@@ -47,4 +120,97 @@ def _session(
             pleased = document.goal == goal and random.random() < 0.8
             time_ms += random.randint(35 * SECOND, 120 * SECOND) if pleased else random.randint(3 * SECOND, 20 * SECOND)
     if random.random() < 0.3:
+        yield event("end")
+
+
+SCENARIOS: Final = ("steady", "reshuffled", "shifted")
+START_MS: Final = 1_767_225_600_000
+
+
+class Schedule(NamedTuple):
+    searches: int
+    change_at: int
+    gap_ms: int
+
+
+SCHEDULES: Final = {"quiet": Schedule(1500, 1000, 10 * MINUTE), "busy": Schedule(5400, 3000, SECOND)}
+
+
+def two_goals(topic: LabelledQuery) -> tuple[str, str] | None:
+    """Those with most results, if each has two or more."""
+    sizes = Counter(document.goal for document in topic.documents if document.goal).most_common(2)
+    return (sizes[0][0], sizes[1][0]) if len(sizes) == 2 and sizes[1][1] >= 2 else None
+
+
+def scenario_events(
+    topic: LabelledQuery, scenario: str, schedule: Schedule, audience: Audience, random: Random
+) -> Iterator[JsonEvent]:
+    """Two goals have 70% and 30% of the users, until `shifted` swaps them. No session sends an `end`."""
+    goals = two_goals(topic) or ()
+    topic = replace(topic, mix=dict(zip(goals, (0.7, 0.3), strict=True)))
+    for number in range(schedule.searches):
+        if number == schedule.change_at and scenario == "shifted":
+            topic = replace(topic, mix=dict(zip(goals, (0.3, 0.7), strict=True)))
+        if number == schedule.change_at and scenario == "reshuffled":
+            topic = replace(topic, documents=tuple(random.sample(topic.documents, len(topic.documents))))
+        _, shown, clicked = audience.search(topic, random)
+        time_ms, common = START_MS + number * schedule.gap_ms, {"session": f"{topic.query} {number}"}
+        results = [document.as_result() for document in shown]
+        yield {**common, "type": "impression", "id": "i", "time": time_ms, "query": topic.query, "results": results}
+        for position in clicked:
+            time_ms += random.randint(3 * SECOND, 40 * SECOND)
+            yield {**common, "type": "click", "impression": "i", "time": time_ms, "result": shown[position].url}
+
+
+PAST_MS: Final = 12 * MINUTE
+TURNS_AFTER_MS: Final = 3 * SECOND
+_TURNS_BACK_MS: Final = 20 * MINUTE
+_SESSION_GAP_MS: Final = 170
+_JAGUAR: Final = ({"animal": 0.7, "car": 0.15, "guitar": 0.15}, {"animal": 0.15, "car": 0.7, "guitar": 0.15})
+_DISAPPOINTING: Final = "snake"
+
+
+class DemoTraffic:
+    """Its users are quick, and report their dwell, so that a minute shows something."""
+
+    def __init__(self, now_ms: int, app: str, seed: int = 1) -> None:
+        self._turn_ms = now_ms + TURNS_AFTER_MS
+        self._next_ms = now_ms - PAST_MS
+        self._app = app
+        self._random = Random(seed)
+        self._coming: list[tuple[int, int, JsonEvent]] = []
+        self._numbers = count()
+
+    def until(self, time_ms: int) -> list[JsonEvent]:
+        """The events since the last call, in time order."""
+        while self._next_ms <= time_ms:
+            for event in self._session(self._next_ms):
+                heapq.heappush(self._coming, (event["time"], next(self._numbers), event))
+            self._next_ms += 1 + round(self._random.expovariate(1 / _SESSION_GAP_MS))
+        events = []
+        while self._coming and self._coming[0][0] <= time_ms:
+            events.append(heapq.heappop(self._coming)[2])
+        return events
+
+    def _session(self, time_ms: int) -> Iterator[JsonEvent]:
+        random, name = self._random, f"simulated-{time_ms:x}"
+
+        def event(kind: str, **fields: object) -> JsonEvent:
+            return {"type": kind, "app": self._app, "session": name, "time": time_ms, **fields}
+
+        (topic,) = random.choices(DEMO_QUERIES, [5 if topic.query == "jaguar" else 1 for topic in DEMO_QUERIES])
+        turned = time_ms >= self._turn_ms and not (time_ms - self._turn_ms) // _TURNS_BACK_MS % 2
+        mix = _JAGUAR[turned] if topic.query == "jaguar" else topic.mix
+        topic = replace(topic, mix={random.choices(list(mix), list(mix.values()))[0]: 1.0})
+        for number in range(random.choice((1, 1, 2))):
+            goal, shown, clicked = Audience().search(topic, random)
+            yield event("impression", id=str(number), query=topic.query, results=[d.as_result() for d in shown])
+            for document in (shown[position] for position in clicked):
+                time_ms += random.randint(500, 1500)
+                pleased = document.goal == goal and random.random() < (0.15 if goal == _DISAPPOINTING else 0.8)
+                dwell_s = random.randint(35, 120) if pleased else random.randint(2, 20)
+                yield event("click", impression=str(number), result=document.url, dwell_s=dwell_s)
+            time_ms += random.randint(500, 1500)
+        # Some stay open, to be looked at.
+        time_ms += 2 * MINUTE * (random.random() < 0.25)
         yield event("end")

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from streams.cli.console import out, progress
-from streams.cli.goal_tables import goals_table
+from streams.cli.goals import goals_table
 from streams.cli.options import FOLDER, build, require, settings_options
 from streams.demo.live import KAFKA_APP, send_demo, serve_demo
 from streams.demo.report import Demo, demo_traffic, run_demo

@@ -1,12 +1,17 @@
+"""Goals, laid out for a terminal."""
+
+from collections.abc import Iterable
 from typing import Any
 
 import click
 import msgspec
+from rich.table import Table
+from rich.text import Text
 
 from models.goals.view import GoalView
 from models.keys import normal_query
+from models.records import GoalUpdate
 from streams.cli.console import out, printable
-from streams.cli.goal_tables import goals_table
 from streams.cli.stores import app_option, open_state, state_options
 from streams.serving.browse import busiest_queries, one_query
 
@@ -42,3 +47,14 @@ def _print_in_full(view: GoalView, titles: dict[str, str]) -> None:
             out.print(f"      {printable(', '.join(goal.keywords))}", style="dim")
         for result in goal.results:
             out.print(f"      {printable(titles.get(result) or result)}", no_wrap=True, overflow="ellipsis")
+
+
+def goals_table(queries: Iterable[GoalUpdate]) -> Table:
+    table = Table("Query", "Share", "", "Goal", box=None, header_style="dim", padding=(0, 0, 0, 2))
+    table.columns[1].justify = "right"
+    for update in queries:
+        for number, goal in enumerate(update.goals):
+            bar = Text("█" * max(1, round(goal.share * 16)), "cyan")
+            name = Text("" if number else printable(update.query))
+            table.add_row(name, f"{goal.share:.0%}", bar, Text(printable(goal.label)))
+    return table

@@ -6,7 +6,7 @@ import msgspec
 from rich.text import Text
 from rich.tree import Tree
 
-from models.grouping.orders import INNER_ORDERS, ORDERS
+from models.grouping.sorting import INNER_ORDERS, ORDERS
 from models.keys import normal_query
 from models.text.terms import plain
 from streams.cli.console import out, printable

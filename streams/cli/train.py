@@ -1,6 +1,141 @@
+from typing import Any
+
 import click
 
-from streams.cli.train_categories import categories
-from streams.cli.train_encoder import encoder
+from models.events import Text
+from models.grouping.categories.classifier import LabelledDocument
+from models.grouping.categories.training import MAX_CATEGORIES, cross_validate
+from models.grouping.categories.training import train as train_facet
+from models.keys import fingerprint
+from models.ranking.encoders.base import EncoderInput
+from models.ranking.encoders.towers import ARCHITECTURES, TowerEncoder, stored, untrained
+from streams.cli.console import open_log, out, print_rejects, printable, progress, table
+from streams.cli.options import build, settings_options
+from streams.cli.stores import app_option, open_state, state_options
+from streams.errors import GoalstreamError
+from streams.formats.labelled import read_labelled_documents
+from streams.offline.evaluation import clicked_impressions
+from streams.settings import PipelineSettings
+from streams.stores.trained import save_model
+from streams.wall import wall_ms
+
+
+@click.command()
+@click.argument("file")
+@click.option("--facet", "facets", multiple=True, help="A column of categories. Default: all but the text columns.")
+@app_option
+@click.option("--folds", type=click.IntRange(min=2), help="Also measure accuracy by cross-validation.")
+@state_options
+def categories(file: str, facets: tuple[str, ...], app: str, folds: int | None, **values: Any) -> None:
+    """Learn to classify results, from pages labelled with categories.
+
+    FILE is CSV or JSON lines with title, snippet and url, and a column for each facet, such as "Science > Astronomy".
+    With --folds, and neither --data nor --redis, it only measures.
+    """
+    labelled = read_labelled_documents(file, facets)
+    for name, pages in labelled.items():
+        _check(name, pages, folds or 1)
+    if values["data"] or values["redis"] or not folds:
+        with open_state(values, create=True) as (store, _), progress("Training", len(labelled)) as report:
+            for done, (name, pages) in enumerate(labelled.items(), 1):
+                version = save_model(store, "facet", app, name, train_facet(pages), wall_ms())
+                out.print(printable(f"Saved the facet {name!r}, from {len(pages):,} labels, as version {version}"))
+                report(done)
+    if folds:
+        out.print(table([row for name, pages in labelled.items() for row in _measured(name, pages, folds)]))
+
+
+def _check(name: str, pages: list[LabelledDocument], folds: int) -> None:
+    count = len({page.path[:level] for page in pages for level in range(1, len(page.path) + 1)})
+    if not 2 <= len({page.path for page in pages}) <= count <= MAX_CATEGORIES:
+        raise GoalstreamError(
+            f"the facet {name!r} needs from 2 to {MAX_CATEGORIES:,} categories; choose others with --facet"
+        )
+    if len({page[:3] for page in pages}) < folds:
+        raise GoalstreamError(f"the facet {name!r} has fewer pages than --folds")
+
+
+def _measured(name: str, pages: list[LabelledDocument], folds: int) -> list[dict[str, object]]:
+    with progress("Measuring", folds) as report:
+        accuracies = cross_validate(pages, folds, report)
+    return [
+        {
+            "facet": name,
+            "level": level,
+            "categories": len({page.path[:level] for page in pages if len(page.path) >= level}),
+            "accuracy": accuracy,
+        }
+        for level, accuracy in enumerate(accuracies, 1)
+    ]
+
+
+_MIN_PAIRS = 20
+_HELD_OUT_ONE_IN = 5
+_MAX_HELD_OUT = 2000
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="LOG...")
+@click.option(
+    "--model", "models", type=click.Choice(ARCHITECTURES), multiple=True, help="Which to train. Default: both."
+)
+@click.option(
+    "--steps", type=click.IntRange(min=1), help="Batches of 64 pairs. Default: ten passes, from 100 to 5,000."
+)
+@app_option
+@state_options
+@settings_options(PipelineSettings)
+def encoder(files: tuple[str, ...], models: tuple[str, ...], steps: int | None, app: str, **values: Any) -> None:
+    """Train DSSM and CDSSM on a log's queries and satisfied clicks.
+
+    A fifth of the queries are held out, to compare the result with untrained letter trigrams.
+    """
+    try:
+        from models.ranking.encoders.training import TrainingPair, reciprocal_rank, train
+    except ImportError:
+        raise GoalstreamError('training an encoder needs an extra: pip install ".[train]" in the clone') from None
+    settings, rows = build(PipelineSettings, values), []
+    with open_state(values, create=True) as (store, _):
+        with open_log(files, settings) as log, progress("Replaying", len(log)) as report:
+            pages, replayed = clicked_impressions(log, settings, report)
+        print_rejects(replayed)
+        clicks = [
+            (p.page.impression, c.position, p.texts.get(c.position, Text()))
+            for p in pages
+            for c in p.page.clicks
+            if c.satisfied and p.page.app == app
+        ]
+        pairs = [
+            TrainingPair(shown.query, EncoderInput.of(shown.results[n], text.title, text.snippet))
+            for shown, n, text in clicks
+        ]
+        pairs = [pair for pair in dict.fromkeys(pairs) if pair.result.title or pair.result.url_words]
+        training = [pair for pair in pairs if fingerprint(pair.query) % _HELD_OUT_ONE_IN]
+        held_out = [pair for pair in pairs if not fingerprint(pair.query) % _HELD_OUT_ONE_IN][:_MAX_HELD_OUT]
+        if len(training) < _MIN_PAIRS:
+            raise GoalstreamError(
+                f"the app {app!r} has {len(pairs)} different pairs of a query and a title or URL: too few"
+            )
+        steps = steps or min(max(10 * len(training) // 64, 100), 5000)
+        for name in models or ARCHITECTURES:
+            with progress(f"Training {name}", 2 * steps) as report:
+                towers = train(name, training, steps, report)
+            version = save_model(store, "encoder", app, name, stored(name, towers), wall_ms())
+            before, after = (
+                reciprocal_rank(TowerEncoder(name, t), held_out) if held_out else None
+                for t in (untrained(name), towers)
+            )
+            rows.append(
+                {
+                    "model": name,
+                    "version": version,
+                    "pairs": len(training),
+                    "held out": len(held_out),
+                    "untrained mrr": before,
+                    "trained mrr": after,
+                }
+            )
+    out.print(table(rows))
+
 
 train = click.Group("train", [categories, encoder], help="Train a model, for running servers to pick up.")

@@ -10,8 +10,8 @@ import msgspec
 from aiohttp import web
 
 from models.records import Source
-from models.simulation.corpus import TOPICS
-from models.simulation.story import Story
+from models.simulation.corpus import DEMO_QUERIES
+from models.simulation.traffic import DemoTraffic
 from streams.background import in_background
 from streams.demo.report import check_empty
 from streams.formats.native import DEFAULT_APP
@@ -37,7 +37,7 @@ def serve_demo(server: Server, data: Path | None, started: Callable[[str], None]
     async def with_traffic() -> AsyncIterator[Backend]:
         async with server.embedded(data) as backend:
             check_empty((await Insights(backend.service).health()).counts, data)
-            story = Story(wall_ms(), DEFAULT_APP)
+            story = DemoTraffic(wall_ms(), DEFAULT_APP)
             await _catch_up(story, backend.intake)
             async with in_background(_keep_sending(story, backend.intake)):
                 yield backend
@@ -51,20 +51,20 @@ async def send_demo(kafka: KafkaSettings, settings: PipelineSettings) -> None:
     """Until it is interrupted. The traffic has an app of its own, so that it mixes with nothing real."""
     read_topics(kafka)
     async with open_producer(kafka) as producer:
-        await _keep_sending(Story(wall_ms(), KAFKA_APP), KafkaIntake(kafka, settings, None, producer))
+        await _keep_sending(DemoTraffic(wall_ms(), KAFKA_APP), KafkaIntake(kafka, settings, None, producer))
 
 
-async def _keep_sending(story: Story, intake: Intake) -> None:
+async def _keep_sending(story: DemoTraffic, intake: Intake) -> None:
     while True:
         await _catch_up(story, intake)
         await asyncio.sleep(_STEP_S)
 
 
-async def _catch_up(story: Story, intake: Intake) -> None:
+async def _catch_up(story: DemoTraffic, intake: Intake) -> None:
     records = [(Source("demo"), msgspec.json.encode(event)) for event in story.until(wall_ms())]
     for first in range(0, len(records), _BATCH):
         await intake.accept(records[first : first + _BATCH])
 
 
 async def _corpus(_: web.Request) -> web.Response:
-    return as_json({topic.query: [document.as_result() for document in topic.documents] for topic in TOPICS})
+    return as_json({topic.query: [document.as_result() for document in topic.documents] for topic in DEMO_QUERIES})

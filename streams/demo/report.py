@@ -10,7 +10,7 @@ import msgspec
 
 from models.options import HOUR, SECOND
 from models.records import GoalUpdate, RerankSignal, Source
-from models.simulation.corpus import TOPICS, Document, Topic
+from models.simulation.corpus import DEMO_QUERIES, Document, LabelledQuery
 from models.simulation.traffic import JsonEvent, simulate
 from streams.embedded import Pipeline, open_store
 from streams.errors import GoalstreamError
@@ -31,7 +31,7 @@ _BATCH: Final = 200
 class Demo:
     counts: Counter[str]
     goals: list[GoalUpdate]
-    topic: Topic
+    topic: LabelledQuery
     """The query whose list is regrouped and re-ranked."""
     grouped: GroupReply
     signal: RerankSignal
@@ -43,12 +43,12 @@ class Demo:
 
 def demo_traffic(end_ms: int) -> list[JsonEvent]:
     """Sessions that are all over by `end_ms`."""
-    return simulate(TOPICS, SESSIONS, end_ms - HOUR - SESSIONS * 5 * SECOND, gap_ms=5 * SECOND)
+    return simulate(DEMO_QUERIES, SESSIONS, end_ms - HOUR - SESSIONS * 5 * SECOND, gap_ms=5 * SECOND)
 
 
 async def run_demo(data: Path | None, settings: PipelineSettings, progress: Callable[[int], None]) -> Demo:
     """`progress` is told the percentage done."""
-    now_ms, topic = wall_ms(), TOPICS[1]
+    now_ms, topic = wall_ms(), DEMO_QUERIES[1]
     with open_store(data) as store:
         pipeline = Pipeline(store, settings)
         check_empty(pipeline.counts, data)
@@ -62,7 +62,7 @@ async def run_demo(data: Path | None, settings: PipelineSettings, progress: Call
         service, results = pipeline.service, [ResultIn(None, d.url, d.title, d.snippet) for d in topic.documents]
         return Demo(
             pipeline.counts,
-            [await service.goals(DEFAULT_APP, each.query) for each in TOPICS],
+            [await service.goals(DEFAULT_APP, each.query) for each in DEMO_QUERIES],
             topic,
             await service.group(GroupRequest(topic.query, results)),
             await service.session(DEFAULT_APP, _SESSION),
@@ -75,7 +75,7 @@ def check_empty(counts: Counter[str], data: Path | None) -> None:
         raise GoalstreamError(f"{data} already holds state; simulated clicks must not be mixed into it")
 
 
-def _disappointed_session(topic: Topic, now_ms: int) -> list[JsonEvent]:
+def _disappointed_session(topic: LabelledQuery, now_ms: int) -> list[JsonEvent]:
     """A user who keeps trying the top result and coming straight back, then stays on the second."""
     first, second = (document.url for document in topic.documents[:2])
     start_ms, common = now_ms - 120 * SECOND, {"session": _SESSION, "impression": "demo-1", "type": "click"}

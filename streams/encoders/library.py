@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from functools import cache
 
-from models.encoders.base import Encoder
-from models.encoders.towers import ARCHITECTURES, MODEL_FORMAT, StoredTowers, TowerEncoder, restored, untrained
-from models.encoders.xcode import Xcode
+from models.ranking.encoders.base import Encoder, Xcode
+from models.ranking.encoders.towers import ARCHITECTURES, MODEL_FORMAT, StoredTowers, TowerEncoder, restored, untrained
 from streams.errors import GoalstreamError
 from streams.stores.base import Address, Reader
 from streams.stores.trained import TrainedModels, decode_model, version_address

@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, Truncation
 
 from models.arrays import Floats, Ints
-from models.encoders.base import Encoder, Readable, Role, normalised
+from models.ranking.encoders.base import Encoder, EncoderInput, Role, normalised
 from streams.errors import GoalstreamError
 
 DEFAULT_MODEL: Final = "Xenova/all-MiniLM-L6-v2"
@@ -42,13 +42,13 @@ class Pretrained(Encoder):
         self._tokenizer = tokenizer.compile()
         self._by_token = self._token_table()
 
-    def quick(self, text: Readable, role: Role) -> Floats:
+    def encode_fast(self, text: EncoderInput, role: Role) -> Floats:
         numbers = self._tokenizer.encode(text.sentence(), add_special_tokens=False).ids
         return normalised(self._by_token[numbers].sum(0, dtype=float))
 
-    def thorough(self, text: Readable, role: Role) -> Floats:
+    def encode(self, text: EncoderInput, role: Role) -> Floats:
         if not text.sentence():
-            return self.quick(text, role)
+            return self.encode_fast(text, role)
         return normalised(self._run(np.array([self._tokenizer.encode(text.sentence()).ids]))[0].astype(float))
 
     def _run(self, numbers: Ints) -> Floats:

@@ -20,7 +20,7 @@ import numpy as np
 from models.events import NO_TIME
 from models.records import Source
 from streams.errors import BadRecordError, GoalstreamError
-from streams.formats import framing, native, own_json, recognise, sheets, tabular
+from streams.formats import framing, native, own_logs, recognise, sheets
 from streams.formats.times import time_ms
 from streams.settings import FormatSettings
 
@@ -117,13 +117,13 @@ class Log:
         """A sheet or a team's own JSON, as our events. None, with the stream unmoved, if it needs no rewriting."""
         start, formats = stream.tell(), self._formats
         if not _STARTS_AS_JSON.match(_start_of(stream)):
-            if rows := sheets.rows(name, stream, lambda names: tabular.is_header(names, formats)):
-                return tabular.events(name, rows, formats)
+            if rows := sheets.rows(name, stream, lambda names: own_logs.is_header(names, formats)):
+                return own_logs.events_of_rows(name, rows, formats)
         else:
             first = next((raw for _, raw in records_of(stream) if not _BULK_ACTION.fullmatch(raw)), b"")
             stream.seek(start)
-            if own_json.is_own(first, formats):
-                return own_json.events(name, records_of(stream), formats)
+            if own_logs.is_own_json(first, formats):
+                return own_logs.events_of_json(name, records_of(stream), formats)
         stream.seek(start)
         return None
 

@@ -1,16 +1,19 @@
 """Result lists with subtopic labels, one query a line."""
 
-from collections import Counter
-from typing import Final
+import io
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, Final
 
 import msgspec
 
+from models.grouping.categories.classifier import CategoryPath, LabelledDocument, facet_name
 from models.keys import normal_query
-from models.simulation.corpus import Document, Topic
+from models.simulation.corpus import Document, LabelledQuery
 from streams.errors import BadRecordError, GoalstreamError
-from streams.formats import native
-from streams.formats.files import read_records
-from streams.formats.validate import distinct
+from streams.formats import native, sheets
+from streams.formats.files import open_text, read_records, records_of
+from streams.formats.validate import MAX_SNIPPET_CHARS, MAX_TITLE_CHARS, distinct
 
 
 class _Result(native.ResultIn, gc=False):
@@ -39,7 +42,7 @@ def is_labelled(path: str) -> bool:
     return first.type is None and bool(first.results)
 
 
-def read_topics(path: str, depth: int) -> list[Topic]:
+def read_labelled_queries(path: str, depth: int) -> list[LabelledQuery]:
     """The queries that have two or more subtopics among their top results, each wanted as often as it is listed."""
     topics = {}
     for line, raw in read_records(path):
@@ -52,7 +55,7 @@ def read_topics(path: str, depth: int) -> list[Topic]:
         documents = tuple(_document(name, results[name], sizes) for name in list(results)[:depth])
         mix = {document.goal: float(sizes[document.goal]) for document in documents if document.goal}
         if len(mix) > 1:
-            topics[normal_query(str(listed.query))] = Topic(str(listed.query), mix, documents)
+            topics[normal_query(str(listed.query))] = LabelledQuery(str(listed.query), mix, documents)
     if not topics:
         raise GoalstreamError(f"{path} has no query with two or more `subtopics` in its top {depth} results")
     return list(topics.values())
@@ -61,3 +64,75 @@ def read_topics(path: str, depth: int) -> list[Topic]:
 def _document(name: str, result: _Result, sizes: Counter[str]) -> Document:
     goal = max(map(str, result.subtopics), key=sizes.__getitem__, default="")
     return Document(goal, name, native.text_of(result.title), native.text_of(result.snippet))
+
+
+_NOT_FACETS: Final = frozenset(["title", "snippet", "description", "url", "id", "type", "app", "domain", "links"])
+_ROW: Final = msgspec.json.Decoder(dict[str, Any])
+
+_Row = tuple[int, dict[str, Any]]
+
+
+def read_labelled_documents(path: str, facets: Sequence[str] = ()) -> dict[str, list[LabelledDocument]]:
+    """The pages of each facet. With no `facets`, every column that is not a page's own text is one."""
+    wanted, pages = {facet_name(facet) for facet in facets}, defaultdict(list)
+    with open_text(path) as stream:
+        content = stream.read()
+    is_json = content.lstrip()[:1] in (b"{", b"[")
+    for line, row in _json_rows(path, content) if is_json else _csv_rows(path, content):
+        title, snippet, url = (str(row.get(name) or "") for name in ("title", "snippet", "url"))
+        text = title[:MAX_TITLE_CHARS], (snippet or str(row.get("description") or ""))[:MAX_SNIPPET_CHARS], url
+        for name in wanted or row.keys() - _NOT_FACETS:
+            labels = row.get(name)
+            for category in filter(None, map(_path, labels if isinstance(labels, list) else [labels])):
+                if not any(part.strip() for part in text[:2]):
+                    raise GoalstreamError(f"{path} line {line}: a page needs a `title` or a `snippet`")
+                pages[name].append(LabelledDocument(*text, category))
+    if not pages or wanted - pages.keys():
+        missing = ", ".join(sorted(wanted - pages.keys())) or "beside `title`, `snippet` and `url`"
+        raise GoalstreamError(f"{path} has no column of categories: {missing}")
+    return {name: _spelt_alike(some) for name, some in sorted(pages.items())}
+
+
+def _spelt_alike(pages: list[LabelledDocument]) -> list[LabelledDocument]:
+    """Names that differ only as queries may are one category, under its commonest spelling."""
+    commonest = Counter(name for page in pages for name in page.path).most_common()
+    spelling = {normal_query(name): name for name, _ in reversed(commonest)}
+    return [page._replace(path=tuple(spelling[normal_query(name)] for name in page.path)) for page in pages]
+
+
+def _path(label: object) -> CategoryPath:
+    """Levels are parted by ">" or, if there is none, by "/"."""
+    text = "" if label is None or isinstance(label, dict) else str(label)
+    return tuple(filter(None, (" ".join(part.split()) for part in text.split(">" if ">" in text else "/"))))
+
+
+def _json_rows(path: str, content: bytes) -> Iterator[_Row]:
+    for line, raw in records_of(io.BytesIO(content)):
+        try:
+            row = native.decode(_ROW, raw)
+        except BadRecordError as error:
+            raise GoalstreamError(f"{path} line {line}: {error}") from None
+        if isinstance(row.get("results"), list):
+            yield from ((line, page) for page in _of_labelled_list(row))
+        else:
+            yield line, {facet_name(name): value for name, value in row.items()}
+
+
+def _of_labelled_list(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A query's results, as `evaluate goals` takes them: the query is the category, and subtopics are below it."""
+    names = row.get("subtopics") if isinstance(row.get("subtopics"), dict) else {}
+    for result in (result for result in row["results"] if isinstance(result, dict)):
+        below = [str((names or {}).get(str(key), key)).replace(">", " ") for key in result.get("subtopics") or [""]]
+        text = {name: result.get(name) for name in ("title", "snippet", "url")}
+        if text["title"] or text["snippet"]:
+            yield {**text, "topic": [f"{row.get('query')} > {name}" for name in below]}
+
+
+def _csv_rows(path: str, content: bytes) -> Iterator[_Row]:
+    rows = sheets.rows(path, io.BytesIO(content), lambda names: bool(names & {"title", "snippet", "description"}))
+    if rows is None:
+        raise GoalstreamError(f"{path} has no header with a `title` or `snippet` column and a column of categories")
+    for line, row in rows:
+        if "" in row:
+            raise GoalstreamError(f"{path} line {line} has more cells than the header")
+        yield line, row

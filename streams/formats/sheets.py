@@ -18,6 +18,11 @@ def column_name(cell: str) -> str:
     return " ".join(cell.casefold().split())
 
 
+def escape_formula(cell: str) -> str:
+    """Makes users' text safe to write to a sheet, where a cell that starts like a formula would be run as one."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
 def rows(path: str, stream: Iterable[bytes], is_header: Callable[[set[str]], bool]) -> Iterator[tuple[int, Row]] | None:
     """Each row with the line that it starts on, or None if none of the first lines is the header."""
     lines = _lines(path, stream)

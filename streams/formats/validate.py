@@ -6,11 +6,10 @@ from typing import Any, Final, TypeVar, final
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from models.domains import registrable_domain
 from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Impression, Text
 from models.keys import normal_query, record_id
 from models.records import Reject, Source
-from models.urls import may_have_tracking, without_tracking
+from models.urls import may_have_tracking, registrable_domain, without_tracking
 from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.native import app_of, text_of

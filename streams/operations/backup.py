@@ -8,7 +8,7 @@ from typing import Final
 
 import msgspec
 
-from models.goals.mixture.browsing import Browsing
+from models.goals.mixture.click_model import ClickModelStats
 from models.keys import app_scope
 from models.options import DAY
 from streams.errors import GoalstreamError
@@ -128,8 +128,10 @@ def _apps(store: Reader, topology: Topology, scope: str, session_timeout_ms: int
 def _entries(store: Reader, topology: Topology, app: str) -> Iterator[Entry]:
     tasks, ranker = list(map(str, topology.query_tasks())), topology.weights_address(app)
     # Each partition has learned the app's habits for itself.
-    if habits := [raw for raw in store.fetch([Address("owned", task, browsing_key(app)) for task in tasks]) if raw]:
-        yield Entry(browsing_key(app), max(habits, key=lambda raw: msgspec.msgpack.decode(raw, type=Browsing).sessions))
+    if stats := [raw for raw in store.fetch([Address("owned", task, browsing_key(app)) for task in tasks]) if raw]:
+        yield Entry(
+            browsing_key(app), max(stats, key=lambda raw: msgspec.msgpack.decode(raw, type=ClickModelStats).sessions)
+        )
     keys = [key(app) for key in (ranker_key, weights_key, popularity_key)]
     stored = store.fetch([ranker._replace(key=key) for key in keys])
     yield from (Entry(key, raw) for key, raw in zip(keys, stored, strict=True) if raw)

@@ -3,7 +3,7 @@
 import heapq
 
 from models.goals.query import QueryState
-from models.goals.results import KnownResult
+from models.goals.results import ResultStats
 from models.goals.view import GoalView
 from models.keys import app_scope
 from streams.formats.native import ResultIn
@@ -19,7 +19,7 @@ def busiest_queries(store: Store, topology: Topology, app: str, limit: int) -> l
     return heapq.nsmallest(limit, views, key=lambda view: (-view.sessions, view.query))
 
 
-def one_query(store: Store, topology: Topology, app: str, query: str) -> tuple[GoalView, dict[str, KnownResult]]:
+def one_query(store: Store, topology: Topology, app: str, query: str) -> tuple[GoalView, dict[str, ResultStats]]:
     """Its goals, and the results that it has shown."""
     view, raw = store.fetch([topology.goals_address(app, query), topology.query_address(app, query)])
     state = raw and STORED_QUERY.decode(raw)
@@ -33,5 +33,5 @@ def known_results(store: Store, topology: Topology, app: str, query: str) -> lis
     known = one_query(store, topology, app, query)[1]
     return [
         ResultIn(name, None, known[name].title, known[name].snippet)
-        for name in sorted(known, key=lambda n: -known[n].looks)
+        for name in sorted(known, key=lambda n: -known[n].examinations)
     ]

@@ -5,15 +5,13 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from models.categories.model import Facet
 from models.events import Text
-from models.goals.methods.registry import method_class
+from models.goals.method import method_class
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
-from models.grouping.by_category import category_folders
-from models.grouping.by_goal import add_sub_goals, goal_folders, text_view
-from models.grouping.folders import Folder
-from models.grouping.orders import Facts, ordered, pagerank
+from models.grouping.categories.classifier import Facet
+from models.grouping.folders import Folder, add_sub_goals, category_folders, goal_folders, text_view
+from models.grouping.sorting import SortContext, pagerank, sort_folders
 from models.records import Count
 from streams.formats.native import ResultIn
 from streams.serving.requests import GroupRequest, id_as_sent, texts_of
@@ -62,14 +60,14 @@ def group(request: GroupRequest, listed: dict[str, ResultIn], known: Known, sett
         if request.tree:
             add_sub_goals(folders, view.query, texts, view.usage)
     clicks = dict(zip(view.usage.results, view.usage.clicks, strict=True))
-    facts = Facts(view.query, texts, request.seed or 0, clicks, _session_clicks(folders, known))
+    facts = SortContext(view.query, texts, request.seed or 0, clicks, _session_clicks(folders, known))
     merit = _merit(request.within, list(listed), known)
 
     def as_sent(names: list[str]) -> list[str | int]:
         return [id_as_sent(listed[name]) for name in sorted(names, key=lambda name: -merit.get(name, 0.0))]
 
     def groups(some: list[Folder]) -> list[Group]:
-        in_order = ordered(some, request.order or "session", facts)
+        in_order = sort_folders(some, request.order or "session", facts)
         return [Group(f.id, f.label, as_sent(f.results), f.share, groups(f.children)) for f in in_order]
 
     placed = {name for folder in folders for name in folder.results}

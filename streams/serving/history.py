@@ -2,15 +2,13 @@
 
 import csv
 import io
-from typing import Final
 
 from msgspec import Struct
 
 from models.goals.query import QueryState
 from models.records import DriftKind
+from streams.formats.sheets import escape_formula
 from streams.formats.times import iso_ms
-
-_FORMULA_STARTS: Final = ("=", "+", "-", "@", "\t", "\r")
 
 
 class GoalInPeriod(Struct, gc=False):
@@ -59,12 +57,8 @@ def as_csv(reply: HistoryReply) -> str:
     writer = csv.writer(sheet := io.StringIO())
     writer.writerow(["start", "end", "sessions", "goal", "label", "share", "satisfaction"])
     writer.writerows(
-        [iso_ms(p.start), iso_ms(p.end), p.sessions, goal.id, _as_text(goal.label), goal.share, goal.satisfaction]
+        [iso_ms(p.start), iso_ms(p.end), p.sessions, goal.id, escape_formula(goal.label), goal.share, goal.satisfaction]
         for p in reply.periods
         for goal in p.goals
     )
     return sheet.getvalue()
-
-
-def _as_text(cell: str) -> str:
-    return "'" + cell if cell.startswith(_FORMULA_STARTS) else cell

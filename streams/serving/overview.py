@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from models.apps import AppState
 from models.board import LINES, QueryLine
+from models.goals.history import ServedGoal, service_level
 from models.goals.query import QueryState
-from models.goals.service_level import ServedGoal, served
 from models.records import DriftAlert, Trouble
 
 
@@ -89,7 +89,7 @@ def query_detail(state: QueryState) -> QueryDetail:
     view, recent, known = state.view, state.history.recent(), state.results.by_id
     detail = QueryDetail(view.app, view.query, state.sessions)
     for goal in view.goals:
-        level = served(goal, recent, state.results)
+        level = service_level(goal, recent, state.results)
         results = [ResultDetail(n, known[n].title, round(known[n].clicks, 1)) for n in goal.results if n in known]
         figures = level.share, level.satisfaction, level.first_rank, level.problems
         detail.goals.append(

@@ -5,7 +5,7 @@ from typing import Any, Final
 import msgspec
 
 from models.events import Text
-from models.grouping.orders import INNER_ORDERS, ORDERS
+from models.grouping.sorting import INNER_ORDERS, ORDERS
 from streams.formats.native import Name, OptionalName, Query, Rank, ResultIn, Results, Time, sent_id
 from streams.formats.validate import readable
 

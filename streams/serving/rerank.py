@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from models.arrays import Floats
-from models.encoders.base import Encoder, Prepared, Readable
 from models.events import NO_TIME, Text
 from models.goals.view import GoalView
 from models.pages import PastPage
 from models.ranking.controls import held_out, limited_order
+from models.ranking.encoders.base import Encoder, EncoderInput, Prepared
 from models.ranking.features import Situation
-from models.ranking.popularity import Popularity, result_key
-from models.ranking.ranker import RankerView, with_app_rates
-from models.ranking.semantic import Semantics, all_features, feature_table
+from models.ranking.ranker import Popularity, RankerView, result_key, with_app_rates
+from models.ranking.semantic import SemanticInputs, all_features, feature_table
 from models.ranking.settings import RankingSettings
 from models.session.session import Session
 from models.urls import without_tracking
@@ -80,9 +79,9 @@ class Listed:
         at_ms = known.clock_ms if self.time_ms is None else self.time_ms
         return known.session.history_for_request(at_ms) if known.session else ()
 
-    def readables(self, items: dict[str, Text]) -> list[Readable]:
+    def readables(self, items: dict[str, Text]) -> list[EncoderInput]:
         texts = texts_of(self.results, items)
-        return [Readable.of(name, text.title, text.snippet) for name, text in texts.items()]
+        return [EncoderInput.of(name, text.title, text.snippet) for name, text in texts.items()]
 
     def in_engine_order(self, arm: str, degraded: bool = False) -> RerankReply:
         pairs = zip(self.results.values(), self.ranks, strict=True)
@@ -97,7 +96,7 @@ def request_features(listed: Listed, known: Known, history: Sequence[PastPage], 
 
     if known.encoders:
         memory = (known.session.state.encodings if known.session else None) or {}
-        semantics = Semantics(
+        semantics = SemanticInputs(
             known.encoders, listed.readables(items), memory, known.prepared, settings.unseen_text == "encode"
         )
     matrix = all_features(Situation(names, listed.ranks, domains, history, known.query), semantics)

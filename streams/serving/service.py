@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Final, TypeVar
 
-from models.categories.model import MODEL_FORMAT, Facet, StoredFacet, facet_name
 from models.events import NEVER, Text
 from models.goals.view import GoalView
+from models.grouping.categories.classifier import MODEL_FORMAT, Facet, StoredFacet, facet_name
 from models.keys import normal_query
-from models.ranking.popularity import Popularity
+from models.ranking.ranker import Popularity
 from models.records import GoalUpdate, RerankSignal
 from models.session.session import Session, SessionState, signal
 from streams.encoders.library import Encoders

@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from models.drift.news import Change
+from models.drift.monitor import ShareChange
 from models.goals.view import GoalView
 from models.keys import record_id
 from models.options import MINUTE
@@ -19,7 +19,7 @@ class HeldAlerts(Struct, array_like=True, gc=False):
     held: list[tuple[int, DriftAlert]] = []
     """Each with the time of the latest click behind it."""
 
-    def add(self, view: GoalView, change: Change, clicked_ms: int, clock_ms: int) -> None:
+    def add(self, view: GoalView, change: ShareChange, clicked_ms: int, clock_ms: int) -> None:
         alert_id = record_id("drift", view.app, view.query, clicked_ms)
         self.held.append((clicked_ms, DriftAlert(alert_id, view.app, max(clicked_ms, clock_ms), view.query, *change)))
 
@@ -28,9 +28,9 @@ class HeldAlerts(Struct, array_like=True, gc=False):
         held, self.held = self.held, []
         for clicked_ms, alert in held:
             quality = states.app(alert.app).quality
-            if quality.spoils(clicked_ms):
+            if quality.in_outage(clicked_ms):
                 continue
-            if everything or quality.calm_ms >= clicked_ms or clock_ms >= clicked_ms + _LONGEST_HOLD_MS:
+            if everything or quality.healthy_until_ms >= clicked_ms or clock_ms >= clicked_ms + _LONGEST_HOLD_MS:
                 alert.time = max(alert.time, clock_ms)
                 yield alert
             else:

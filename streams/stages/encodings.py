@@ -5,20 +5,23 @@ from typing import Final
 
 import msgspec
 
-from models.encoders.base import Encoder, Prepared, Readable, Role
 from models.keys import record_id
 from models.options import DAY
+from models.ranking.encoders.base import Encoder, EncoderInput, Prepared, Role
 from streams.stages.base import pack
 from streams.stores.base import Address, Reader, Write
 
 _KEEP_MS: Final = 7 * DAY
 _STORED: Final = msgspec.msgpack.Decoder(tuple[int, bytes])
 
-Wanted = dict[tuple[Encoder, Readable, Role], Address]
+Wanted = dict[tuple[Encoder, EncoderInput, Role], Address]
 
 
-def wanted_encodings(app: str, encoders: Sequence[Encoder], query: str, results: Sequence[Readable]) -> Wanted:
-    texts: list[tuple[Readable, Role]] = [(Readable(query), "query"), *((result, "result") for result in results)]
+def wanted_encodings(app: str, encoders: Sequence[Encoder], query: str, results: Sequence[EncoderInput]) -> Wanted:
+    texts: list[tuple[EncoderInput, Role]] = [
+        (EncoderInput(query), "query"),
+        *((result, "result") for result in results),
+    ]
     return {
         (encoder, text, role): Address("shared", key=f"e:{record_id(app, encoder.version, text.sentence())}")
         for encoder in encoders
@@ -44,10 +47,10 @@ class EncodingWriter:
         self._store = store
         self._writes: dict[str, Write] = {}
 
-    def add(self, app: str, query: str, results: Sequence[Readable], time_ms: int) -> None:
+    def add(self, app: str, query: str, results: Sequence[EncoderInput], time_ms: int) -> None:
         self._encode(wanted_encodings(app, self.encoders, query, results), time_ms, time_ms, _KEEP_MS)
 
-    def add_item(self, app: str, item: Readable, wall_ms: int, keep_ms: int) -> None:
+    def add_item(self, app: str, item: EncoderInput, wall_ms: int, keep_ms: int) -> None:
         self._encode(wanted_encodings(app, self.encoders, "", [item]), 0, wall_ms, keep_ms)
 
     def take_writes(self) -> list[Write]:
@@ -55,7 +58,7 @@ class EncodingWriter:
         return list(writes.values())
 
     def _encode(
-        self, wanted: Mapping[tuple[Encoder, Readable, Role], Address], since_ms: int, time_ms: int, keep_ms: int
+        self, wanted: Mapping[tuple[Encoder, EncoderInput, Role], Address], since_ms: int, time_ms: int, keep_ms: int
     ) -> None:
         """An item is written again, to last as long as the item does."""
         new = {name: address for name, address in wanted.items() if address.key not in self._writes}
@@ -63,5 +66,5 @@ class EncodingWriter:
             new.items(), self._store.fetch(list(new.values())), strict=True
         ):
             if raw is None or not since_ms:
-                value = pack((since_ms, _STORED.decode(raw)[1] if raw else encoder.for_memory(text, role)))
+                value = pack((since_ms, _STORED.decode(raw)[1] if raw else encoder.quantised(text, role)))
                 self._writes[address.key] = Write(address.key, value, time_ms, keep_ms)

@@ -1,13 +1,13 @@
 """The queries stage's work for the ranker: features of sampled pages, taken before the query learns from them."""
 
 from models.arrays import Floats
-from models.encoders.base import Readable
 from models.events import Text
 from models.goals.view import GoalView
 from models.pages import Page
+from models.ranking.encoders.base import EncoderInput
 from models.ranking.examples import engine_ranks
 from models.ranking.features import Situation
-from models.ranking.semantic import Semantics, all_features
+from models.ranking.semantic import SemanticInputs, all_features
 from models.ranking.settings import RankingSettings
 from streams.encoders.library import Encoders
 from streams.stages.encodings import read_prepared, wanted_encodings
@@ -23,8 +23,10 @@ def page_features(page: Page, query: GoalView, store: Reader, texts: TextReader,
             texts.texts(app, shown, range(len(shown.results))),
         )
         known = (found.get(position, Text()) for position in range(len(shown.results)))
-        results = [Readable.of(name, text.title, text.snippet) for name, text in zip(shown.results, known, strict=True)]
+        results = [
+            EncoderInput.of(name, text.title, text.snippet) for name, text in zip(shown.results, known, strict=True)
+        ]
         ready = read_prepared(store, wanted_encodings(app, encoders, shown.query, results), shown.time_ms)
-        semantics = Semantics(encoders, results, page.encodings or {}, ready, settings.unseen_text == "encode")
+        semantics = SemanticInputs(encoders, results, page.encodings or {}, ready, settings.unseen_text == "encode")
     situation = Situation(shown.results, engine_ranks(shown), lambda: texts.domains(app, shown), page.history, query)
     return all_features(situation, semantics)

@@ -9,14 +9,14 @@ import msgspec
 
 from models.apps import AppState, quality_alert
 from models.arrays import Floats
-from models.drift.pace import Pace
-from models.encoders.base import Encoder
+from models.drift.monitor import ImpressionRate
 from models.events import NEVER
 from models.goals.learner import GoalLearner, teaches
 from models.goals.query import QueryModel
 from models.goals.view import GoalView
 from models.keys import name_key
 from models.pages import Page
+from models.ranking.encoders.base import Encoder
 from models.ranking.examples import BURST, Sampler, example, outcome
 from models.records import DriftAlert, Source
 from streams.encoders.library import Encoders
@@ -40,7 +40,7 @@ class _State(msgspec.Struct, array_like=True, gc=False):
     inbox: Inbox
     sampler: Sampler = msgspec.field(default_factory=Sampler)
     examples_sent: int = 0
-    pace: Pace = msgspec.field(default_factory=Pace)
+    pace: ImpressionRate = msgspec.field(default_factory=ImpressionRate)
     alerts: HeldAlerts = msgspec.field(default_factory=HeldAlerts)
 
 
@@ -56,9 +56,7 @@ class QueriesStage(Stage):
         self._inbox.watermark.expect([str(source) for source in self._topology.session_tasks()])
         self._burst_ms = BURST * settings.ranking.example_every_ms // self._topology.queries
         keep_ms = settings.retention.query_retention_ms
-        self._learner = GoalLearner(
-            settings.goals, keep_ms, self.counts, self._goal_encoder, self._patience, lambda: self.pause()
-        )
+        self._learner = GoalLearner(settings.goals, keep_ms, self.counts, self._goal_encoder, self._run_length)
         self._states = QueryStates(self._name, self._store, self._learner, keep_ms)
         self._obeying = QueryOrders(self._states, self._orders, self._publish)
 
@@ -77,9 +75,9 @@ class QueriesStage(Stage):
         model = self._learner.models.get((app, query))
         return model.state.for_serving() if model else GoalView(app, query)
 
-    def attention(self, app: str) -> list[float]:
+    def propensity(self, app: str) -> list[float]:
         self._states.app(app)
-        return self._learner.browsing[app].attention()
+        return self._learner.click_stats[app].propensity()
 
     def process(self, envelopes: Iterable[Envelope[ToQueries]]) -> None:
         self._texts.refresh()
@@ -153,7 +151,7 @@ class QueriesStage(Stage):
         click, name = glimpse.click, (glimpse.app, glimpse.query)
         model, (session, user, _) = self._learner.models.get(name), click.who
         if model and self._may_learn(self._states.apps[glimpse.app], glimpse.query, session, user, click.time_ms):
-            model.monitor.see_first_click(click)
+            model.monitor.update_first_click(click)
             self._learner.changed.add(name)
             self._hold_alerts(model, click.time_ms, glimpse.clock_ms)
 
@@ -185,10 +183,10 @@ class QueriesStage(Stage):
         if app.app in listed or len(listed) < _APPS_LISTED:
             listed[app.app] = app.quality.outage() is not None
 
-    def _patience(self) -> float:
+    def _run_length(self) -> float:
         """Queries are spread evenly over the tasks, so this one's pace tells that of all."""
         budget = self._settings.goals.false_alerts_a_day
-        return self._state.pace.pages_a_day() * self._topology.queries / budget if budget else math.inf
+        return self._state.pace.per_day() * self._topology.queries / budget if budget else math.inf
 
     def _hold_alerts(self, model: QueryModel, clicked_ms: int, clock_ms: int) -> None:
         for change in model.monitor.changes:
@@ -216,7 +214,7 @@ class QueriesStage(Stage):
                 view = model.state.for_serving(with_moves=False) if model else GoalView(app, page.impression.query)
                 return page_features(page, view, self._store, self._texts, self._settings.ranking)
 
-            made = example(page, self._learner.browsing[app].attention(), features)
+            made = example(page, self._learner.click_stats[app].propensity(), features)
         else:
             made = outcome(page)
         self._hop.add(self._topology.ranker_partition(app), Sampled(state.examples_sent, made))

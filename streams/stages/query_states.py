@@ -7,7 +7,7 @@ import msgspec
 
 from models.apps import AppState
 from models.goals.learner import GoalLearner, QueryName
-from models.goals.mixture.browsing import Browsing
+from models.goals.mixture.click_model import ClickModelStats
 from models.goals.query import FirstSight, QueryState
 from models.goals.view import GoalView
 from models.keys import name_key
@@ -43,10 +43,10 @@ class QueryStates:
     def app(self, app: str) -> AppState:
         """For changing."""
         if app not in self.apps:
-            state, browsing = self._fetch([app_key(app), browsing_key(app)])
+            state, click_stats = self._fetch([app_key(app), browsing_key(app)])
             self.apps[app] = STORED_APP.decode(state) if state else AppState(app)
-            habits = msgspec.msgpack.decode(browsing, type=Browsing) if browsing else Browsing()
-            self._learner.browsing[app], self._browsing_stored[app] = habits, habits.sessions
+            stats = msgspec.msgpack.decode(click_stats, type=ClickModelStats) if click_stats else ClickModelStats()
+            self._learner.click_stats[app], self._browsing_stored[app] = stats, stats.sessions
         self._changed_apps.add(app)
         return self.apps[app]
 
@@ -78,7 +78,7 @@ class QueryStates:
     def drop_app(self, app: str) -> None:
         self.drop(lambda name: name[0] == app)
         if app in self.apps:
-            del self.apps[app], self._learner.browsing[app], self._browsing_stored[app]
+            del self.apps[app], self._learner.click_stats[app], self._browsing_stored[app]
         self._changed_apps.discard(app)
 
     def delete(self, key: str) -> None:
@@ -111,13 +111,13 @@ class QueryStates:
                 first = learner.first_sights[name]
                 self.write(QUERY_PREFIX + key, pack(first), first.last_ms)
         for app in self._changed_apps:
-            state, browsing = self.apps[app], learner.browsing[app]
+            state, click_stats = self.apps[app], learner.click_stats[app]
             state.board.trim(clock_ms, self._keep_ms)
             time_ms = max(clock_ms, state.seen_ms)
             self.write(app_key(app), pack(state), time_ms)
-            if browsing.sessions != self._browsing_stored[app]:
-                self._browsing_stored[app] = browsing.sessions
-                self.write(browsing_key(app), pack(browsing), time_ms)
+            if click_stats.sessions != self._browsing_stored[app]:
+                self._browsing_stored[app] = click_stats.sessions
+                self.write(browsing_key(app), pack(click_stats), time_ms)
         writes, self._writes = self._writes, {}
         self._free_memory()
         return list(writes.values())
@@ -130,7 +130,7 @@ class QueryStates:
             learner.models.popitem(last=False)
         if len(self.apps) > _IN_MEMORY:
             for app in self.apps.keys() - {app for app, _ in learner.models}:
-                del self.apps[app], learner.browsing[app], self._browsing_stored[app]
+                del self.apps[app], learner.click_stats[app], self._browsing_stored[app]
 
     def _fetch(self, keys: list[str]) -> list[bytes | None]:
         stored = self._store.fetch([Address("owned", self._task, key) for key in keys]) if keys else []

@@ -9,8 +9,7 @@ import msgspec
 from models.arrays import Floats
 from models.events import NEVER
 from models.keys import next_version
-from models.ranking.popularity import MAX_RESULTS, Popularity
-from models.ranking.ranker import Example, Ranker, RankerState
+from models.ranking.ranker import MAX_POPULAR_RESULTS, Example, Popularity, Ranker, RankerState
 from models.ranking.semantic import feature_table
 from streams.stages.base import Stage, Start, pack
 from streams.stages.messages import Envelope, Inbox, Sampled
@@ -98,5 +97,5 @@ class RankerStage(Stage):
 
     def _write_all_of(self, apps: Iterable[str]) -> None:
         for app in [app for app in apps if self._unwritten.get(app)]:
-            self._unwritten[app] = MAX_RESULTS
+            self._unwritten[app] = MAX_POPULAR_RESULTS
             self.changed.add(app)

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from models.encoders.base import Readable
 from models.events import NEVER, NO_TIME, Erased, Event, Impression
+from models.ranking.encoders.base import EncoderInput
 from models.records import Source
 from models.session.searches import Asked
 from streams.encoders.library import built_in
@@ -121,7 +121,7 @@ class RouteStage(Stage):
             self.counts["items"] += 1
             self._texts.add_item(valid, wall_ms)
             if self._encodings.encoders:
-                text = Readable.of(valid.id, valid.text.title, valid.text.snippet)
+                text = EncoderInput.of(valid.id, valid.text.title, valid.text.snippet)
                 self._encodings.add_item(valid.app, text, wall_ms, self._item_retention_ms)
             return
         state, app, user = self._state, valid.app, valid.user
@@ -172,7 +172,9 @@ class RouteStage(Stage):
             self._texts.add_texts(shown, listed, self._state.clock.time_ms)
         if self._encodings.encoders:
             texts = zip(shown.results, map(readable, listed), strict=True)
-            self._encodings.add(app, shown.query, [Readable.of(n, t.title, t.snippet) for n, t in texts], shown.time_ms)
+            self._encodings.add(
+                app, shown.query, [EncoderInput.of(n, t.title, t.snippet) for n, t in texts], shown.time_ms
+            )
 
     def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
         state = self._state

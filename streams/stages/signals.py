@@ -5,10 +5,9 @@ from typing import Final
 
 import msgspec
 
-from models.encoders.base import Encoder, Readable, Role, memory_key
 from models.events import Text
-from models.ranking.boosts import Booster
-from models.ranking.controls import held_out
+from models.ranking.controls import Booster, held_out
+from models.ranking.encoders.base import Encoder, EncoderInput, Role, embedding_key
 from models.ranking.features import FEATURES
 from models.ranking.ranker import RankerView
 from models.ranking.settings import RankingSettings
@@ -85,7 +84,7 @@ class SignalWork:
                 wanted: list[tuple[Role, str, int]] = [("query", shown.query, -1)]
                 wanted += [("result", joined.click.result, joined.position) for joined in listing.clicks]
                 for role, name, position in wanted[:_ENCODINGS_A_SESSION]:
-                    key = memory_key(encoder, role, name)
+                    key = embedding_key(encoder, role, name)
                     if key in (known := state.encodings or {}):
                         kept[key] = known[key]
                         continue
@@ -94,7 +93,7 @@ class SignalWork:
                         if role == "query"
                         else self._texts.texts(state.app, shown, [position]).get(position, Text())
                     )
-                    kept[key] = encoder.for_memory(
-                        Readable.of(name * (role == "result"), text.title, text.snippet), role
+                    kept[key] = encoder.quantised(
+                        EncoderInput.of(name * (role == "result"), text.title, text.snippet), role
                     )
         state.encodings = kept

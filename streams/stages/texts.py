@@ -6,9 +6,9 @@ from typing import Final
 
 import msgspec
 
-from models.domains import registrable_domain
 from models.events import NO_TEXT, Impression, Text
 from models.keys import digest, name_key
+from models.urls import registrable_domain
 from streams.formats.native import ResultIn
 from streams.formats.validate import Item, readable
 from streams.settings import Retention

@@ -1,7 +1,7 @@
 import pytest
 
-from models.domains import registrable_domain
 from models.keys import digest, normal_query
+from models.urls import registrable_domain
 
 
 @pytest.mark.parametrize(

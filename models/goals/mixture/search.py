@@ -1,14 +1,13 @@
 """Finds a good grouping: scores every move of a result and every merge of two goals at once, and takes the best."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Final, NamedTuple
 
 import numpy as np
 
 from models.arrays import Floats, Ints
-from models.goals.mixture.fit import MAX_CLICK_CHANCE, UNWANTED, Evidence, Fit
-from models.goals.mixture.model import Model
+from models.goals.mixture.click_model import MixtureModel
+from models.goals.mixture.fit import MAX_CLICK_CHANCE, UNWANTED, Fit, LikelihoodTerms
 from models.goals.mixture.prior import Prior
 
 _MAX_ROUNDS: Final = 25
@@ -31,32 +30,33 @@ def log_posterior(fit: Fit, prior: Prior) -> float:
     singles, pairs, _ = prior.sums(fit.members)
     wanted = fit.groups != UNWANTED
     grouping = prior.of_goals(singles, pairs).sum() + prior.of_unwanted(len(wanted) - wanted.sum())
-    return float(fit.log_likelihood + grouping + fit.log_appeal_prior(fit.appeal) @ wanted)
+    return float(fit.log_likelihood + grouping + fit.log_attractiveness_prior(fit.attractiveness) @ wanted)
 
 
-def start_from(evidence: Evidence, groups: Ints) -> Fit:
+def start_from(evidence: LikelihoodTerms, groups: Ints) -> Fit:
     """A fit of these groups, with weights guessed from their clicks."""
     _, groups = np.unique(np.append(groups, UNWANTED), return_inverse=True)
     groups = groups[:-1]
-    looks = evidence.sample.weight @ evidence.attention
-    weights = (np.bincount(groups, evidence.clicks) + 0.5) / (np.bincount(groups, looks) + 1)
+    examinations = evidence.sample.weight @ evidence.propensity
+    weights = (np.bincount(groups, evidence.clicks) + 0.5) / (np.bincount(groups, examinations) + 1)
     weights[UNWANTED] = 0.05 * weights.sum()
     return Fit(evidence, groups, np.append(weights, weights[UNWANTED] / 5), np.ones(len(groups))).improved().improved()
 
 
-def resumed(evidence: Evidence, last: Model) -> Fit:
+def resumed(evidence: LikelihoodTerms, last: MixtureModel) -> Fit:
     """A fit that starts where an earlier model ended."""
     slots = evidence.sample.slots
     groups = np.array([last.goal_of.get(slot, UNWANTED) for slot in slots])
-    appeal = np.minimum([last.appeal.get(slot, 1.0) for slot in slots], MAX_CLICK_CHANCE / evidence.habits.wanted)
-    return regrouped(evidence, groups, np.array(last.weights), appeal).improved().improved()
+    attractiveness = np.minimum(
+        [last.attractiveness.get(slot, 1.0) for slot in slots], MAX_CLICK_CHANCE / evidence.params.wanted
+    )
+    return regrouped(evidence, groups, np.array(last.weights), attractiveness).improved().improved()
 
 
-def climb(fit: Fit, prior: Prior, pause: Callable[[], None], new_goals: bool = True) -> tuple[Fit, float]:
+def climb(fit: Fit, prior: Prior, new_goals: bool = True) -> tuple[Fit, float]:
     """Improves the grouping until no change helps. Returns the fit and its log posterior."""
     score = log_posterior(fit, prior)
     for _ in range(_MAX_ROUNDS):
-        pause()
         changes = sorted([*_moves(fit, prior, new_goals), *_merges(fit, prior)], key=lambda change: -change.gain)
         # Gains are estimates, and changes interact. Try many at once, then fall back on the best alone.
         together = _compatible(changes)
@@ -72,22 +72,24 @@ def climb(fit: Fit, prior: Prior, pause: Callable[[], None], new_goals: bool = T
 
 def _moves(fit: Fit, prior: Prior, new_goals: bool) -> list[_Change]:
     """Each result's best move: to another goal, to the unwanted, or to a goal of its own."""
-    evidence, habits, groups = fit.evidence, fit.evidence.habits, fit.groups
-    looks, results, new = fit.looks(), np.arange(len(groups)), fit.members.shape[1]
-    everyones_looks = looks.sum(1)
+    evidence, params, groups = fit.evidence, fit.evidence.params, fit.groups
+    examinations, results, new = fit.examinations(), np.arange(len(groups)), fit.members.shape[1]
+    everyones_looks = examinations.sum(1)
     # The appeal, or the new goal's weight, that would explain the result's clicks.
-    excess = np.maximum(evidence.clicks[:, None] - habits.unwanted * (everyones_looks[:, None] - looks), 0)
-    appeal = (excess + evidence.appeal_prior) / (looks * habits.wanted + evidence.appeal_prior)
-    appeal = np.minimum(appeal, MAX_CLICK_CHANCE / habits.wanted)
-    new_weight = np.clip((evidence.clicks / (everyones_looks + 1e-9) - habits.unwanted) / habits.wanted, 1e-3, 1)
+    excess = np.maximum(evidence.clicks[:, None] - params.unwanted * (everyones_looks[:, None] - examinations), 0)
+    attractiveness = (excess + evidence.attractiveness_prior) / (
+        examinations * params.wanted + evidence.attractiveness_prior
+    )
+    attractiveness = np.minimum(attractiveness, MAX_CLICK_CHANCE / params.wanted)
+    new_weight = np.clip((evidence.clicks / (everyones_looks + 1e-9) - params.unwanted) / params.wanted, 1e-3, 1)
 
     weighted = fit.cases * fit.weights[:-1]
     leaving = (weighted @ fit.members.T) * (1 / fit.lift - 1)
     page_chance = fit.page_chance[:, None] + leaving[0] + leaving[1]
     click_chance = fit.click_chance[:, None] - leaving[2]
-    level, slope = evidence.level / evidence.if_unwanted - 1, evidence.slope * habits.wanted / evidence.if_unwanted
+    level, slope = evidence.level / evidence.if_unwanted - 1, evidence.slope * params.wanted / evidence.if_unwanted
     joining = np.empty((3, *page_chance.shape, new + 1))
-    joining[..., :new] = (level[..., None] + slope[..., None] * appeal) * weighted[:, :, None, :]
+    joining[..., :new] = (level[..., None] + slope[..., None] * attractiveness) * weighted[:, :, None, :]
     joining[..., UNWANTED] = 0
     joining[..., new] = (level + slope) * fit.cases[..., UNWANTED, None] * new_weight
     gain = _log_likelihoods(fit, page_chance[..., None] + joining[0] + joining[1], click_chance[..., None] - joining[2])
@@ -96,16 +98,16 @@ def _moves(fit: Fit, prior: Prior, new_goals: bool) -> list[_Change]:
     before, wanted = prior.of_goals(singles, pairs), groups != UNWANTED
     unwanted = len(groups) - wanted.sum()
     left = prior.of_goals(singles[:, groups] - prior.singles, pairs[:, groups] - 2 * ties[:, results, groups])
-    left += -before[groups] - fit.log_appeal_prior(fit.appeal)
+    left += -before[groups] - fit.log_attractiveness_prior(fit.attractiveness)
     gain += np.where(wanted, left, prior.of_unwanted(max(unwanted - 1, 0)) - prior.of_unwanted(unwanted))[:, None]
     joined = prior.of_goals(singles[:, None] + prior.singles[..., None], pairs[:, None] + 2 * ties) - before
-    gain[:, 1:new] += (joined + fit.log_appeal_prior(appeal))[:, 1:]
+    gain[:, 1:new] += (joined + fit.log_attractiveness_prior(attractiveness))[:, 1:]
     gain[:, UNWANTED] += prior.of_unwanted(unwanted + 1) - prior.of_unwanted(unwanted)
-    gain[:, new] += prior.of_goals(prior.singles, 0 * ties[..., 0]) + fit.log_appeal_prior(np.ones(len(groups)))
+    gain[:, new] += prior.of_goals(prior.singles, 0 * ties[..., 0]) + fit.log_attractiveness_prior(np.ones(len(groups)))
     gain[results, groups] = -np.inf
     gain[(singles[0, groups] == 1) | (not new_goals), new] = -np.inf
 
-    values, targets = np.column_stack([appeal, new_weight]), gain.argmax(1)
+    values, targets = np.column_stack([attractiveness, new_weight]), gain.argmax(1)
     best = zip(gain[results, targets].tolist(), groups.tolist(), targets.tolist(), results.tolist(), strict=True)
     return [_Change(g, source, to, n, values[n, to]) for g, source, to, n in best if g > _WORTH_TRYING]
 
@@ -160,24 +162,24 @@ def _compatible(changes: list[_Change]) -> list[_Change]:
 
 
 def _apply(fit: Fit, changes: list[_Change]) -> Fit:
-    groups, appeal, weights = fit.groups.copy(), fit.appeal.copy(), fit.weights[:-1].tolist()
+    groups, attractiveness, weights = fit.groups.copy(), fit.attractiveness.copy(), fit.weights[:-1].tolist()
     new = len(weights)
     for change in changes:
         if change.result is None:
             groups[fit.groups == change.source] = change.target
             weights[change.source], weights[change.target] = 0.0, change.value
         elif change.target == new:
-            groups[change.result], appeal[change.result] = len(weights), 1.0
+            groups[change.result], attractiveness[change.result] = len(weights), 1.0
             weights.append(change.value)
         else:
-            groups[change.result], appeal[change.result] = change.target, change.value
-    return regrouped(fit.evidence, groups, np.array([*weights, fit.weights[-1]]), appeal)
+            groups[change.result], attractiveness[change.result] = change.target, change.value
+    return regrouped(fit.evidence, groups, np.array([*weights, fit.weights[-1]]), attractiveness)
 
 
-def regrouped(evidence: Evidence, groups: Ints, weights: Floats, appeal: Floats) -> Fit:
+def regrouped(evidence: LikelihoodTerms, groups: Ints, weights: Floats, attractiveness: Floats) -> Fit:
     """A fit without the goals that have no results left. Their users now want nothing."""
     used = np.bincount(groups, minlength=len(weights)) > 0
     used[[UNWANTED, -1]] = True
     kept = weights[used]
     kept[UNWANTED] += weights[~used].sum()
-    return Fit(evidence, (np.cumsum(used) - 1)[groups], kept, np.where(groups == UNWANTED, 1.0, appeal))
+    return Fit(evidence, (np.cumsum(used) - 1)[groups], kept, np.where(groups == UNWANTED, 1.0, attractiveness))

@@ -1,7 +1,7 @@
 import pytest
 
-from models.goals.labels import Member, name_goals
-from models.simulation.corpus import TOPICS
+from models.goals.labels import GoalResult, label_goals
+from models.simulation.corpus import DEMO_QUERIES
 from models.text.terms import terms
 from models.text.vectors import term_weights, tf_idf
 
@@ -10,7 +10,7 @@ def names(query, *goals, earlier=()):
     """Each goal is a list of titles, or of (id, title, snippet)."""
     rows = [[row if isinstance(row, tuple) else (row or "bare", row, "") for row in goal] for goal in goals]
     vectors = iter(tf_idf([term_weights(title, snippet, terms(query)) for goal in rows for _, title, snippet in goal]))
-    return name_goals(query, [[Member(*row, next(vectors)) for row in goal] for goal in rows], earlier)
+    return label_goals(query, [[GoalResult(*row, next(vectors)) for row in goal] for goal in rows], earlier)
 
 
 def labels(*arguments, **more):
@@ -21,7 +21,7 @@ def labels(*arguments, **more):
     ("topic", "words"),
     list(
         zip(
-            TOPICS,
+            DEMO_QUERIES,
             ["star newspaper", "car cat guitar", "programming island coffee", "programming snake", "planet metal"],
             strict=True,
         )

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from models.goals.pseudo_documents import Earlier, Space, clicked_and_skipped
+from models.goals.method import Feedback
+from models.goals.pseudo_documents import ResultSpace, clicked_and_skipped
 from models.goals.settings import GoalSettings
 
 
@@ -31,5 +32,7 @@ def test_clicked_and_skipped_by_hand(clicked, skipped, expected):
     ],
 )
 def test_which_results_stand_for_a_session(form, scope, rows):
-    space = Space({slot: {} for slot in range(5)}, GoalSettings(pseudo_document=form, pseudo_document_scope=scope))
-    assert space.feedback([0, 1, 2, 3], [2], Earlier(clicked=(1, 99), skipped=(4,))) == rows
+    space = ResultSpace(
+        {slot: {} for slot in range(5)}, GoalSettings(pseudo_document=form, pseudo_document_scope=scope)
+    )
+    assert space.feedback([0, 1, 2, 3], [2], Feedback(clicked=(1, 99), skipped=(4,))) == rows

@@ -3,12 +3,10 @@ from dataclasses import replace
 import pytest
 
 from models.goals.settings import GoalSettings
-from models.measures.cap import cap
-from models.measures.on_clicks import score_log
-from models.measures.on_labels import simulate_clicks
-from models.measures.partitions import adjusted_rand, precision_and_recall
-from models.simulation.corpus import TOPICS
-from models.simulation.users import Audience
+from models.measures.goals import score_log, simulate_clicks
+from models.measures.metrics import adjusted_rand, cap, precision_and_recall
+from models.simulation.corpus import DEMO_QUERIES
+from models.simulation.traffic import Audience
 
 
 def test_cap_by_hand():
@@ -28,17 +26,17 @@ def test_precision_and_recall_by_hand():
 
 
 def test_true_goals_predict_later_clicks_better_than_one_goal_and_both_halves_agree():
-    only_stars = replace(TOPICS[0], mix={"star": 1})
-    split, single = score_log(simulate_clicks([TOPICS[1], only_stars], Audience(), 400).pages, GoalSettings())
+    only_stars = replace(DEMO_QUERIES[0], mix={"star": 1})
+    split, single = score_log(simulate_clicks([DEMO_QUERIES[1], only_stars], Audience(), 400).pages, GoalSettings())
     assert (split.goals, split.agreement, single.goals, single.gain) == (3, 1, 1, 0)
     assert split.gain > 3 * split.gain_error
     assert split.grouped.cap > split.one_goal.cap
 
 
 def test_goals_that_have_stopped_being_true_predict_worse():
-    documents = TOPICS[1].documents
-    shuffled = replace(TOPICS[1], mix={"all": 1}, documents=tuple(replace(d, goal="all") for d in documents))
-    earlier, later = (simulate_clicks([topic], Audience(), 400).pages for topic in (TOPICS[1], shuffled))
+    documents = DEMO_QUERIES[1].documents
+    shuffled = replace(DEMO_QUERIES[1], mix={"all": 1}, documents=tuple(replace(d, goal="all") for d in documents))
+    earlier, later = (simulate_clicks([topic], Audience(), 400).pages for topic in (DEMO_QUERIES[1], shuffled))
     (score,) = score_log([*earlier[:200], *later[200:]], GoalSettings())
     assert score.gain < 0
     assert score.agreement < 0.2

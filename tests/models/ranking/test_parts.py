@@ -7,12 +7,11 @@ import pytest
 from models.events import Impression
 from models.goals.results import Usage
 from models.goals.view import GoalView
-from models.measures.rankings import average_precision, ndcg, reciprocal_rank
+from models.measures.metrics import average_precision, ndcg, reciprocal_rank
 from models.pages import PageClick, PastPage
 from models.ranking.controls import limited_order
 from models.ranking.features import FEATURES, Feature, Situation, features, log_lift
-from models.ranking.pairwise import Pairwise, StoredWeights
-from models.ranking.popularity import MAX_RESULTS, Popularity
+from models.ranking.ranker import MAX_POPULAR_RESULTS, Pairwise, Popularity, StoredWeights
 
 
 def test_the_features_of_one_result_by_hand():
@@ -74,7 +73,7 @@ def test_popularity_is_bounded_and_keeps_what_is_shown_often():
     popularity = Popularity()
     for page in range(3000):
         popularity.update([1, *range(10 * page + 2, 10 * page + 11)], [0], [1.0] * 10)
-    assert len(popularity) <= MAX_RESULTS
+    assert len(popularity) <= MAX_POPULAR_RESULTS
     assert Popularity(popularity.snapshot()).columns([1, 0]) == popularity.columns([1, 0])
     assert popularity.columns([1])[0][0] > 2
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from models.simulation.corpus import TOPICS
+from models.simulation.corpus import DEMO_QUERIES
 from streams.errors import GoalstreamError
-from streams.formats.pages import read_labelled_pages
+from streams.formats.labelled import read_labelled_documents
 from tests.events import write_log
 from tests.running import goalstream, serving
 
@@ -21,7 +21,7 @@ SUBJECTS = {
 }
 PAGES = [
     {**d.as_result(), "Subject": SUBJECTS[d.goal], "genre": "question" if "question" in d.title else "article"}
-    for topic in TOPICS
+    for topic in DEMO_QUERIES
     for d in topic.documents
     if d.goal in SUBJECTS
 ]
@@ -96,7 +96,7 @@ def test_folds_measure_each_level_on_pages_that_were_not_trained_on(tmp_path):
 )
 def test_pages_as_people_save_them(tmp_path, content):
     (tmp_path / "saved").write_bytes(content)
-    assert read_labelled_pages(str(tmp_path / "saved")) == read_labelled_pages(
+    assert read_labelled_documents(str(tmp_path / "saved")) == read_labelled_documents(
         str(write_log(tmp_path / "clean", PAGES))
     )
 
@@ -115,4 +115,4 @@ def test_pages_as_people_save_them(tmp_path, content):
 def test_a_file_that_cannot_be_used_says_why(tmp_path, content, complaint):
     (tmp_path / "pages").write_bytes(content)
     with pytest.raises(GoalstreamError, match=complaint):
-        read_labelled_pages(str(tmp_path / "pages"))
+        read_labelled_documents(str(tmp_path / "pages"))

@@ -6,9 +6,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from models.encoders.base import Readable
-from models.encoders.xcode import BITS, Xcode
 from models.goals.settings import GoalSettings
+from models.ranking.encoders.base import BITS, EncoderInput, Xcode
 from models.ranking.features import FEATURES
 from streams.encoders.library import built_in
 from streams.errors import GoalstreamError
@@ -106,7 +105,7 @@ def test_trained_towers_beat_letter_trigrams_on_synonyms_and_reach_a_running_ser
 
 def test_xcode_compares_by_hamming_distance():
     one, near, far = Xcode().results(
-        [Readable(text) for text in ("big cat habitat", "habitat of cats", "used car prices")]
+        [EncoderInput(text) for text in ("big cat habitat", "habitat of cats", "used car prices")]
     )
     assert one @ near == pytest.approx(1 - 2 * (one != near).sum() / BITS)
     assert one @ near > 0.4 > abs(one @ far)

@@ -7,8 +7,8 @@ from random import Random
 import jsonschema
 import pytest
 
-from models.drift.history import MAX_PERIODS, History
-from models.drift.pace import Pace
+from models.drift.monitor import ImpressionRate
+from models.goals.history import MAX_PERIODS, History
 from models.goals.settings import METHODS, GoalSettings
 from streams.serving.history import GoalInPeriod, HistoryReply, PeriodReply, as_csv
 from streams.settings import PipelineSettings
@@ -114,10 +114,10 @@ def test_restarts_change_no_alert(live, tmp_path):
 
 @pytest.mark.parametrize("hours", [1, 100])
 def test_pace_is_known_from_the_first_hour(hours):
-    pace = Pace()
+    pace = ImpressionRate()
     for minute in range(60 * hours):
         pace.add(minute * 60_000)
-    assert pace.pages_a_day() == pytest.approx(1440, rel=0.03)
+    assert pace.per_day() == pytest.approx(1440, rel=0.03)
 
 
 def test_history_has_each_periods_shares_and_satisfaction(live):

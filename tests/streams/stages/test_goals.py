@@ -5,14 +5,14 @@ from random import Random
 import pytest
 
 from models.goals.settings import GoalSettings
-from models.simulation.corpus import TOPICS
+from models.simulation.corpus import DEMO_QUERIES
 from models.simulation.traffic import simulate
 from streams.settings import PipelineSettings
 from streams.stages.topology import EMBEDDED
 from tests.events import DAY, T0, click, clock_to, show
 from tests.running import Embedded
 
-JAGUAR = TOPICS[1]
+JAGUAR = DEMO_QUERIES[1]
 CARS = [
     {"id": f"car{n}", "title": title} for n, title in enumerate(["Luxury cars", "Used cars for sale", "Sports cars"])
 ]

@@ -3,14 +3,14 @@
 import pytest
 
 from models.goals.settings import METHODS, GoalSettings
-from models.grouping.orders import ORDERS
-from models.simulation.corpus import TOPICS
+from models.grouping.sorting import ORDERS
+from models.simulation.corpus import DEMO_QUERIES
 from streams.settings import PipelineSettings
 from tests.events import click, show
 from tests.running import Embedded
 from tests.streams.stages.test_goals import CARS, CATS, EVERYTHING, ids, searches
 
-SUN = TOPICS[0]
+SUN = DEMO_QUERIES[0]
 
 
 def grouped(reply):
@@ -38,11 +38,13 @@ def test_one_user_wants_the_star_and_one_the_newspaper_and_each_gets_their_own_g
 
 @pytest.mark.parametrize("method", ["mixture", "cuckoo"])
 def test_a_query_with_no_clicks_is_grouped_by_text_and_the_reply_says_so(method):
-    documents = TOPICS[2].documents
+    documents = DEMO_QUERIES[2].documents
     with with_goals(goal_method=method) as live:
         reply = live.group(query="java", results=[document.as_result() for document in documents])
     assert reply["basis"] == "text"
-    assert sorted(grouped(reply)) == sorted([d.url for d in documents if d.goal == goal] for goal in TOPICS[2].mix)
+    assert sorted(grouped(reply)) == sorted(
+        [d.url for d in documents if d.goal == goal] for goal in DEMO_QUERIES[2].mix
+    )
 
 
 @pytest.mark.parametrize(

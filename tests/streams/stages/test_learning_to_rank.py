@@ -4,9 +4,9 @@ import asyncio
 from random import Random
 from statistics import mean
 
-from models.measures.rankings import average_precision
-from models.simulation.corpus import TOPICS
-from models.simulation.users import skimmer
+from models.measures.metrics import average_precision
+from models.simulation.corpus import DEMO_QUERIES
+from models.simulation.traffic import skimmer
 from tests.events import at, click, end, show
 from tests.streams.stages.test_rerank import controlled
 
@@ -102,7 +102,7 @@ def test_in_a_closed_loop_the_gain_lasts_a_good_new_result_rises_and_the_holdout
 
 
 def test_the_goal_of_an_earlier_query_carries_over(live):
-    site, jaguar = Site(live), TOPICS[1]
+    site, jaguar = Site(live), DEMO_QUERIES[1]
     results = [{"id": d.url, "title": d.title, "snippet": d.snippet, "goal": d.goal} for d in jaguar.documents]
 
     def session(name, goal):

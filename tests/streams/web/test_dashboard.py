@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from models.simulation.story import Story
+from models.simulation.traffic import DemoTraffic
 from tests.events import click, show, write_log
 from tests.running import goalstream, serving
 from tests.streams.stages.test_drift import step, traffic
@@ -127,5 +127,5 @@ def test_in_the_demo_ones_own_click_regroups_and_re_ranks(page, tmp_path):
 @pytest.mark.parametrize("seed", [1, 9, 14])
 def test_the_demos_story_raises_one_alert_within_a_minute(live, seed):
     now_ms = show(seed * 1.237)["time"]
-    (alert,) = live.send(*Story(now_ms, "default", seed).until(now_ms + 180_000)).outputs["drift-alerts"]
+    (alert,) = live.send(*DemoTraffic(now_ms, "default", seed).until(now_ms + 180_000)).outputs["drift-alerts"]
     assert (alert["query"], now_ms < alert["time"] < now_ms + 60_000) == ("jaguar", True)

@@ -1,0 +1,112 @@
+"""How many of a query's sessions went to each goal over time, and how many were satisfied."""
+
+from bisect import bisect_right
+from itertools import pairwise
+from typing import Final, Literal
+
+from msgspec import Struct
+
+from models.goals.results import ResultTable
+from models.options import DAY, MINUTE
+from models.records import DriftKind, Goal
+
+MAX_PERIODS: Final = 40
+MAX_GOALS: Final = 8
+_LEAST_SESSIONS: Final = 20
+_RECENT_SESSIONS: Final = 200
+_MAX_ALERTS: Final = 20
+
+
+class Period(Struct, array_like=True, gc=False):
+    start_ms: int
+    end_ms: int
+    sessions: int = 0
+    goals: dict[str, tuple[int, int]] = {}
+    """Sessions and satisfied sessions, by goal id."""
+
+    def count(self, goal: str, sessions: int, satisfied: int) -> None:
+        had, had_satisfied = self.goals.get(goal, (0, 0))
+        self.goals[goal] = had + sessions, had_satisfied + satisfied
+
+
+class History(Struct, array_like=True, gc=False):
+    """The older a period, the longer it is, so all of a query's life fits in a fixed size."""
+
+    periods: list[Period] = []
+    alerts: list[tuple[int, DriftKind]] = []
+
+    def add(self, time_ms: int, goal: str | None, satisfied: bool) -> None:
+        if not self.periods or self._is_full(self.periods[-1], time_ms):
+            self._make_room(time_ms)
+            self.periods.append(Period(time_ms, time_ms))
+        period = self.periods[-1]
+        if time_ms < period.start_ms:
+            period = self.periods[max(bisect_right(self.periods, time_ms, key=lambda p: p.start_ms) - 1, 0)]
+        period.end_ms, period.sessions = max(period.end_ms, time_ms), period.sessions + 1
+        if goal:
+            period.count(goal, 1, satisfied)
+
+    def mark(self, time_ms: int, kind: DriftKind) -> None:
+        self.alerts = [*self.alerts, (time_ms, kind)][-_MAX_ALERTS:]
+
+    def recent(self) -> Period:
+        """The latest periods as one."""
+        whole = Period(0, self.periods[-1].end_ms if self.periods else 0)
+        for period in reversed(self.periods):
+            whole.start_ms, whole.sessions = period.start_ms, whole.sessions + period.sessions
+            for goal, counts in period.goals.items():
+                whole.count(goal, *counts)
+            if whole.sessions >= _RECENT_SESSIONS:
+                break
+        return whole
+
+    @staticmethod
+    def _is_full(period: Period, time_ms: int) -> bool:
+        return time_ms - period.start_ms >= (MINUTE if period.sessions >= _LEAST_SESSIONS else DAY)
+
+    def _make_room(self, now_ms: int) -> None:
+        if len(self.periods) >= MAX_PERIODS:
+            older, newer = min(
+                pairwise(self.periods), key=lambda p: (p[1].end_ms - p[0].start_ms) / (now_ms - p[0].start_ms)
+            )
+            older.end_ms, older.sessions = newer.end_ms, older.sessions + newer.sessions
+            for goal, counts in newer.goals.items():
+                older.count(goal, *counts)
+            self.periods.remove(newer)
+        for period in self.periods:
+            if len(period.goals) > MAX_GOALS:
+                period.goals = dict(sorted(period.goals.items(), key=lambda pair: -pair[1][0])[:MAX_GOALS])
+
+
+_LARGE_SHARE: Final = 0.15
+_MIN_JUDGED_SESSIONS: Final = 20
+_LOW_SATISFACTION: Final = 0.4
+_FAR_DOWN: Final = 5.5
+
+Problem = Literal["unsatisfied", "far_down"]
+
+
+class ServedGoal(Struct, gc=False):
+    id: str
+    label: str
+    share: float
+    satisfaction: float | None
+    """The part of its recent sessions that had a satisfied click."""
+    first_rank: float | None
+    """Where its highest result is shown, on average."""
+    problems: list[Problem]
+
+
+def service_level(goal: Goal, recent: Period, results: ResultTable) -> ServedGoal:
+    sessions, satisfied = recent.goals.get(goal.id, (0, 0))
+    known = [results.by_id[name] for name in goal.results if name in results.by_id]
+    often = max((result.shown for result in known), default=0) / 2
+    rank = min((result.ranks / result.shown for result in known if result.shown > often), default=None)
+    problems: list[Problem] = []
+    if goal.share >= _LARGE_SHARE and sessions >= _MIN_JUDGED_SESSIONS:
+        if satisfied < _LOW_SATISFACTION * sessions:
+            problems.append("unsatisfied")
+        if rank and rank > _FAR_DOWN:
+            problems.append("far_down")
+    satisfaction = round(satisfied / sessions, 3) if sessions else None
+    return ServedGoal(goal.id, goal.label, goal.share, satisfaction, rank and round(rank, 1), problems)

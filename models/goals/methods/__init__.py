@@ -1,1 +1,0 @@
-"""Ways to find goals in a query's pages, one a module."""
