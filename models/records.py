@@ -122,6 +122,10 @@ class Source(Struct, omit_defaults=True, gc=False):
     index: int | None = None
     client: str | None = None
     """A hash of the address of a sender that is not trusted."""
+    app: str | None = None
+    """The only app that the record may reach, if its sender's key is held to some apps."""
+    log: int | None = None
+    """Identifies the run of `send --close` that published the record."""
 
 
 class Reject(Record, gc=False):

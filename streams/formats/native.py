@@ -111,12 +111,14 @@ _OWN_KIND: Final[dict[str, msgspec.json.Decoder[Any]]] = {
 
 
 class _Typed(Struct, gc=False):
-    """None of these is set in an event of ours that leaves its type out."""
+    """The fields that name a record's format. A record with any of them is read the same on every topic."""
 
     type: Any = None
     event: Any = None
     action_name: Any = None
     user_query: Any = None
+    camel_case_query: Any = msgspec.field(default=None, name="userQuery")
+    wrapped: Any = msgspec.field(default=None, name="_source")
 
 
 _RESULTS: Final[msgspec.json.Decoder[list[ResultIn]]] = msgspec.json.Decoder(Results, strict=False)

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any, Final, TypeVar, final
 
 from msgspec import Struct
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Impression, Text
@@ -83,6 +84,12 @@ def check_trusted(source: Source) -> None:
         raise BadRecordError("a browser key cannot send an `item`: use a send key")
 
 
+def check_app(app: str, source: Source) -> None:
+    """The API authorises a record for one app. No later reading of the record may take it to another."""
+    if source.app not in (None, app):
+        raise BadRecordError("the record was authorised for another `app` than the one that it names")
+
+
 def distinct(results: list[R]) -> dict[str, R]:
     """Results by id, in order. One that is listed twice keeps its first place."""
     listed, ids, _ = _identified(results)
@@ -103,7 +110,9 @@ def reject(error: BadRecordError, raw: bytes, source: Source, clock_ms: int, app
     if len(raw) > native.MAX_RECORD_BYTES:
         raw = raw[:_KEPT_OF_OVERSIZED_RECORD]
     record = raw.decode(errors="backslashreplace").rstrip("\r\n")
-    return Reject(record_id("reject", source, raw), app, max(clock_ms, 0), error.kind, str(error), source, record)
+    place = replace(source, app=None, log=None)
+    reject_id = record_id("reject", place, raw)
+    return Reject(reject_id, source.app or app, max(clock_ms, 0), error.kind, str(error), place, record)
 
 
 class _List(Struct, gc=False):

@@ -13,7 +13,7 @@ from models.records import Source
 from streams.errors import BadRecordError
 from streams.kafka.courier import Courier, Tray
 from streams.kafka.slices import Slice
-from streams.kafka.wire import CLIENT_HEADER, CONTROL_HEADER, OUTBOX, Outgoing, Wire, decode_close
+from streams.kafka.wire import CONTROL_HEADER, OUTBOX, Outgoing, Wire, decode_close, read_headers
 from streams.stages.base import pack
 from streams.stages.messages import Envelope
 from streams.stages.route import RouteStage
@@ -109,7 +109,7 @@ class InputPartition(OwnedPartition):
             source = Source(None, None, topic, partition, offset)
             if record.headers:
                 headers = dict(record.headers)
-                source.client = (headers.get(CLIENT_HEADER) or b"").hex()[:32] or None
+                read_headers(headers, source)
                 if CONTROL_HEADER in headers:
                     try:
                         self.task.stage.close(decode_close(record.value or b""))

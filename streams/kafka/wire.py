@@ -1,6 +1,6 @@
 """What goalstream puts in Kafka messages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
 import msgspec
@@ -18,6 +18,8 @@ from streams.stores.base import FORMAT_VERSION, check_format
 
 CONTROL_HEADER: Final = "goalstream-control"
 CLIENT_HEADER: Final = "goalstream-client"
+APP_HEADER: Final = "goalstream-app"
+LOG_HEADER: Final = "goalstream-log"
 _SIGNATURE: Final = b"\xffgoal"
 _ENVELOPE_BYTES: Final = 4_000_000
 _ENVELOPES: Final[dict[str, msgspec.msgpack.Decoder[Any]]] = {
@@ -119,9 +121,21 @@ def input_message(
     except BadRecordError as error:
         return reject(error, raw, source, clock_ms, recognise.app_named(raw))
     name = found.event.id if isinstance(found.event, Item) else found.event.session if found.event else found.search
-    headers = ((CLIENT_HEADER, bytes.fromhex(source.client)),) if source.client else ()
+    values = {
+        CLIENT_HEADER: bytes.fromhex(source.client or ""),
+        APP_HEADER: (source.app or "").encode(),
+        LOG_HEADER: source.log.to_bytes(8) if source.log else b"",
+    }
+    headers = tuple((header, value) for header, value in values.items() if value)
     # A hash, or a long id in the key could push a record that is just within the limit over the broker's.
     return Message(kafka.topic(found.topic), record_id(found.app, name).encode(), raw.strip(), None, headers)
+
+
+def read_headers(headers: Mapping[str, bytes | None], source: Source) -> None:
+    """Fills in what `input_message` said of a record's sender."""
+    source.client = (headers.get(CLIENT_HEADER) or b"").hex()[:32] or None
+    source.app = (headers.get(APP_HEADER) or b"").decode(errors="replace") or None
+    source.log = int.from_bytes((headers.get(LOG_HEADER) or b"")[:8]) or None
 
 
 def encode_close(close: Close) -> bytes:

@@ -13,7 +13,7 @@ from streams.encoders.library import built_in
 from streams.errors import BadRecordError
 from streams.formats import native, recognise
 from streams.formats.translated import Translated
-from streams.formats.validate import Item, SessionEvent, check_trusted, readable, reject, validate
+from streams.formats.validate import Item, SessionEvent, check_app, check_trusted, readable, reject, validate
 from streams.stages.base import Stage, Start, pack
 from streams.stages.encodings import EncodingWriter
 from streams.stages.messages import Envelope, Hop, Routed, RoutedPiece
@@ -116,6 +116,7 @@ class RouteStage(Stage):
         return self._texts.take_writes() + self._encodings.take_writes()
 
     def _take(self, valid: SessionEvent | Item, offset: int, source: Source, raw: bytes, wall_ms: int) -> None:
+        check_app(valid.app, source)
         if type(valid) is Item:
             check_trusted(source)
             self.counts["items"] += 1
@@ -146,6 +147,7 @@ class RouteStage(Stage):
 
     def _take_foreign(self, found: Translated, offset: int, source: Source, raw: bytes, wall_ms: int) -> None:
         state, piece = self._state, found.piece
+        check_app(found.app, source)
         self.counts["unusable_ids"] += found.unusable_ids
         if found.skipped:
             name = found.skipped[:60]

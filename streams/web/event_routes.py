@@ -61,25 +61,33 @@ class EventRoutes:
         for index, (_, raw) in enumerate(framing.records(body)):
             if index == MAX_EVENTS_A_REQUEST:
                 raise BadRecordError(f"the body has over {MAX_EVENTS_A_REQUEST:,} events", "too_large")
-            raw = _in_app(raw, app) if app else raw
-            if key.apps and self._app_of(raw) not in (None, *key.apps):
-                raise RefusedError(f"this key is not for the `app` of event {index}; none was taken")
-            records.append((Source(request=request_id, index=index, client=client), raw))
+            raw = _in_app(raw, app, into_hits="app" in request.query) if app else raw
+            authorised = self._authorised_app(raw, key, index)
+            records.append((Source(request=request_id, index=index, client=client, app=authorised), raw))
         return records, request_id
 
-    def _app_of(self, raw: bytes) -> str | None:
-        """As the pipeline will read it. None if it will only be rejected."""
+    def _authorised_app(self, raw: bytes, key: Key, index: int) -> str | None:
+        """The app that the pipeline must hold this record to, or None if the key has every app."""
+        if not key.apps:
+            return None
         with suppress(BadRecordError):
             if found := recognise.read(raw, None, self._formats, NEVER, wall_ms()):
+                if found.app not in key.apps:
+                    raise RefusedError(f"this key is not for the `app` of event {index}; none was taken")
                 return found.app
-        return None
+        # The record will be rejected, and even its reject must not be filed under somebody else's app.
+        named = recognise.app_named(raw)
+        return named if named in key.apps else key.apps[0]
 
 
-def _in_app(raw: bytes, app: str) -> bytes:
-    """The request's `app` applies to each event that names none."""
+def _in_app(raw: bytes, app: str, into_hits: bool) -> bytes:
+    """Gives `app` to an event that names none. With `into_hits`, also to one that is wrapped as an OpenSearch hit."""
     try:
-        fields = native.decode(_OBJECT, raw)
+        fields = native.decode(_OBJECT, raw) if len(raw) <= native.MAX_RECORD_BYTES else {}
+        if into_hits and "_source" in fields and "type" not in fields:
+            fields = native.decode(_OBJECT, fields["_source"])
     except BadRecordError:
         return raw
-    named = bytes(fields.get("app", b"null")) not in (b"null", b'""')
-    return raw if named else msgspec.json.encode({**fields, "app": app})
+    is_named = bytes(fields.get("app", b"null")) not in (b"null", b'""')
+    is_no_event = fields.keys() <= recognise.BULK_ACTIONS
+    return raw if is_named or is_no_event else msgspec.json.encode({**fields, "app": app})

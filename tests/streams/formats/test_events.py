@@ -1,11 +1,16 @@
 import json
+from contextlib import suppress
 from random import Random
 
 import pytest
 
+from models.events import NEVER
+from models.records import Source
 from streams.errors import BadRecordError
-from streams.formats import native
+from streams.formats import native, recognise
+from streams.formats.native import INPUTS
 from streams.formats.times import time_ms
+from streams.settings import FormatSettings
 from tests.events import T0, click, convert, dwell, end, show
 
 
@@ -82,3 +87,34 @@ def test_no_value_in_any_field_crashes_the_pipeline_and_every_record_is_accounte
     counts = live.finish().counts
     assert counts["feedback_sessions"] > 20
     assert sum(counts[name] for name in ("impressions", "clicks", "conversions", "duplicates", "rejected")) == 2500
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_record_that_the_api_can_read_is_read_the_same_on_every_topic(seed):
+    """Each record mixes the fields of several formats, and each format names another app."""
+    random, readable = Random(seed), 0
+    own = {name: value for name, value in show(0, app="own").items() if name != "type"}
+    parts = [
+        own,
+        {"impression": "i1", "result": "a"},
+        {"type": "impression"},
+        {"_source": show(0, app="wrapped")},
+        {"userQuery": "q", "query_id": "q", "application": "ubi"},
+        {"user_query": "q", "query_id": "q", "application": "ubi"},
+        {"action_name": "click", "query_id": "q", "timestamp": own["time"], "application": "ubi"},
+        {"event": "item", "item": "a", "fields": [{"name": "app", "value": "metarank"}]},
+    ]
+    for _ in range(200):
+        raw = json.dumps({name: value for part in random.sample(parts, 3) for name, value in part.items()}).encode()
+        with suppress(BadRecordError):
+            checked = recognise.read(raw, None, FormatSettings(), NEVER, 0)
+            readable += 1
+            assert [recognise.read(raw, topic, FormatSettings(), NEVER, 0) for topic in INPUTS] == [checked] * 3
+    assert readable > 100
+
+
+def test_a_record_cannot_leave_the_app_that_it_was_authorised_for(live):
+    ubi = {"user_query": "q", "query_id": "q", "application": "bank"}
+    live.send(show(0, app="bank"), ubi, {"type": "item", "id": "a"}, show(0, app="shop"), source=Source(app="shop"))
+    assert [reject["app"] for reject in live.outputs["rejects"]] == ["shop"] * 3
+    assert list(live.outputs.counters()) == [("shop", "s")]

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import socket
 
 import pytest
@@ -7,7 +8,7 @@ from streams.errors import UnreachableError
 from streams.serving.hurry import Hurry
 from tests.events import click, end, show
 from tests.rewrites import ubi_query
-from tests.running import goalstream, serving
+from tests.running import Outputs, goalstream, serving
 from tests.streams.stages.test_drift import MIXED, traffic
 from tests.streams.stages.test_goals import GUITARS
 
@@ -156,3 +157,17 @@ def test_reads_are_given_up_on_and_then_shed_but_not_cancelled():
         return {type(failure) for failure in failures}, len(started), len(finished)
 
     assert asyncio.run(run()) == ({UnreachableError}, 48, 48)
+
+
+def test_a_reject_is_filed_under_an_app_of_its_key(tmp_path):
+    keys = [f"--key=browser:{KEYS['browser']}:shop,blog"]
+    with serving(tmp_path, "--data", tmp_path / "state", "--out", tmp_path, *keys) as call:
+        broken = [{"type": "click", "app": "bank"}, {"type": "click", "app": "blog"}, 7]
+        assert len(call("/v1/events", broken, key("browser"))[1]["rejected"]) == 3
+    assert [reject["app"] for reject in Outputs.of_folder(tmp_path)["rejects"]] == ["shop", "blog", "shop"]
+
+
+def test_the_app_of_a_request_reaches_an_event_in_an_opensearch_hit(call):
+    lines = b'{"index": {}}\n' + json.dumps({"_source": show(86_400, session="hit")}).encode()
+    assert call("/v1/events?app=blog", lines, key("send"))[1]["rejected"] == []
+    assert call("/v1/sessions/hit?app=blog", None, key("read"))[1]["version"] > 0
