@@ -28,6 +28,16 @@ def kafka(tmp_path_factory):
     yield from _started(servers.Kafka, tmp_path_factory)
 
 
+@pytest.fixture(scope="module")
+def brokers(tmp_path_factory):
+    yield from _started(servers.kafka_cluster, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def redis_nodes(tmp_path_factory):
+    yield from _started(servers.redis_cluster, tmp_path_factory)
+
+
 @pytest.fixture(scope="session")
 def kafka_address(kafka):
     return kafka.address

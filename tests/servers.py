@@ -7,7 +7,8 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import trustme
@@ -105,15 +106,7 @@ class Kafka(Program):
     """`address` is open to all. `sasl_ssl`, `sasl_plaintext` and `ssl`, which wants a certificate, check rights."""
 
     def __init__(self, folder, quick_start=True):
-        _require_java()
-        java = [
-            "java",
-            "-Xmx768m",
-            *["-XX:TieredStopAtLevel=1"] * quick_start,
-            "-XX:+UseSerialGC",
-            "-cp",
-            _kafka_jars() / "*",
-        ]
+        java = _java(folder, quick_start)
         ports = free_ports(5)
         self.address, controller, self.sasl_ssl, self.sasl_plaintext, self.ssl = (f"127.0.0.1:{port}" for port in ports)
         self.ca, self.certificate = certificates(folder)
@@ -160,9 +153,65 @@ class Kafka(Program):
             """
         )
         scram = [f"--add-scram=SCRAM-SHA-{bits}=[name=limited,password={PASSWORD}]" for bits in (256, 512)]
-        storage = [*java, "kafka.tools.StorageTool", "format", "--cluster-id", "Z29hbHN0cmVhbS10ZXN0cw", *scram]
-        subprocess.run([*storage, "--config", config], check=True, capture_output=True)
+        _format_storage(java, config, *scram)
         super().__init__([*java, "kafka.Kafka", config], folder / "kafka.log", ports[0])
+
+
+_POLICY = """
+import java.util.Map;
+import org.apache.kafka.common.errors.PolicyViolationException;
+
+public class Policy implements org.apache.kafka.server.policy.CreateTopicPolicy {
+    public void validate(RequestMetadata request) {
+        for (String key : new String[] {"segment.ms", "min.insync.replicas"})
+            if (request.topic().startsWith("serverless") && request.configs().containsKey(key))
+                throw new PolicyViolationException(key + " may not be set");
+    }
+    public void configure(Map<String, ?> configs) {}
+    public void close() {}
+}
+"""
+
+
+@contextmanager
+def kafka_cluster(folder):
+    """Three brokers that replicate three times by default. Yields them; the first is also the only controller.
+
+    As on MSK Serverless, a policy forbids some settings, but only on topics whose names start with `serverless`.
+    """
+    java = _java(folder)
+    controller, *ports = free_ports(4)
+    (folder / "Policy.java").write_text(_POLICY)
+    (clients,) = _kafka_jars().glob("kafka-clients-*.jar")
+    javac = ["java", "-m", "jdk.compiler/com.sun.tools.javac.Main", "-cp", clients]
+    subprocess.run([*javac, folder / "Policy.java"], check=True, capture_output=True)
+
+    def broker(number, port):
+        is_controller = number == 0
+        config = folder / f"broker-{number}.properties"
+        config.write_text(
+            f"""
+            process.roles=broker{",controller" * is_controller}
+            node.id={number}
+            controller.quorum.voters=0@127.0.0.1:{controller}
+            controller.listener.names=CONTROLLER
+            listeners=PLAINTEXT://127.0.0.1:{port}{f",CONTROLLER://127.0.0.1:{controller}" * is_controller}
+            listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT
+            log.dirs={(folder / f"broker-{number}").as_posix()}
+            log.cleaner.dedupe.buffer.size=8388608
+            default.replication.factor=3
+            create.topic.policy.class.name=Policy
+            """
+        )
+        _format_storage(java, config)
+        program = Program([*java, "kafka.Kafka", config], folder / f"broker-{number}.log", port)
+        program.address = f"127.0.0.1:{port}"
+        return stack.enter_context(program)
+
+    with ExitStack() as stack:
+        with ThreadPoolExecutor() as pool:
+            brokers = list(pool.map(broker, range(3), ports))
+        yield brokers
 
 
 def certificates(folder):
@@ -175,6 +224,17 @@ def certificates(folder):
     (folder / "ca.pem").write_bytes(authority.cert_pem.bytes())
     (folder / "certificate.pem").write_bytes(pem + issued.cert_chain_pems[0].bytes())
     return folder / "ca.pem", folder / "certificate.pem"
+
+
+def _java(folder, quick_start=True):
+    _require_java()
+    classes = os.pathsep.join(map(str, (_kafka_jars() / "*", folder)))
+    return ["java", "-Xmx768m", *["-XX:TieredStopAtLevel=1"] * quick_start, "-XX:+UseSerialGC", "-cp", classes]
+
+
+def _format_storage(java, config, *options):
+    storage = [*java, "kafka.tools.StorageTool", "format", "--cluster-id", "Z29hbHN0cmVhbS10ZXN0cw", *options]
+    subprocess.run([*storage, "--config", config], check=True, capture_output=True)
 
 
 def _require_java():

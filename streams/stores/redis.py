@@ -2,14 +2,24 @@
 
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from importlib.resources import files
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeVar
 
 import msgspec
 import redis
 from redis.backoff import ExponentialBackoff, NoBackoff
-from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError
+from redis.cluster import ClusterNode
+from redis.exceptions import (
+    ClusterDownError,
+    ClusterError,
+    NoPermissionError,
+    OutOfMemoryError,
+    ReadOnlyError,
+    RedisClusterException,
+)
 from redis.retry import Retry
 
 from streams.errors import FencedError, GoalstreamError, LossError
@@ -17,11 +27,27 @@ from streams.settings import RedisSettings
 from streams.stores.base import FORMAT_VERSION, Address, Changes, Claim, Write, check_format
 from streams.stores.redis_keys import Keys
 
-_CLEAR_OUTBOX: Final = (
-    "if redis.call('HGET', KEYS[1], 'token') == ARGV[1] then redis.call('HDEL', KEYS[1], 'outbox') end"
+_CLAIM: Final = files(__package__).joinpath("claim.lua").read_text()
+_COMMIT: Final = files(__package__).joinpath("commit.lua").read_text()
+_SWAP: Final = files(__package__).joinpath("swap.lua").read_text()
+_IF_OWNER: Final = (
+    "if redis.call('HGET', KEYS[1], 'token') == ARGV[1] then redis.call(ARGV[2], KEYS[1], unpack(ARGV, 3)) end"
 )
+_TRANSIENT: Final = (
+    redis.ConnectionError,
+    redis.TimeoutError,
+    OutOfMemoryError,
+    ReadOnlyError,
+    ClusterDownError,
+    RedisClusterException,
+)
+"""A full Redis, or one that has just become a replica, is waited for as a restarting one is."""
 _RETRIES: Final = 12
 _KEYS_A_READ: Final = 200
+_JOURNAL_FOR_S: Final = 10
+"""How long a task whose slot is moving commits by journal before it tries the single script again."""
+
+_T = TypeVar("_T")
 
 
 class Layout(msgspec.Struct):
@@ -30,13 +56,37 @@ class Layout(msgspec.Struct):
     """Of each stage that keeps state."""
     epoch: str = ""
     """Tells this state from any that Redis held before it."""
+    spread_tags: bool = False
+    """See `Keys.spread_tags`. It is fixed for the life of the state, and format version 1 lacks it."""
 
 
 class Memory(NamedTuple):
     used: int
     limit: int
-    """0 for none."""
+    """0 for none, or if the server does not say."""
     policy: str
+    may_evict: bool
+
+
+class _Journal(msgspec.Struct, array_like=True):
+    """A commit's writes to keys other than the head."""
+
+    residents: dict[str, bytes | None]
+    owned: dict[str, tuple[bytes, int]]
+    """Each key's value and life."""
+
+
+class _Cluster(redis.RedisCluster):
+    # These are the attempts at one command. Each TRYAGAIN in the later half of them sleeps for 50 ms.
+    RedisClusterRequestTTL = 6
+
+    def get_node(self, host: Any = None, port: Any = None, node_name: str | None = None) -> Any:
+        """redis-py knows only nodes that have slots, so it fails when redirected to one that is getting its first."""
+        node = self.nodes_manager.get_node(host, port, node_name)
+        if node is None and host:
+            node = ClusterNode(host, port, "primary")  # type: ignore[no-untyped-call]
+            self.nodes_manager.nodes_cache[node.name] = node
+        return node
 
 
 class RedisStore:
@@ -46,19 +96,15 @@ class RedisStore:
         self._life_ms = life_ms
         self._is_cluster = settings.redis_cluster
         self._accept_loss = accept_loss
-        client: Any = redis.RedisCluster if settings.redis_cluster else redis.Redis
-        # A full Redis, or one that has just become a replica, is waited for as a restarting one is.
-        passing = (redis.ConnectionError, redis.TimeoutError, OutOfMemoryError, ReadOnlyError)
-        patient = Retry(ExponentialBackoff(2, 0.1), _RETRIES, passing)
+        self._journal_until_s: dict[str, float] = {}
+        # The cluster client would ignore this list of errors, so neither client retries by itself.
+        self._retry = Retry(ExponentialBackoff(2, 0.1), _RETRIES, _TRANSIENT)
+        client: Any = _Cluster if settings.redis_cluster else redis.Redis
+        never = Retry(NoBackoff(), 0)
         with self._keys.explained():
-            with client.from_url(settings.redis, socket_timeout=3, retry=Retry(NoBackoff(), 0)) as once:
-                once.get(self._keys.layout)
-            self._redis = client.from_url(settings.redis, socket_connect_timeout=3, socket_timeout=10, retry=patient)
-        self._claim, self._commit = (
-            self._redis.register_script(files(__package__).joinpath(name).read_text())
-            for name in ("claim.lua", "commit.lua")
-        )
-        self._clear_outbox = self._redis.register_script(_CLEAR_OUTBOX)
+            with client.from_url(settings.redis, socket_timeout=3, retry=never) as once:
+                self._keys.follow(once.get(self._keys.layout))
+            self._redis = client.from_url(settings.redis, socket_connect_timeout=3, socket_timeout=10, retry=never)
 
     def close(self) -> None:
         self._redis.close()
@@ -66,9 +112,8 @@ class RedisStore:
     def check_layout(self, partitions: dict[str, int], *, record: bool) -> Layout:
         """Refuses state of another format, or state that was spread over another number of partitions."""
         if record and not self.layout().partitions:
-            with self._keys.explained():
-                ours = msgspec.json.encode(Layout(FORMAT_VERSION, partitions, secrets.token_hex(4)))
-                self._redis.set(self._keys.layout, ours, nx=True, px=self._life_ms)
+            ours = Layout(FORMAT_VERSION, partitions, secrets.token_hex(4), self._keys.spread_tags)
+            self._call(self._redis.set, self._keys.layout, msgspec.json.encode(ours), nx=True, px=self._life_ms)
         if (stored := self.layout()).partitions and stored.partitions != partitions:
             raise GoalstreamError(
                 f"the partition count has changed: the state in Redis is spread over {stored.partitions}, but the "
@@ -78,8 +123,8 @@ class RedisStore:
 
     def layout(self) -> Layout:
         """It has no partitions if no worker has run yet."""
-        with self._keys.explained():
-            raw = self._redis.get(self._keys.layout)
+        raw = self._call(self._redis.get, self._keys.layout)
+        self._keys.follow(raw)
         if raw is None:
             return Layout(FORMAT_VERSION)
         check_format(msgspec.json.decode(raw)["format"], f"Redis at {self._keys.server}")
@@ -93,49 +138,55 @@ class RedisStore:
                 "Workers that start now will rebuild what Kafka still holds"
             )
         for memory in self.memory():
-            if memory.limit and memory.policy != "noeviction":
+            if memory.may_evict:
                 raise GoalstreamError(
                     f"Redis at {self._keys.server} evicts keys ({memory.policy}), which would drop live state: "
                     "set maxmemory-policy to noeviction"
                 )
-        with self._keys.explained():
-            self._redis.pexpire(self._keys.layout, self._life_ms)
+        self._call(self._redis.pexpire, self._keys.layout, self._life_ms)
 
     def memory(self) -> list[Memory]:
         """Of each primary. Empty if this user may not ask."""
-        with self._keys.explained():
+
+        def ask() -> list[Memory]:
             try:
                 if self._is_cluster:
-                    found = [self._redis.info("memory", target_nodes=node) for node in self._redis.get_primaries()]
-                else:
-                    found = [self._redis.info("memory")]
+                    return [_memory(self._redis.get_redis_connection(node)) for node in self._redis.get_primaries()]
+                return [_memory(self._redis)]
             except NoPermissionError:
                 return []
-        return [Memory(one["used_memory"], one.get("maxmemory", 0), one.get("maxmemory_policy", "")) for one in found]
+
+        return self._call(ask)
 
     def claim(self, task: str) -> Claim:
-        token, keys = secrets.token_hex(8), [self._keys.of(task, name) for name in ("head", "residents")]
-        with self._keys.explained():
-            found = self._claim(keys, [token, self._life_ms, int(self._accept_loss)])
-        if not found:
-            raise LossError(f"part of the state of {task} has been evicted or deleted from Redis")
-        serial, offset, state, outbox = found
-        return Claim(task, token, int(serial or 0), int(offset) if offset else None, state or b"", outbox or b"")
+        token = secrets.token_hex(8)
+        found = self._script(_CLAIM, [self._keys.of(task, "head")], token, self._life_ms)
+        serial, offset, state, outbox, expected, journal = found
+        claim = Claim(task, token, int(serial or 0), int(offset) if offset else None, state or b"", outbox or b"")
+        if journal:
+            # A claim that is void already is returned like any other, and its first commit is refused.
+            with suppress(FencedError):
+                self._apply(claim, msgspec.msgpack.decode(journal, type=_Journal))
+        residents = self._call(self._redis.hlen, self._keys.of(task, "residents"))
+        if residents != int(expected or 0) and self.holds(claim):
+            if not self._accept_loss:
+                raise LossError(f"part of the state of {task} has been evicted or deleted from Redis")
+            self._change_head(claim, "HSET", "residents", residents)
+        return claim
 
     def holds(self, claim: Claim) -> bool:
-        with self._keys.explained():
-            token, serial = self._redis.hmget(self._keys.of(claim.task, "head"), "token", "serial")
+        token, serial = self._call(self._redis.hmget, self._keys.of(claim.task, "head"), "token", "serial")
         return bool(token == claim.token.encode() and int(serial or 0) == claim.serial)
 
     def residents(self, task: str) -> Iterator[bytes]:
-        with self._keys.explained():
-            # A scan can give a field twice.
-            return iter(dict(self._redis.hscan_iter(self._keys.of(task, "residents"), count=1000)).values())
+        name = self._keys.of(task, "residents")
+        # A scan can give a field twice.
+        return iter(self._call(lambda: dict(self._redis.hscan_iter(name, count=1000))).values())
 
     def scan(self, task: str, prefix: str) -> Iterator[tuple[str, bytes]]:
         start = self._keys.of(task, "")
-        with self._keys.explained():
-            found = set(self._redis.scan_iter(re.sub(r"[][*?\\]", r"\\\g<0>", start + prefix) + "*", count=5000))
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", start + prefix) + "*"
+        found = self._call(lambda: set(self._redis.scan_iter(pattern, count=5000)))
         keys = sorted(key.decode().removeprefix(start) for key in found)
         for first in range(0, len(keys), _KEYS_A_READ):
             some = keys[first : first + _KEYS_A_READ]
@@ -143,39 +194,129 @@ class RedisStore:
             yield from ((key, value) for key, value in zip(some, values, strict=True) if value)
 
     def commit(self, claim: Claim, offset: int, changes: Changes, outbox: bytes) -> None:
-        keys, task = self._keys, claim.task
-        start = keys.of(task, "")
-        names = [start + "head", start + "residents", *[start + write.key for write in changes.owned]]
         previous = "" if claim.offset is None else claim.offset
-        values: list[bytes | str | int] = [claim.token, claim.serial, previous, offset, changes.state, changes.status]
-        values += (outbox, self._life_ms, len(changes.residents))
-        for key, value in changes.residents.items():
-            values += (key, value or b"")
-        for write in changes.owned:
-            values += (write.value, write.keep_ms)
+        header = [claim.token, claim.serial, previous, offset, changes.state, changes.status, outbox, self._life_ms]
+        journal = _Journal(changes.residents, {write.key: (write.value, write.keep_ms) for write in changes.owned})
         # Shared values belong to no hash tag. They go first, so they exist before anything names them.
         self.put(*changes.shared)
-        with keys.explained():
-            if not self._commit(names, values):
-                raise FencedError(f"{task} has another owner, or its stored state has changed")
-        claim.serial, claim.offset = claim.serial + 1, offset
+        is_whole = self._commit_whole(claim.task, header, journal)
+        if not is_whole:
+            self._commit_journal(claim.task, header, journal)
+        claim.serial += 1
+        claim.offset = offset
+        if not is_whole:
+            self._apply(claim, journal)
 
     def put(self, *writes: Write) -> None:
-        if writes:
-            with self._keys.explained():
-                pipeline = self._redis.pipeline(transaction=False)
-                for key, value, _, keep_ms, if_absent in writes:
-                    name = self._keys.of("", key)
-                    command = ("SET", name, value, "PX", keep_ms, *["NX"] * if_absent) if value else ("DEL", name)
-                    pipeline.execute_command(*command)
-                pipeline.execute()
+        commands = []
+        for key, value, _, keep_ms, if_absent in writes:
+            name = self._keys.of("", key)
+            commands.append(("SET", name, value, "PX", keep_ms, *["NX"] * if_absent) if value else ("DEL", name))
+        self._pipelined(commands)
 
     def clear_outbox(self, claim: Claim) -> None:
-        with self._keys.explained():
-            self._clear_outbox([self._keys.of(claim.task, "head")], [claim.token])
+        self._change_head(claim, "HDEL", "outbox")
 
     def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
-        with self._keys.explained():
+        def read() -> list[bytes | None]:
             pipeline = self._redis.pipeline(transaction=False)
             self._keys.queue_reads(pipeline, addresses)
             return self._keys.in_order(addresses, pipeline.execute())
+
+        return self._call(read)
+
+    def _commit_whole(self, task: str, header: list[Any], journal: _Journal) -> bool:
+        """Returns False if the task's slot is moving: no script may then name keys that are not all on one node."""
+        if time.monotonic() < self._journal_until_s.get(task, 0):
+            return False
+        start = self._keys.of(task, "")
+        names = [start + name for name in ("head", "residents", *journal.owned)]
+        values = [*header, len(journal.residents)]
+        for key, value in journal.residents.items():
+            values += (key, value or b"")
+        for value_and_life in journal.owned.values():
+            values += value_and_life
+
+        def attempt() -> Any:
+            try:
+                return self._redis.eval(_COMMIT, len(names), *names, *values)
+            except ClusterError as error:
+                # redis-py raises the base class when every attempt was answered with TRYAGAIN or a redirection.
+                if type(error) is not ClusterError:
+                    raise
+                return None
+
+        accepted = self._call(attempt)
+        if accepted is None:
+            self._journal_until_s[task] = time.monotonic() + _JOURNAL_FOR_S
+            return False
+        if not accepted:
+            raise _fenced(task)
+        return True
+
+    def _commit_journal(self, task: str, header: list[Any], journal: _Journal) -> None:
+        """Commits to the head alone. If this worker dies before applying the journal, the next owner applies it."""
+        name = self._keys.of(task, "residents")
+        before, *existing = self._pipelined([("HLEN", name), *[("HEXISTS", name, key) for key in journal.residents]])
+        after = before - sum(existing) + sum(map(bool, journal.residents.values()))
+        values = [*header, 0, before, after, msgspec.msgpack.encode(journal)]
+        if not self._script(_COMMIT, [self._keys.of(task, "head")], *values):
+            raise _fenced(task)
+
+    def _apply(self, claim: Claim, journal: _Journal) -> None:
+        """Writes a committed journal key by key, and then deletes it.
+
+        These writes cannot check the token, which may be on another node. Instead each replaces only the value that
+        was there before the token was last checked, so a worker that stalls cannot overwrite its successor's.
+        """
+        task = claim.task
+        unwritten: dict[Address, tuple[Any, ...]] = {
+            Address("resident", task, key): (self._keys.of(task, "residents"), value or b"", self._life_ms, key)
+            for key, value in journal.residents.items()
+        }
+        for key, (value, keep_ms) in journal.owned.items():
+            unwritten[Address("owned", task, key)] = (self._keys.of(task, key), value, keep_ms)
+        while unwritten:
+            found = self.fetch(list(unwritten))
+            if not self.holds(claim):
+                raise _fenced(task)
+            swaps = zip(unwritten.values(), found, strict=True)
+            done = self._pipelined([("EVAL", _SWAP, 1, name, old or b"", *new) for (name, *new), old in swaps])
+            unwritten = {key: new for (key, new), ok in zip(unwritten.items(), done, strict=True) if not ok}
+        self._change_head(claim, "HDEL", "journal")
+
+    def _change_head(self, claim: Claim, *command: str | int) -> None:
+        """Does nothing if the claim is void."""
+        self._script(_IF_OWNER, [self._keys.of(claim.task, "head")], claim.token, *command)
+
+    def _script(self, source: str, names: list[str], *values: Any) -> Any:
+        # EVALSHA would fail on a node that is getting its first slot, because redis-py loads no scripts there.
+        return self._call(self._redis.eval, source, len(names), *names, *values)
+
+    def _pipelined(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+        def run() -> Any:
+            pipeline = self._redis.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            return pipeline.execute()
+
+        return self._call(run) if commands else []
+
+    def _call(self, function: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
+        with self._keys.explained():
+            return self._retry.call_with_retry(lambda: function(*arguments, **options), lambda _: None)
+
+
+def _memory(node: Any) -> Memory:
+    """Managed services leave fields out of INFO. A limit that is not stated must be taken to exist."""
+    info = node.info("memory")
+    policy = info.get("maxmemory_policy", "")
+    if not policy:
+        with suppress(redis.ResponseError):
+            policy = node.config_get("maxmemory-policy").get("maxmemory-policy", "")
+    may_evict = policy not in ("", "noeviction") and info.get("maxmemory") != 0
+    return Memory(info["used_memory"], info.get("maxmemory", 0), policy, may_evict)
+
+
+def _fenced(task: str) -> FencedError:
+    return FencedError(f"{task} has another owner, or its stored state has changed")

@@ -75,7 +75,7 @@ class Cluster(ExitStack):
 
         def done():
             reached = all(self.counts()[name] >= count for name, count in counts.items())
-            heads = [f"{self.name}:{{{task}}}:head" for task in self.topology.tasks()]
+            heads = [self.store._keys.of(str(task), "head") for task in self.topology.tasks()]
             return reached and not any(self.redis.hget(head, "outbox") for head in heads)
 
         self.wait_until(done, counts)

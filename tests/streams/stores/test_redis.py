@@ -46,7 +46,7 @@ def test_a_commit_retried_after_a_timeout_succeeds_once(store):
 def test_a_full_redis_takes_none_of_a_commit(store, client):
     claim = store.claim("a")
     store.commit(claim, 1, changes(), b"")
-    store._redis.get_retry().update_retries(1)
+    store._retry.update_retries(1)
     client.config_set("maxmemory", 1)
     try:
         with pytest.raises(GoalstreamError, match="maxmemory"):
@@ -75,6 +75,22 @@ def test_sessions_that_have_been_evicted_are_noticed(store, client, unique, redi
     with closing(RedisStore(RedisSettings(redis_url, unique), 60_000, accept_loss=True)) as resigned:
         assert resigned.claim("a").offset == 1
     assert store.claim("a").offset == 1
+
+
+@pytest.mark.parametrize("hidden", [["maxmemory"], ["maxmemory", "maxmemory_policy"]])
+def test_eviction_is_noticed_where_info_leaves_fields_out(store, client, monkeypatch, hidden):
+    epoch = store.check_layout({"sessions": 1}, record=True).epoch
+    info = store._redis.info
+    client.config_set("maxmemory-policy", "volatile-lru")
+    try:
+        # A server that states that it has no limit never evicts.
+        store.check_sound(epoch)
+        monkeypatch.setattr(store._redis, "info", lambda part: {k: v for k, v in info(part).items() if k not in hidden})
+        with pytest.raises(GoalstreamError, match=r"evicts keys \(volatile-lru\)"):
+            store.check_sound(epoch)
+    finally:
+        client.config_set("maxmemory-policy", "noeviction")
+    store.check_sound(epoch)
 
 
 def test_an_error_shows_no_password():
