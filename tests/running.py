@@ -118,7 +118,7 @@ def goalstream(*arguments, check=True, **options):
 
 
 @contextmanager
-def serving(folder, *options, command="serve"):
+def serving(folder, *options, command="serve", program=(GOALSTREAM,)):
     """Runs `goalstream serve`. Yields call(path, body, headers), which gives the status and the reply."""
     (port,) = free_ports(1)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -134,6 +134,6 @@ def serving(folder, *options, command="serve"):
             return reply.status, json.load(reply) if is_json else reply.read().decode()
 
     call.address = f"http://127.0.0.1:{port}"
-    with Program([GOALSTREAM, command, "--port", port, *options], folder / "serve.log", port) as server:
+    with Program([*program, command, "--port", port, *options], folder / "serve.log", port) as server:
         call.process = server.process
         yield call

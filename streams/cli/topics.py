@@ -22,3 +22,5 @@ def create(partitions: int, replication: int | None, **values: Any) -> None:
     require(values, "kafka")
     for topic in create_topics(build(KafkaSettings, values), partitions, replication):
         out.print(f"{'created' if topic.created else 'exists '}  {topic.name} ({topic.partitions} partitions)")
+        for warning in topic.warnings:
+            click.echo(f"Warning: {topic.name}: {warning}.", err=True)

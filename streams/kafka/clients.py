@@ -1,7 +1,7 @@
 """Opens aiokafka's clients, and puts their errors in one line."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, Final
 
@@ -26,19 +26,19 @@ def explained(settings: KafkaSettings) -> Iterator[None]:
         raise GoalstreamError(f"Kafka at {settings.kafka} refused a request: {error}") from None
 
 
-@asynccontextmanager
-async def started(client: Any, settings: KafkaSettings) -> AsyncIterator[Any]:
-    try:
-        with explained(settings):
-            await client.start()
-        yield client
-    finally:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(client.stop(), _STOP_TIMEOUT_S)
+async def stopped(stopping: Awaitable[None]) -> None:
+    """A client that cannot reach Kafka may never finish stopping."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(stopping, _STOP_TIMEOUT_S)
 
 
 @asynccontextmanager
 async def open_consumer(settings: KafkaSettings, *topics: str, **options: Any) -> AsyncIterator[Any]:
     usual = {"enable_auto_commit": False, "auto_offset_reset": "earliest", "isolation_level": "read_committed"}
-    async with started(AIOKafkaConsumer(*topics, **connection(settings), **usual | options), settings) as consumer:
+    consumer = AIOKafkaConsumer(*topics, **connection(settings), **usual | options)
+    try:
+        with explained(settings):
+            await consumer.start()
         yield consumer
+    finally:
+        await stopped(consumer.stop())

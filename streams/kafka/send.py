@@ -9,7 +9,7 @@ from kafka import KafkaProducer
 
 from streams.formats.files import Log
 from streams.formats.native import INPUTS
-from streams.kafka.topics import MAX_MESSAGE_BYTES, client_options, explained, require_topics
+from streams.kafka.topics import client_options, explained, require_topics
 from streams.kafka.wire import CONTROL_HEADER, Message, encode_close, input_message, record_message
 from streams.settings import KafkaSettings, PipelineSettings
 from streams.stages.watermarks import Close
@@ -32,7 +32,6 @@ def send(
     options = {
         "linger_ms": 20,
         "batch_size": 512 * 1024,
-        "max_request_size": MAX_MESSAGE_BYTES,
         "metrics_enabled": False,
     }
     with explained(kafka), closing(KafkaProducer(**client_options(kafka), **options)) as producer:

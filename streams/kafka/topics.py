@@ -7,11 +7,14 @@ from typing import Any, Final, NamedTuple
 from kafka import KafkaAdminClient
 from kafka.admin import ConfigResource
 from kafka.errors import (
+    InvalidConfigurationError,
     KafkaConnectionError,
     KafkaError,
     KafkaTimeoutError,
     NodeNotReadyError,
+    PolicyViolationError,
     TopicAuthorizationFailedError,
+    for_code,
 )
 
 from models.options import DAY
@@ -23,8 +26,13 @@ from streams.settings import KafkaSettings
 from streams.stages.topology import STAGES, TaskId, Topology
 from streams.stores.redis import RedisStore
 
-MAX_MESSAGE_BYTES: Final = 32 * 1024 * 1024
-"""A reject quotes its record and a signal lists a whole session, so ours can outgrow Kafka's usual megabyte."""
+MAX_MESSAGE_BYTES: Final = 1_040_000
+"""Of key, value and headers together. With its batch's framing, such a message fits a topic of Kafka's defaults."""
+_TOPIC_LIMIT_BYTES: Final = 1024 * 1024
+"""The least `max.message.bytes` that will do. Kafka's default is 12 bytes more."""
+_OPTIONAL_CONFIGS: Final = ((), ("segment.ms",), ("min.insync.replicas",), ("segment.ms", "min.insync.replicas"))
+"""What to leave out, in turn, where a managed service forbids a setting."""
+_UNLIMITED: Final = "-1"
 _RETENTION_MS: Final = 7 * DAY
 _ORDERS_RETENTION_MS: Final = 400 * DAY
 """An order to forget must outlive the events that it is about."""
@@ -34,12 +42,14 @@ class TopicReport(NamedTuple):
     name: str
     partitions: int
     created: bool
+    warnings: list[str]
 
 
 class Topic(NamedTuple):
     partitions: int
     id: str
     """Changes if the topic is made anew. Brokers before 2.8 have none."""
+    replicas: int
 
 
 class Layout(NamedTuple):
@@ -79,31 +89,23 @@ def topic_of(task: TaskId, settings: KafkaSettings) -> str:
 
 def create_topics(settings: KafkaSettings, partitions: int, replication: int | None) -> list[TopicReport]:
     """Creates the topics that are missing, and checks the rest without changing them."""
-    names, orders = _all_topics(settings), settings.topic("orders")
+    names = _all_topics(settings)
     if len(set(names)) < len(names):
         raise GoalstreamError("two topics have been given the same name")
-    wanted = dict.fromkeys(names, partitions) | {orders: 1}
+    reports = {}
     with _admin(settings) as admin:
         existing = _describe(admin, names)
-        _check_configs(admin, settings, [name for name in _written_topics(settings) if name in existing])
-        missing = {
-            name: {
-                "num_partitions": wanted[name],
-                "replication_factor": replication or -1,
-                "configs": {
-                    "cleanup.policy": "delete",
-                    "retention.ms": str(_ORDERS_RETENTION_MS if name == orders else _RETENTION_MS),
-                    # Retention deletes whole segments, so a quiet topic must start new ones.
-                    "segment.ms": str(DAY),
-                    "max.message.bytes": str(MAX_MESSAGE_BYTES),
-                },
-            }
-            for name in names
-            if name not in existing
-        }
-        if missing:
-            admin.create_topics(missing, wait_for_metadata=True)
-    return [TopicReport(n, existing[n].partitions if n in existing else wanted[n], n in missing) for n in names]
+        for name, configs in _read_configs(admin, list(existing)).items():
+            warnings = list(_check_configs(settings, name, existing[name], configs))
+            reports[name] = TopicReport(name, existing[name].partitions, False, warnings)
+        if missing := [name for name in names if name not in existing]:
+            common = _common_configs(admin, missing[0], replication)
+            for name in missing:
+                count = 1 if name == settings.topic("orders") else partitions
+                warnings = _create(admin, name, count, replication, common | _retention_configs(settings, name))
+                reports[name] = TopicReport(name, count, True, warnings)
+            admin.wait_for_topics(missing)
+    return [reports[name] for name in names]
 
 
 def read_topics(settings: KafkaSettings) -> dict[str, Topic]:
@@ -160,15 +162,83 @@ def _describe(admin: Any, names: list[str]) -> dict[str, Topic]:
     topics = admin.describe_topics(names)
     if denied := [topic["name"] for topic in topics if topic["error_code"] == TopicAuthorizationFailedError.errno]:
         raise GoalstreamError(f"this Kafka user has no rights to the topic {', '.join(denied)}")
-    return {t["name"]: Topic(len(t["partitions"]), str(t.get("topic_id") or "")) for t in topics if t["partitions"]}
+    return {
+        topic["name"]: Topic(len(parts), str(topic.get("topic_id") or ""), len(parts[0]["replica_nodes"]))
+        for topic in topics
+        if (parts := topic["partitions"])
+    }
 
 
-def _check_configs(admin: Any, settings: KafkaSettings, names: list[str]) -> None:
-    resources = [ConfigResource("TOPIC", name, {"max.message.bytes": None, "cleanup.policy": None}) for name in names]
-    configs = admin.describe_configs(resources, config_filter="all")["topic"] if names else {}
-    keyless = [*map(settings.stage_topic, STAGES), settings.topic("rejects")]
-    for name, config in configs.items():
-        if int(config["max.message.bytes"]["value"]) < MAX_MESSAGE_BYTES:
-            raise GoalstreamError(f"set max.message.bytes to {MAX_MESSAGE_BYTES} or more on the topic {name}")
-        if name in keyless and "compact" in config["cleanup.policy"]["value"]:
-            raise GoalstreamError(f"set cleanup.policy to delete on the topic {name}: its records have no keys")
+def _read_configs(admin: Any, names: list[str]) -> dict[str, dict[str, str]]:
+    resources = [ConfigResource("TOPIC", name) for name in names]
+    found = admin.describe_configs(resources, config_filter="all")["topic"] if names else {}
+    return {name: _values(found.get(name)) for name in names}
+
+
+def _values(configs: dict[str, Any] | None) -> dict[str, str]:
+    return {key: config["value"] for key, config in (configs or {}).items() if config["value"] is not None}
+
+
+def _check_configs(settings: KafkaSettings, name: str, topic: Topic, configs: dict[str, str]) -> Iterator[str]:
+    """Raises for a setting that would stop the workers, and yields a warning for one that could lose records."""
+    if not configs:
+        yield "its settings were not checked: this Kafka user may not describe them"
+        return
+    policy = configs.get("cleanup.policy", "delete")
+    if int(configs.get("max.message.bytes", _TOPIC_LIMIT_BYTES)) < _TOPIC_LIMIT_BYTES:
+        advice = f"set max.message.bytes to {_TOPIC_LIMIT_BYTES} or more on the topic {name}"
+        if name in _written_topics(settings):
+            raise GoalstreamError(advice)
+        yield f"large posts will be refused: {advice}"
+    if "compact" in policy and name in [*map(settings.stage_topic, STAGES), settings.topic("rejects")]:
+        raise GoalstreamError(f"set cleanup.policy to delete on the topic {name}: its records have no keys")
+    limits = [key for key in ("retention.ms", "retention.bytes") if configs.get(key, _UNLIMITED) != _UNLIMITED]
+    if name == settings.topic("items") and "delete" in policy and limits:
+        yield f"it drops old items, which a rebuild would then lack: set {' and '.join(limits)} to -1"
+    in_sync = _min_in_sync(topic.replicas)
+    if int(configs.get("min.insync.replicas", in_sync)) < in_sync:
+        yield f"an acknowledged record may be on one broker only: set min.insync.replicas to {in_sync}"
+
+
+def _min_in_sync(replicas: int) -> int:
+    """Two copies, if that still lets writes go on while one broker is down."""
+    return 2 if replicas > 2 else 1
+
+
+def _common_configs(admin: Any, name: str, replication: int | None) -> dict[str, str]:
+    """A dry run tells which replication factor and settings the broker would give a new topic."""
+    trial = {name: {"num_partitions": 1, "replication_factor": replication or -1}}
+    (reply,) = admin.create_topics(trial, validate_only=True, raise_errors=False)["topics"]
+    defaults = _values(reply.get("configs"))
+    # Retention deletes whole segments, so a quiet topic must start new ones.
+    configs = {"cleanup.policy": "delete", "segment.ms": str(DAY)}
+    if int(defaults.get("max.message.bytes", _TOPIC_LIMIT_BYTES)) < _TOPIC_LIMIT_BYTES:
+        configs["max.message.bytes"] = str(_TOPIC_LIMIT_BYTES)
+    if (replicas := replication or reply.get("replication_factor", -1)) > 0:
+        in_sync = max(_min_in_sync(replicas), int(defaults.get("min.insync.replicas", 1)))
+        configs["min.insync.replicas"] = str(min(in_sync, replicas))
+    return configs
+
+
+def _retention_configs(settings: KafkaSettings, name: str) -> dict[str, str]:
+    if name == settings.topic("items"):
+        # Compaction would refuse items without a key, and would lose items that share a key or are sent in parts.
+        return {"retention.ms": _UNLIMITED, "retention.bytes": _UNLIMITED}
+    return {"retention.ms": str(_ORDERS_RETENTION_MS if name == settings.topic("orders") else _RETENTION_MS)}
+
+
+def _create(admin: Any, name: str, partitions: int, replication: int | None, configs: dict[str, str]) -> list[str]:
+    """Returns a warning for each setting that had to be left to the broker."""
+    for left_out in _OPTIONAL_CONFIGS:
+        kept = {key: value for key, value in configs.items() if key not in left_out}
+        wanted = {"num_partitions": partitions, "replication_factor": replication or -1, "configs": kept}
+        (reply,) = admin.create_topics({name: wanted}, raise_errors=False)["topics"]
+        if not reply["error_code"]:
+            warnings = [f"the broker forbids setting {key}, so its own applies" for key in configs if key not in kept]
+            if "min.insync.replicas" not in configs:
+                warnings.append("min.insync.replicas is the broker's: give --replication to have it set")
+            return warnings
+        if reply["error_code"] not in (PolicyViolationError.errno, InvalidConfigurationError.errno):
+            break
+    cause = reply.get("error_message") or for_code(reply["error_code"]).__name__
+    raise GoalstreamError(f"Kafka refused to create the topic {name}: {cause}")

@@ -58,7 +58,7 @@ class HealthRoutes:
     async def _scrape(self, request: web.Request) -> web.Response:
         if not self._access.require(request, "read").sees_everything():
             raise RefusedError("the metrics cover every app, and this key does not")
-        snapshot = Snapshot(wall_ms(), has_kafka=self._lags is not None)
+        snapshot = Snapshot(wall_ms(), has_kafka=self._lags is not None, takes_events=not self._failure())
         with suppress(GoalstreamError):
             snapshot.health = await self._insights.health()
             if self._lags:

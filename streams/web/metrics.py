@@ -31,6 +31,7 @@ class Snapshot(Collector):
 
     wall_ms: int
     has_kafka: bool
+    takes_events: bool
     health: Health | None = None
     lags: dict[TaskId, int] | None = None
 
@@ -57,7 +58,8 @@ class Snapshot(Collector):
     def _of_workers(self, health: Health) -> Iterator[Metric]:
         age = (self.wall_ms - health.progress_ms) / 1000
         yield GaugeMetricFamily("goalstream_stall_seconds", "Since the stalest task made progress.", age)
-        yield GaugeMetricFamily("goalstream_kafka_up", "Whether Kafka answered.", self.lags is not None)
+        is_up = self.lags is not None and self.takes_events
+        yield GaugeMetricFamily("goalstream_kafka_up", "Whether Kafka answers and takes posted events.", is_up)
         family = GaugeMetricFamily("goalstream_lag_records", "Unread Kafka records.", labels=["stage", "task"])
         for task, lag in (self.lags or {}).items():
             family.add_metric([task.stage, str(task)], lag)

@@ -56,13 +56,13 @@ class Server:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(reader.close)
             await service.clock_ms()  # Connects, so that the first search need not.
-            producer = await stack.enter_async_context(open_producer(kafka))
+            producer = await stack.enter_async_context(open_producer(kafka, recovers=True))
             consumer = await stack.enter_async_context(open_consumer(kafka))
             if webhook:
                 await stack.enter_async_context(in_background(forward_alerts(kafka, webhook)))
             intake = KafkaIntake(kafka, self.pipeline, service, producer)
             desk = KafkaDesk(producer, kafka, layout.orders_id)
-            yield Backend(service, intake, desk, webhook, partial(lags, consumer, kafka))
+            yield Backend(service, intake, desk, webhook, partial(lags, consumer, kafka), producer.failure)
 
     def run(
         self,

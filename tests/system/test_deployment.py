@@ -105,9 +105,11 @@ def test_topics_create_checks_what_exists_and_a_worker_needs_them(cluster):
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
     assert "goalstream topics create" in done.stderr
     with closing(KafkaAdminClient(bootstrap_servers=cluster.settings.servers)) as admin:
-        admin.create_topics([f"{cluster.name}-small"], wait_for_metadata=True)
+        small = {"configs": {"max.message.bytes": "1000000"}}
+        admin.create_topics({f"{cluster.name}-small": small}, wait_for_metadata=True)
     done = goalstream("topics", "create", *cluster.kafka, "--rejects-topic", "small", check=False)
-    assert "max.message.bytes" in done.stderr
+    assert done.returncode == 1
+    assert f"max.message.bytes to 1048576 or more on the topic {cluster.name}-small" in done.stderr
 
 
 def test_a_stalled_worker_fails_the_health_check(cluster, tmp_path):
