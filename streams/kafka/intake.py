@@ -6,6 +6,7 @@ from typing import Final
 
 from models.events import NO_TIME
 from models.records import Reject, Source
+from streams.background import WorkThread
 from streams.errors import GoalstreamError
 from streams.kafka.producer import Producer
 from streams.kafka.wire import Message, input_message, record_message
@@ -15,6 +16,10 @@ from streams.wall import wall_ms
 
 _DELIVERY_TIMEOUT_S: Final = 10
 _CLOCK_FRESH_MS: Final = 1000
+_INLINE_BYTES: Final = 32_000
+_INLINE_RECORDS: Final = 200
+_MESSAGES_A_DELIVERY: Final = 1000
+"""The producer fills its batches on the event loop, so a large post is handed to it in parts."""
 
 
 class KafkaIntake:
@@ -29,6 +34,7 @@ class KafkaIntake:
         self._service = service
         self._clock_ms = NO_TIME
         self._clock_read_ms = 0
+        self._thread = WorkThread("intake")
 
     async def accept(self, records: Sequence[tuple[Source, bytes]]) -> list[Reject]:
         now_ms = wall_ms()
@@ -37,11 +43,17 @@ class KafkaIntake:
             # Events are safe in Kafka whether or not Redis is up.
             with suppress(GoalstreamError):
                 self._clock_ms = await self._service.clock_ms()
-        read = (
-            input_message(source, raw, self._kafka, self._settings, now_ms, self._clock_ms) for source, raw in records
-        )
+        is_small = len(records) <= _INLINE_RECORDS and sum(len(raw) for _, raw in records) <= _INLINE_BYTES
+        messages, rejects = await self._thread.run(self._check, records, now_ms, self._clock_ms, inline=is_small)
+        for first in range(0, len(messages), _MESSAGES_A_DELIVERY):
+            await self._producer.deliver(messages[first : first + _MESSAGES_A_DELIVERY], _DELIVERY_TIMEOUT_S)
+        return rejects
+
+    def _check(
+        self, records: Sequence[tuple[Source, bytes]], now_ms: int, clock_ms: int
+    ) -> tuple[list[Message], list[Reject]]:
+        read = (input_message(source, raw, self._kafka, self._settings, now_ms, clock_ms) for source, raw in records)
         checked = [one for one in read if one is not None]
         rejects = self._kafka.topic("rejects")
         messages = [one if isinstance(one, Message) else record_message(one, rejects) for one in checked]
-        await self._producer.deliver(messages, _DELIVERY_TIMEOUT_S)
-        return [one for one in checked if isinstance(one, Reject)]
+        return messages, [one for one in checked if isinstance(one, Reject)]

@@ -1,5 +1,6 @@
 """The questions that can be asked of stored state, whichever store holds it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Final, TypeVar
 
@@ -10,6 +11,7 @@ from models.keys import normal_query
 from models.ranking.ranker import Popularity
 from models.records import GoalUpdate, RerankSignal
 from models.session.session import Session, SessionState, signal
+from streams.background import WorkThread
 from streams.encoders.library import Encoders
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats.native import ResultIn, app_of, text_of
@@ -32,6 +34,8 @@ from streams.stores.trained import TrainedModels, decode_model, version_address
 
 T = TypeVar("T")
 _APPS_IN_MEMORY: Final = 50
+_GROUPED_INLINE: Final = 50
+_LONG_LISTS_WAITING: Final = 8
 
 Fetch = Callable[[Sequence[Address]], Awaitable[list[bytes | None]]]
 
@@ -53,6 +57,8 @@ class Service:
         self._encoders = Encoders(settings.ranking.encoder)
         self._popularity: dict[str, tuple[int, Popularity]] = {}
         self._catalogued: set[str] = set()
+        self._grouping_thread = WorkThread("grouping")
+        self._long_lists = asyncio.Semaphore(_LONG_LISTS_WAITING)
 
     async def rerank(self, request: RerankRequest) -> reranking.RerankReply:
         listed = reranking.Listed(request)
@@ -72,7 +78,12 @@ class Service:
             raise BadRecordError(
                 f"`facet` {facet!r} has not been trained for this app: see `goalstream train categories`"
             )
-        return grouping.group(request, listed, known, self._settings.goals)
+        if len(listed) <= _GROUPED_INLINE:
+            return grouping.group(request, listed, known, self._settings.goals)
+        if self._long_lists.locked():
+            return grouping.ungrouped(listed)
+        async with self._long_lists:
+            return await self._grouping_thread.run(grouping.group, request, listed, known, self._settings.goals)
 
     async def goals(self, app: str, query: str) -> GoalUpdate:
         query = normal_query(query)

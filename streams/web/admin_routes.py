@@ -11,8 +11,10 @@ from streams.formats.native import Name, OptionalName, Query
 from streams.operations.operator import Operator
 from streams.stages.orders import Subject
 from streams.web.access import Access
+from streams.web.bodies import BodyReader
 from streams.web.replies import OrderReply, as_json
 
+_MAX_BODY_BYTES: Final = 100_000
 _SUBJECTS: Final[tuple[Subject, ...]] = ("user", "session", "query")
 
 
@@ -48,6 +50,7 @@ class AdminRoutes:
     def __init__(self, operator: Operator, access: Access) -> None:
         self._operator = operator
         self._access = access
+        self._bodies = BodyReader(_MAX_BODY_BYTES)
 
     def routes(self) -> list[web.RouteDef]:
         handlers = {"forget": self._forget, "freeze": self._freeze, "reset": self._reset, "goal": self._goal}
@@ -74,7 +77,8 @@ class AdminRoutes:
 
     async def _read(self, request: web.Request, kind: type[R]) -> tuple[str, R]:
         key = self._access.require(request, "admin")
-        body = native.decode(msgspec.json.Decoder(kind), framing.as_utf8(await request.read()))
+        async with self._bodies.read(request) as raw:
+            body = native.decode(msgspec.json.Decoder(kind), framing.as_utf8(raw))
         return key.app(body.app or request.query.get("app")), body
 
 

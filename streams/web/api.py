@@ -23,7 +23,6 @@ from streams.web.read_routes import ReadRoutes
 from streams.web.replies import as_json
 from streams.webhook import Webhook
 
-MAX_REQUEST_BYTES: Final = 16_000_000
 _ORDER_WAIT_S: Final = 10
 
 
@@ -44,7 +43,7 @@ def application(
     metrics, insights = Metrics(backend.webhook), Insights(backend.service)
     made = web.Application(
         middlewares=[metrics.timed, origin_guard(server.allow_origin, access.has_keys), _errors_as_json],
-        client_max_size=MAX_REQUEST_BYTES,
+        handler_args={"auto_decompress": False},  # `BodyReader` decompresses, once the key has been checked.
     )
     operator = Operator(backend.desk, insights, settings.clock.future_after_ms, _ORDER_WAIT_S)
     made.add_routes(ReadRoutes(backend.service, access, metrics).routes())
@@ -64,11 +63,9 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except BadRecordError as error:
         return _error(error, 413 if error.kind == "too_large" else 400)
     except RefusedError as error:
-        return _error(error, error.status, {"WWW-Authenticate": "Bearer"})
+        return _error(error, error.status, {"WWW-Authenticate": "Bearer"} if error.status in (401, 403) else {})
     except GoalstreamError as error:
         return _error(error, 503, {"Retry-After": "1"})
-    except web.HTTPRequestEntityTooLarge:
-        return _error(f"the body has over {MAX_REQUEST_BYTES:,} bytes", 413)
     except web.HTTPClientError as error:
         return _error(f"{error.reason}: {request.method} {request.rel_url.raw_path}", error.status)
 
@@ -76,4 +73,6 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
 def _error(cause: object, status: int, headers: dict[str, str] | None = None) -> web.Response:
     reply = as_json({"error": str(cause)}, status)
     reply.headers.update(headers or {})
+    if status == 408:
+        reply.force_close()
     return reply

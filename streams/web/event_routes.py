@@ -8,20 +8,22 @@ import msgspec
 from aiohttp import web
 
 from models.events import NEVER
-from models.records import Source
-from streams.errors import BadRecordError, GoalstreamError
+from models.records import Reject, Source
+from streams.background import WorkThread
+from streams.errors import BadRecordError
 from streams.formats import framing, native, recognise
 from streams.settings import FormatSettings
 from streams.wall import wall_ms
 from streams.web.access import Access, Key, RefusedError
+from streams.web.bodies import BodyReader
 from streams.web.intake import Intake
 from streams.web.origins import EVENT_ROUTES
 from streams.web.replies import EventsReply, FeedbackReply, Refusal, as_json
 
 MAX_EVENTS_A_REQUEST: Final = 50_000
-_WAITING_BYTES: Final = 64_000_000
-_BYTES_A_REQUEST: Final = 64_000
-"""What a request counts for beyond its body, which bounds their number too."""
+_MAX_BODY_BYTES: Final = 16_000_000
+_INLINE_BYTES: Final = 32_000
+_INLINE_EVENTS: Final = 200
 _OBJECT: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -30,41 +32,43 @@ class EventRoutes:
         self._intake = intake
         self._access = access
         self._formats = formats
-        self._waiting_bytes = 0
+        self._bodies = BodyReader(_MAX_BODY_BYTES)
+        self._thread = WorkThread("events")
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post(path, self._events) for path in EVENT_ROUTES]
 
     async def _events(self, request: web.Request) -> web.Response:
-        key, started_ms = self._access.require(request, "send"), wall_ms()
-        body = await request.read()
-        if self._waiting_bytes > _WAITING_BYTES:
-            raise GoalstreamError("too many events are waiting to be stored: send these again")
-        records, request_id = self._records(request, key, body)
-        self._waiting_bytes += len(body) + _BYTES_A_REQUEST
-        try:
+        key = self._access.require(request, "send")
+        started_ms = wall_ms()
+        client = self._access.client(request) if key.role == "browser" else None
+        request_id = secrets.token_hex(8)
+        async with self._bodies.read(request) as body:
+            # The number of commas and lines bounds the number of records, each of which has a cost of its own.
+            is_small = len(body) <= _INLINE_BYTES and body.count(b",") + body.count(b"\n") <= 5 * _INLINE_EVENTS
+            sender = Source(request=request_id, client=client)
+            records = await self._thread.run(
+                self._records, body, key, request.query.get("app"), sender, inline=is_small
+            )
             rejects = await self._intake.accept(records)
-        finally:
-            self._waiting_bytes -= len(body) + _BYTES_A_REQUEST
-        ours = (reject for reject in rejects if reject.source.request == request_id)
-        rejected = sorted((Refusal(r.source.index or 0, r.reason) for r in ours), key=lambda refusal: refusal.index)
+        rejected = await self._thread.run(_refusals, rejects, request_id, inline=len(rejects) <= _INLINE_EVENTS)
         if request.path == "/feedback":
             return as_json(FeedbackReply(len(records) - len(rejected), rejected, wall_ms() - started_ms))
         return as_json(EventsReply(len(records) - len(rejected), rejected))
 
-    def _records(self, request: web.Request, key: Key, sent: bytes) -> tuple[list[tuple[Source, bytes]], str]:
-        if not (body := framing.as_utf8(sent)).strip():
+    def _records(self, sent: bytes, key: Key, named_app: str | None, sender: Source) -> list[tuple[Source, bytes]]:
+        found = list(framing.records(framing.as_utf8(sent), MAX_EVENTS_A_REQUEST + 1))
+        if len(found) > MAX_EVENTS_A_REQUEST:
+            raise BadRecordError(f"the body has over {MAX_EVENTS_A_REQUEST:,} events", "too_large")
+        if not found and not framing.as_utf8(sent).strip():
             raise BadRecordError("the body is empty: send an event, an array of events or JSON lines")
-        app = request.query.get("app") or (key.apps[0] if len(key.apps) == 1 else "")
-        client = self._access.client(request) if key.role == "browser" else None
-        request_id, records = secrets.token_hex(8), []
-        for index, (_, raw) in enumerate(framing.records(body)):
-            if index == MAX_EVENTS_A_REQUEST:
-                raise BadRecordError(f"the body has over {MAX_EVENTS_A_REQUEST:,} events", "too_large")
-            raw = _in_app(raw, app, into_hits="app" in request.query) if app else raw
+        app = named_app or (key.apps[0] if len(key.apps) == 1 else "")
+        records = []
+        for index, (_, raw) in enumerate(found):
+            raw = _in_app(raw, app, into_hits=named_app is not None) if app else raw
             authorised = self._authorised_app(raw, key, index)
-            records.append((Source(request=request_id, index=index, client=client, app=authorised), raw))
-        return records, request_id
+            records.append((msgspec.structs.replace(sender, index=index, app=authorised), raw))
+        return records
 
     def _authorised_app(self, raw: bytes, key: Key, index: int) -> str | None:
         """The app that the pipeline must hold this record to, or None if the key has every app."""
@@ -78,6 +82,11 @@ class EventRoutes:
         # The record will be rejected, and even its reject must not be filed under somebody else's app.
         named = recognise.app_named(raw)
         return named if named in key.apps else key.apps[0]
+
+
+def _refusals(rejects: list[Reject], request_id: str) -> list[Refusal]:
+    ours = (reject for reject in rejects if reject.source.request == request_id)
+    return sorted((Refusal(one.source.index or 0, one.reason) for one in ours), key=lambda refusal: refusal.index)
 
 
 def _in_app(raw: bytes, app: str, into_hits: bool) -> bytes:

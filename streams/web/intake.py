@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Final, Protocol
 
 import msgspec
 
 from models.records import DriftAlert, Record, Reject, Source
+from streams.background import WorkThread
 from streams.embedded import Pipeline
 from streams.errors import GoalstreamError
 from streams.formats.outputs import OutputFiles
@@ -29,9 +31,13 @@ class Intake(Protocol):
 
 
 class EmbeddedIntake:
-    """Outputs are written before the commit, so a crash can repeat one but not lose it."""
+    """Outputs are written before the commit, so a crash can repeat one but not lose it.
 
-    def __init__(self, pipeline: Pipeline, files: OutputFiles, webhook: Webhook | None) -> None:
+    The pipeline, its store and the files belong to `thread`. Only the private methods touch them, and they run there.
+    """
+
+    def __init__(self, thread: WorkThread, pipeline: Pipeline, files: OutputFiles, webhook: Webhook | None) -> None:
+        self._thread = thread
         self._pipeline = pipeline
         self._files = files
         self._webhook = webhook
@@ -40,36 +46,47 @@ class EmbeddedIntake:
         """Why the last transaction failed, if it did."""
 
     async def accept(self, records: Sequence[tuple[Source, bytes]]) -> list[Reject]:
-        outputs = self._run(lambda: self._pipeline.feed(records, wall_ms()))
-        return [record for record in outputs if isinstance(record, Reject)]
+        return await self._thread.run(self._accept, records)
 
     async def submit(self, order: Order) -> tuple[str, int]:
-        number = self._pipeline.store.add_order(msgspec.json.encode(order))
-        self._run(self._pipeline.take_pending)
-        return "", number
+        return "", await self._thread.run(self._submit, msgspec.json.encode(order))
 
     async def keep_time(self) -> None:
-        """Lets the clock run on in silence, but only after a first event: stored state can be looked at at leisure."""
         while True:
             await asyncio.sleep(_TICK_S)
-            try:
-                if self._pipeline.route.stage.heard_ms >= self._started_ms:
-                    self._run(lambda: self._pipeline.tick(wall_ms()))
-                elif self.failure or self._pipeline.has_orders():
-                    self._run(self._pipeline.take_pending)
-            except GoalstreamError:
-                continue
+            # The error has been logged and is in `failure`, and the next tick tries again.
+            with suppress(GoalstreamError):
+                await self._thread.run(self._tick)
 
     async def forward_alerts(self) -> None:
         """They wait in the store, so a restart loses none."""
         while self._webhook:
             try:
-                for alert in self._unsent():
+                for alert in await self._thread.run(self._unsent):
                     await self._webhook.send(alert)
-                    self._keep_unsent([other for other in self._unsent() if other.id != alert.id])
+                    await self._thread.run(self._mark_sent, alert.id)
             except GoalstreamError as error:
                 log.error("%s", error)
             await asyncio.sleep(_TICK_S)
+
+    def _accept(self, records: Sequence[tuple[Source, bytes]]) -> list[Reject]:
+        outputs = self._run(lambda: self._pipeline.feed(records, wall_ms()))
+        return [record for record in outputs if isinstance(record, Reject)]
+
+    def _submit(self, order: bytes) -> int:
+        number = self._pipeline.store.add_order(order)
+        self._run(self._pipeline.take_pending)
+        return number
+
+    def _tick(self) -> None:
+        """Lets the clock run on in silence, but only after a first event: stored state can be looked at at leisure."""
+        if self._pipeline.route.stage.heard_ms >= self._started_ms:
+            self._run(lambda: self._pipeline.tick(wall_ms()))
+        elif self.failure or self._pipeline.has_orders():
+            self._run(self._pipeline.take_pending)
+
+    def _mark_sent(self, alert_id: str) -> None:
+        self._keep_unsent([alert for alert in self._unsent() if alert.id != alert_id])
 
     def _run(self, step: Callable[[], list[Record]]) -> list[Record]:
         try:

@@ -1,6 +1,6 @@
 """The routes that read what has been learned."""
 
-from typing import TypeVar
+from typing import Final, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -13,10 +13,13 @@ from streams.serving.overview import BadlyServedReply
 from streams.serving.requests import GROUP_REQUEST, RERANK_REQUEST, GroupRequest, RerankRequest
 from streams.serving.service import Service
 from streams.web.access import Access
+from streams.web.bodies import BodyReader
 from streams.web.metrics import Metrics
 from streams.web.replies import as_json
 
 R = TypeVar("R", RerankRequest, GroupRequest)
+_MAX_BODY_BYTES: Final = 4_000_000
+"""A list is decoded in one step, which nothing can interrupt. This is four times what an impression may hold."""
 
 
 class ReadRoutes:
@@ -25,6 +28,7 @@ class ReadRoutes:
         self._insights = Insights(service)
         self._access = access
         self._metrics = metrics
+        self._bodies = BodyReader(_MAX_BODY_BYTES)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -92,7 +96,8 @@ class ReadRoutes:
 
     async def _body(self, request: web.Request, decoder: msgspec.json.Decoder[R]) -> R:
         key = self._access.require(request, "read")
-        body = native.decode(decoder, framing.as_utf8(await request.read()))
+        async with self._bodies.read(request) as raw:
+            body = native.decode(decoder, framing.as_utf8(raw))
         body.app = key.app(body.app or request.query.get("app"))
         return body
 
