@@ -1,4 +1,4 @@
-"""Describes a setting once, so that its option, variable and TOML line can be made from it."""
+"""Units of time, and the description of a setting, from which its option, variable and TOML line are made."""
 
 from collections.abc import Sequence
 from dataclasses import field

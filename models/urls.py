@@ -1,4 +1,4 @@
-"""One id for a page, however it was linked to."""
+"""URLs as ids: removes their tracking parameters, and finds their registrable domains."""
 
 import ipaddress
 import re
@@ -13,13 +13,15 @@ _TRACKING: Final = re.compile(
     r"|_hsenc|_hsmi|mkt_tok|(?:pk|mtm)_(?:campaign|source|medium|kwd|keyword|content))(?:[=&#]|$)",
     re.I,
 )
+# The first letters of those names. Testing them first rejects most parameters cheaply.
 _FIRST_LETTERS: Final = "_dfgimpstuwy"
-"""Of those names. Most parameters are turned down by this alone."""
 _ANYWHERE: Final = re.compile(f"[?&](?=[{_FIRST_LETTERS}]){_TRACKING.pattern}", re.I)
+# Paths are many and hosts few, so the parsing is cached on the part before the path.
+_BEFORE_PATH = re.compile(r"\s*(?:(?:[A-Za-z][\w+.-]*:)?//)?([^/?#]*)")
 
 
 def may_have_tracking(names: list[str]) -> bool:
-    """One look at a whole list."""
+    """A quick test of a whole list, which saves cleaning each id in it."""
     joined = "#".join(names)
     return "?" in joined and bool(_ANYWHERE.search(joined))
 
@@ -35,10 +37,6 @@ def without_tracking(name: str) -> str:
     if len(kept) == len(parameters):
         return name
     return path + mark * bool(kept) + "&".join(kept) + hash_mark + fragment
-
-
-# Paths are many and hosts few, so the parsing is cached on the part before the path.
-_BEFORE_PATH = re.compile(r"\s*(?:(?:[A-Za-z][\w+.-]*:)?//)?([^/?#]*)")
 
 
 @lru_cache(maxsize=4096)

@@ -1,4 +1,7 @@
-"""Follows a query's published goals with a detector, through every change of the goals and the click model."""
+"""Feeds a drift detector with a query's clicks, and keeps it valid as the goals and the click model change.
+
+`ShareTracker` takes closed impressions. `FirstClickTracker` takes first clicks, which come up to half an hour sooner.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,14 +19,23 @@ from models.options import MINUTE
 from models.pages import FirstClick
 from models.records import Goal
 
+# A goal with a smaller share than this is treated as absent.
 ABSENT: Final = 0.04
+# The id of a goal that first clicks show before any closed impression has.
 UNNAMED: Final = "new"
-"""Stands for a goal that early clicks show, and that no closed page has yet."""
 Shares = dict[str, float]
 
 
-_LISTS_EXPLAINED: Final = 256
-_SLIPPED_PAGES: Final = 100
+_MAX_CACHED: Final = 256
+# An outage is noticed late, so at least this many of the latest impressions are discarded with it.
+_MIN_DISCARDED: Final = 100
+# Nothing is known of what follows a first click, which is the same as a user who stops there.
+_ALWAYS_STOPS: Final = [[0.999, 0.999], [0.999, 0.999]]
+# First clicks need only a small window, enough to rebuild the detector from.
+_WINDOW_CLICKS: Final = 300
+_WINDOW_CELLS: Final = 2200
+# Closed impressions spend the whole budget for false alerts, so first clicks may add only a tenth to it.
+_RUN_LENGTH_FACTOR: Final = 10
 
 
 class Regrouping(Struct, array_like=True, gc=False):
@@ -39,8 +51,8 @@ class TrackerState(Struct, array_like=True, gc=False):
     detector: DetectorState = field(default_factory=DetectorState)
     regrouping: Regrouping | None = None
     latest_ms: int = 0
-    unsound: bytes = b""
-    """For the latest pages, newest first: 1 for one that is a repeat, out of order or from an outage."""
+    excluded: bytes = b""
+    """A byte for each recent impression, newest first: 1 if it was a repeat, out of order or in an outage."""
 
 
 class ShareTracker:
@@ -48,99 +60,109 @@ class ShareTracker:
         self,
         state: TrackerState,
         method: GoalMethod,
-        remembered: Callable[[], list[ClickPattern]],
+        latest: Callable[[], list[ClickPattern]],
         disorder_ms: int,
         stops: list[list[float]] | None = None,
     ) -> None:
-        """A page more than `disorder_ms` behind the latest is from a backlog. `stops` overrides the click model's."""
+        """`latest` gives the recent impressions, and `stops` overrides the click model's chances of stopping.
+
+        An impression more than `disorder_ms` behind the newest is from a backlog, and is not tested.
+        """
         self._state = state
         self._method = method
-        self._remembered = remembered
+        self._latest = latest
         self._disorder_ms = disorder_ms
         self._stops = stops
         self._detector = ShareDetector(state.detector)
         self._fitted = method.click_model()
         self._model: MixtureModel | None = None
-        self._explained: dict[ClickPattern, GoalLikelihoods] = {}
+        self._cache: dict[ClickPattern, GoalLikelihoods] = {}
 
     def follow(self, goals: Sequence[Goal], results: ResultTable) -> None:
-        """The method has had its macro step. A new grouping is no drift, so the past is read again under it."""
-        state, fitted = self._state, self._method.click_model()
+        """Takes the goals after a refit. A new grouping is not drift, so the detector will be rebuilt under it."""
+        state = self._state
+        fitted = self._method.click_model()
         by_id = sorted(goals, key=lambda goal: goal.id)
         new = {goal.id: sorted(results.slots(goal.results)) for goal in by_id}
         if new == state.goals and fitted is self._fitted:
             return
-        same_goals, state.goals, self._fitted, self._model = list(new) == list(state.goals), new, fitted, None
-        self._explained.clear()
+        same_goals = list(new) == list(state.goals)
+        state.goals = new
+        self._fitted = fitted
+        self._model = None
+        self._cache.clear()
         shares = [max(goal.share, ABSENT) for goal in by_id]
         shown = {result.slot: result.shown for result in results.by_id.values()}
-        long_offered = max(shown.values(), default=0) / 2
-        # A goal whose results the engine has only lately shown may always have been wanted.
-        if same_goals or all(any(shown[slot] > long_offered for slot in slots) for slots in new.values()):
+        often_shown = max(shown.values(), default=0) / 2
+        # A goal whose results the engine has only lately shown may always have been wanted, so for such a goal the
+        # detector starts afresh.
+        if same_goals or all(any(shown[slot] > often_shown for slot in slots) for slots in new.values()):
             state.regrouping = Regrouping(shares, same_goals and (not state.regrouping or state.regrouping.same_goals))
         else:
-            state.detector, state.regrouping = DetectorState.expecting(shares), None
+            state.detector = DetectorState.expecting(shares)
+            state.regrouping = None
             self._detector = ShareDetector(state.detector)
 
     def discard_evidence(self) -> None:
-        suspects = max(int(self._detector.state.suspect.pages), _SLIPPED_PAGES)
-        self._state.unsound = b"\1" * suspects + self._state.unsound[suspects:]
+        count = max(int(self._detector.state.pending.impressions), _MIN_DISCARDED)
+        self._state.excluded = b"\1" * count + self._state.excluded[count:]
         self._detector.reset()
 
-    def see(
-        self, page: ClickPattern, time_ms: int, run_length: float, is_repeat: bool = False
+    def update(
+        self, pattern: ClickPattern, time_ms: int, run_length: float, is_repeat: bool = False
     ) -> tuple[Shares, Shares] | None:
-        """Takes a clicked page, and gives the shares before and after a change.
-
-        `patience` is the number of pages that should pass between false alarms.
-        """
-        state, detector = self._state, self._detector
-        is_unsound = is_repeat or time_ms < state.latest_ms - self._disorder_ms
-        if is_unsound or state.unsound:
-            state.unsound = (bytes([is_unsound]) + state.unsound)[:MAX_WINDOW_IMPRESSIONS].rstrip(b"\0")
-        if is_unsound:
+        """Takes a clicked impression. If the shares have changed, returns them as they were and as they are."""
+        state = self._state
+        detector = self._detector
+        is_excluded = is_repeat or time_ms < state.latest_ms - self._disorder_ms
+        if is_excluded or state.excluded:
+            state.excluded = (bytes([is_excluded]) + state.excluded)[:MAX_WINDOW_IMPRESSIONS].rstrip(b"\0")
+        if is_excluded:
             return None
         if time_ms > state.latest_ms:
             state.latest_ms = time_ms
         if not state.goals:
             return None
-        detector.pages_between_false_alarms, regrouping = run_length, state.regrouping
-        if len(state.goals) == 1 or (regrouping and not detector.settled):
+        detector.run_length = run_length
+        regrouping = state.regrouping
+        if len(state.goals) == 1 or (regrouping and not detector.is_warm):
             detector.state.seen += 1
             return None
-        if regrouping and ((pages := self._past()) or not (regrouping.same_goals and detector.state.odds)):
+        if regrouping and ((past := self._past()) or not (regrouping.same_goals and detector.state.odds)):
             detector.state.seen += 1
-            detector.reread(pages, regrouping.shares, regrouping.same_goals)
+            detector.rebuild(past, regrouping.shares, regrouping.same_goals)
         else:
-            detector.update(self._explain(page))
-        state.regrouping, state.detector = None, detector.state
+            detector.update(self._likelihoods(pattern))
+        state.regrouping = None
+        state.detector = detector.state
         if not detector.drift_detected:
             return None
-        detector.sharpen(self._past())
+        detector.refine_estimate(self._past())
         return dict(zip(state.goals, detector.before, strict=True)), dict(zip(state.goals, detector.after, strict=True))
 
     def _past(self) -> list[GoalLikelihoods]:
-        pages, unsound = self._remembered(), self._state.unsound
-        if unsound:
-            pages = [
-                page
-                for page, bad in zip(pages, unsound.ljust(len(pages), b"\0")[len(pages) - 1 :: -1], strict=False)
+        past = self._latest()
+        excluded = self._state.excluded
+        if excluded:
+            past = [
+                pattern
+                for pattern, bad in zip(past, excluded.ljust(len(past), b"\0")[len(past) - 1 :: -1], strict=False)
                 if not bad
             ]
-        return list(map(self._explain, pages))
+        return list(map(self._likelihoods, past))
 
-    def _explain(self, page: ClickPattern) -> GoalLikelihoods:
-        if self._fitted is None or len(self._explained) > _LISTS_EXPLAINED:
-            self._explained.clear()
+    def _likelihoods(self, pattern: ClickPattern) -> GoalLikelihoods:
+        if self._fitted is None or len(self._cache) > _MAX_CACHED:
+            self._cache.clear()
             self._model = None
-        if (explained := self._explained.get(page)) is None:
+        if (likelihoods := self._cache.get(pattern)) is None:
             self._model = self._model or self._click_model()
-            clicks, any_click = self._model.by_group(*page)
-            explained = self._explained[page] = GoalLikelihoods(clicks[1:-1], any_click[1:-1], clicks[0] + clicks[-1])
-        return explained
+            clicks, any_click = self._model.by_group(*pattern)
+            likelihoods = self._cache[pattern] = GoalLikelihoods(clicks[1:-1], any_click[1:-1], clicks[0] + clicks[-1])
+        return likelihoods
 
     def _click_model(self) -> MixtureModel:
-        """The published goals, clicked as the method has found or else as the app's users do."""
+        """A model of the published goals, with the method's fitted parameters or else the app's."""
         fitted = self._fitted
         goal_of = {slot: n for n, slots in enumerate(self._state.goals.values(), 1) for slot in slots}
         attractiveness = {slot: fitted.attractiveness.get(slot, 1.0) if fitted else 1.0 for slot in goal_of}
@@ -150,25 +172,22 @@ class ShareTracker:
             fitted = MixtureModel(
                 {}, {}, [], click_stats.propensity(), usual.unwanted, usual.wanted, usual.stops.tolist()
             )
-        weights, stops = [0.0] * (len(self._state.goals) + 2), self._stops or fitted.stops
+        weights = [0.0] * (len(self._state.goals) + 2)
+        stops = self._stops or fitted.stops
         return MixtureModel(goal_of, attractiveness, weights, fitted.propensity, fitted.unwanted, fitted.wanted, stops)
 
 
-_ALWAYS_STOPS: Final = [[0.999, 0.999], [0.999, 0.999]]
-_WINDOW_PAGES: Final = 300
-_WINDOW_CELLS: Final = 2200
-# Closed pages spend the budget for false alerts. This watch adds a tenth to it.
-_MORE_PATIENCE: Final = 10
-
-
 class FirstClickState(Struct, array_like=True, gc=False):
-    watch: TrackerState = field(default_factory=TrackerState)
+    tracker: TrackerState = field(default_factory=TrackerState)
     window: StoredWindow = field(default_factory=StoredWindow)
     quota: Quota = field(default_factory=Quota)
 
 
 class FirstClickTracker:
-    """Results that have long been shown and are in no goal are watched as one more, so that a new goal shows too."""
+    """Tracks a busy query by the first click of each impression, without waiting for the impression to close.
+
+    Results that are shown often and belong to no goal are tracked as one more goal, so that a new goal shows too.
+    """
 
     def __init__(self, state: FirstClickState, method: GoalMethod, results: ResultTable) -> None:
         self._method = method
@@ -181,41 +200,45 @@ class FirstClickTracker:
         return self._state
 
     def follow(self, goals: Sequence[Goal]) -> None:
-        known, wanted = self._results.by_id, {name for goal in goals for name in goal.results}
+        known = self._results.by_id
+        wanted = {name for goal in goals for name in goal.results}
         often = max(SHOWN_OFTEN, max((result.shown for result in known.values()), default=0) / 2)
-        # Staying takes less, or a result would flicker.
+        # A result that is already tracked needs only half as many showings, so that it does not flicker.
         ignored = [n for n, one in known.items() if n not in wanted and one.shown * (1 + (n in self._slots)) > often]
         if not self._slots.keys() >= {*wanted, *ignored} & known.keys():
-            # Lists will now be read further down, where other goals' users click.
+            # With more results tracked, lists are read further down, where other goals' users click. The old counts are
+            # not comparable, so tracking starts afresh.
             self._open(FirstClickState(quota=self._state.quota))
-        self._watch.follow([*goals, Goal(UNNAMED, "", [], 0.0, ignored)] if goals and ignored else goals, self._results)
-        self._slots = self._watched_slots()
+        self._tracker.follow(
+            [*goals, Goal(UNNAMED, "", [], 0.0, ignored)] if goals and ignored else goals, self._results
+        )
+        self._slots = self._tracked_slots()
 
     def discard_evidence(self) -> None:
-        self._watch.discard_evidence()
+        self._tracker.discard_evidence()
 
-    def see(self, click: FirstClick, run_length: float) -> tuple[Shares, Shares] | None:
-        # A result that closed pages have not judged could take any goal's clicks, so the list ends above it.
+    def update(self, click: FirstClick, run_length: float) -> tuple[Shares, Shares] | None:
+        # An untracked result could take any goal's clicks, so the list is cut off above it.
         shown = tuple(map(self._slots.__getitem__, takewhile(self._slots.__contains__, click.results)))
         if click.position >= len(shown) or not self._state.quota.admits(click.who, click.time_ms):
             return None
         if self._state.quota.is_returning(click.who, click.time_ms):
             return None
-        self._window.add(page := (shown, (click.position,)))
-        return self._watch.see(page, click.time_ms, run_length * _MORE_PATIENCE)
+        self._window.add(pattern := (shown, (click.position,)))
+        return self._tracker.update(pattern, click.time_ms, run_length * _RUN_LENGTH_FACTOR)
 
     def unnamed_label(self) -> str:
-        """The title of the ignored result that is now clicked most."""
+        """The title of the most clicked result that belongs to no goal."""
         clicks = Counter(shown[clicked[0]] for shown, clicked in self._window.latest())
-        slot = max(self._state.watch.goals.get(UNNAMED, ()), key=clicks.__getitem__, default=None)
+        slot = max(self._state.tracker.goals.get(UNNAMED, ()), key=clicks.__getitem__, default=None)
         return next((known.title or name for name, known in self._results.by_id.items() if known.slot == slot), "")
 
     def _open(self, state: FirstClickState) -> None:
         self._state = state
-        self._window = ImpressionWindow(state.window, _WINDOW_PAGES, _WINDOW_CELLS)
-        self._watch = ShareTracker(state.watch, self._method, self._window.latest, MINUTE, _ALWAYS_STOPS)
-        self._slots = self._watched_slots()
+        self._window = ImpressionWindow(state.window, _WINDOW_CLICKS, _WINDOW_CELLS)
+        self._tracker = ShareTracker(state.tracker, self._method, self._window.latest, MINUTE, _ALWAYS_STOPS)
+        self._slots = self._tracked_slots()
 
-    def _watched_slots(self) -> dict[str, int]:
-        watched = {slot for slots in self._state.watch.goals.values() for slot in slots}
-        return {name: known.slot for name, known in self._results.by_id.items() if known.slot in watched}
+    def _tracked_slots(self) -> dict[str, int]:
+        tracked = {slot for slots in self._state.tracker.goals.values() for slot in slots}
+        return {name: known.slot for name, known in self._results.by_id.items() if known.slot in tracked}

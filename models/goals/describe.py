@@ -1,4 +1,4 @@
-"""From a method's clusters to goals with ids, names and shares."""
+"""Turns a method's clusters into goals, with lasting ids, labels and shares."""
 
 import math
 from collections.abc import Callable
@@ -11,10 +11,15 @@ from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
 from models.records import Goal
 
+# Goals beyond these limits would be too many, or too small, to show to a user.
 MAX_GOALS: Final = 10
 _MIN_SHARE: Final = 0.02
-_STAYING_SUPPORT: Final = 0.7
+# A published goal stays while it has this part of the support that a new one needs, so that it does not flicker.
+_HYSTERESIS: Final = 0.7
+# A smaller step keeps published shares fresher, and publishes more updates.
 _SHARE_STEP: Final = 0.02
+# A cluster continues a goal if they share this part of the smaller one's clicks.
+_MIN_OVERLAP: Final = 0.3
 
 
 def describe(
@@ -25,7 +30,7 @@ def describe(
     sessions: float,
     new_id: Callable[[], str],
 ) -> list[Goal]:
-    """The clusters that have enough support, largest first, in the place of the published goals that they continue."""
+    """The clusters that have enough support, largest first. One that continues a published goal takes its id."""
     names = {known.slot: name for name, known in results.by_id.items()}
     clusters = sorted(clusters, key=lambda cluster: -cluster.sessions)
     members = [
@@ -34,21 +39,21 @@ def describe(
     earlier = {goal.id: goal for goal in published.goals}
     ids = inherit_ids(
         {goal.id: set(goal.results) for goal in published.goals},
-        [set(some) for some in members],
+        [set(result_ids) for result_ids in members],
         {name: known.clicks for name, known in results.by_id.items()},
     )
-    # Fading makes three recent sessions weigh a little under three. Staying takes less, or a goal would flicker.
+    # Half a session is allowed for decay, which makes three recent sessions weigh a little under three.
     support = max(settings.min_goal_sessions - 0.5, _MIN_SHARE * sessions)
     kept = [
-        (cluster.sessions, some, earlier.get(goal_id or ""))
-        for cluster, some, goal_id in zip(clusters, members, ids, strict=True)
-        if some and cluster.sessions >= support * (_STAYING_SUPPORT if goal_id else 1)
+        (cluster.sessions, result_ids, earlier.get(goal_id or ""))
+        for cluster, result_ids, goal_id in zip(clusters, members, ids, strict=True)
+        if result_ids and cluster.sessions >= support * (_HYSTERESIS if goal_id else 1)
     ][:MAX_GOALS]
     total = sum(weight for weight, _, _ in kept)
-    named = _names(published, results, [(some, before) for _, some, before in kept])
+    labels = _labels(published, results, [(result_ids, before) for _, result_ids, before in kept])
     return [
-        Goal(before.id if before else new_id(), *name, math.floor(weight / total * 1e4) / 1e4, some)
-        for (weight, some, before), name in zip(kept, named, strict=True)
+        Goal(before.id if before else new_id(), *name, math.floor(weight / total * 1e4) / 1e4, result_ids)
+        for (weight, result_ids, before), name in zip(kept, labels, strict=True)
     ]
 
 
@@ -63,19 +68,21 @@ def differ(published: list[Goal], found: list[Goal], sessions: float) -> bool:
     )
 
 
-def _names(published: GoalView, results: ResultTable, goals: list[tuple[list[str], Goal | None]]) -> list[GoalLabel]:
-    same = [GoalLabel(old.label, old.keywords) for some, old in goals if old and set(old.results) == set(some)]
+def _labels(published: GoalView, results: ResultTable, goals: list[tuple[list[str], Goal | None]]) -> list[GoalLabel]:
+    """Labelling is slow, so the old labels are kept if no goal's results or text have changed."""
+    same = [
+        GoalLabel(old.label, old.keywords) for result_ids, old in goals if old and set(old.results) == set(result_ids)
+    ]
     if len(same) == len(goals) and published.text_changes == results.text_changes:
         return same
     published.text_changes = results.text_changes
-    vectors, known = results.vectors(published.query), results.by_id
+    vectors = results.vectors(published.query)
+    known = results.by_id
     members = [
-        [GoalResult(n, known[n].title, known[n].snippet, vectors[known[n].slot]) for n in some] for some, _ in goals
+        [GoalResult(n, known[n].title, known[n].snippet, vectors[known[n].slot]) for n in result_ids]
+        for result_ids, _ in goals
     ]
     return label_goals(published.query, members, [old.label if old else None for _, old in goals])
-
-
-_MIN_OVERLAP: Final = 0.3
 
 
 def inherit_ids(earlier: dict[str, set[str]], later: list[set[str]], clicks: dict[str, float]) -> list[str | None]:

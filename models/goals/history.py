@@ -1,4 +1,4 @@
-"""How many of a query's sessions went to each goal over time, and how many were satisfied."""
+"""How many of a query's sessions went to each goal over time, and how well the engine served each goal."""
 
 from bisect import bisect_right
 from itertools import pairwise
@@ -10,11 +10,20 @@ from models.goals.results import ResultTable
 from models.options import DAY, MINUTE
 from models.records import DriftKind, Goal
 
+# These two bound the size of a history.
 MAX_PERIODS: Final = 40
 MAX_GOALS: Final = 8
-_LEAST_SESSIONS: Final = 20
+# A period lasts until it has this many sessions, or for a day, so that its shares are not mere noise.
+_MIN_PERIOD_SESSIONS: Final = 20
+# A goal's service is judged on about this many of the query's latest sessions.
 _RECENT_SESSIONS: Final = 200
 _MAX_ALERTS: Final = 20
+# A goal is reported as badly served only if it has this share and this many sessions. Looser limits lengthen the report
+# with goals that matter less.
+_LARGE_SHARE: Final = 0.15
+_MIN_JUDGED_SESSIONS: Final = 20
+_LOW_SATISFACTION: Final = 0.4
+_FAR_DOWN: Final = 5.5
 
 
 class Period(Struct, array_like=True, gc=False):
@@ -30,7 +39,7 @@ class Period(Struct, array_like=True, gc=False):
 
 
 class History(Struct, array_like=True, gc=False):
-    """The older a period, the longer it is, so all of a query's life fits in a fixed size."""
+    """Old periods are merged, so that a query's whole life fits in a fixed size."""
 
     periods: list[Period] = []
     alerts: list[tuple[int, DriftKind]] = []
@@ -42,18 +51,21 @@ class History(Struct, array_like=True, gc=False):
         period = self.periods[-1]
         if time_ms < period.start_ms:
             period = self.periods[max(bisect_right(self.periods, time_ms, key=lambda p: p.start_ms) - 1, 0)]
-        period.end_ms, period.sessions = max(period.end_ms, time_ms), period.sessions + 1
+        period.end_ms = max(period.end_ms, time_ms)
+        period.sessions = period.sessions + 1
         if goal:
             period.count(goal, 1, satisfied)
 
     def mark(self, time_ms: int, kind: DriftKind) -> None:
+        """Notes an alert, for charts to show."""
         self.alerts = [*self.alerts, (time_ms, kind)][-_MAX_ALERTS:]
 
     def recent(self) -> Period:
         """The latest periods as one."""
         whole = Period(0, self.periods[-1].end_ms if self.periods else 0)
         for period in reversed(self.periods):
-            whole.start_ms, whole.sessions = period.start_ms, whole.sessions + period.sessions
+            whole.start_ms = period.start_ms
+            whole.sessions = whole.sessions + period.sessions
             for goal, counts in period.goals.items():
                 whole.count(goal, *counts)
             if whole.sessions >= _RECENT_SESSIONS:
@@ -62,14 +74,16 @@ class History(Struct, array_like=True, gc=False):
 
     @staticmethod
     def _is_full(period: Period, time_ms: int) -> bool:
-        return time_ms - period.start_ms >= (MINUTE if period.sessions >= _LEAST_SESSIONS else DAY)
+        return time_ms - period.start_ms >= (MINUTE if period.sessions >= _MIN_PERIOD_SESSIONS else DAY)
 
     def _make_room(self, now_ms: int) -> None:
+        """Merges the two neighbouring periods that are shortest for their age."""
         if len(self.periods) >= MAX_PERIODS:
             older, newer = min(
                 pairwise(self.periods), key=lambda p: (p[1].end_ms - p[0].start_ms) / (now_ms - p[0].start_ms)
             )
-            older.end_ms, older.sessions = newer.end_ms, older.sessions + newer.sessions
+            older.end_ms = newer.end_ms
+            older.sessions = older.sessions + newer.sessions
             for goal, counts in newer.goals.items():
                 older.count(goal, *counts)
             self.periods.remove(newer)
@@ -77,11 +91,6 @@ class History(Struct, array_like=True, gc=False):
             if len(period.goals) > MAX_GOALS:
                 period.goals = dict(sorted(period.goals.items(), key=lambda pair: -pair[1][0])[:MAX_GOALS])
 
-
-_LARGE_SHARE: Final = 0.15
-_MIN_JUDGED_SESSIONS: Final = 20
-_LOW_SATISFACTION: Final = 0.4
-_FAR_DOWN: Final = 5.5
 
 Problem = Literal["unsatisfied", "far_down"]
 
@@ -91,9 +100,9 @@ class ServedGoal(Struct, gc=False):
     label: str
     share: float
     satisfaction: float | None
-    """The part of its recent sessions that had a satisfied click."""
+    """The share of the goal's recent sessions that had a satisfied click."""
     first_rank: float | None
-    """Where its highest result is shown, on average."""
+    """The mean rank of the goal's highest result."""
     problems: list[Problem]
 
 

@@ -1,4 +1,7 @@
-"""A query's latest clicked pages: the bounded, fading summary that macro steps work on."""
+"""The interface of a goal method, and the window of impressions that a method can keep.
+
+Methods know a result only by its slot, a small number that the query's `ResultTable` gives it.
+"""
 
 import math
 from abc import abstractmethod
@@ -18,18 +21,24 @@ from models.goals.settings import GoalSettings
 from models.text.clusters import text_clusters
 from models.text.vectors import Vector
 
+# These bound a window's impressions, and the numbers stored for them. A larger window gives steadier goals, and costs
+# state and refit time.
 MAX_WINDOW_IMPRESSIONS: Final = 1000
 _MAX_CELLS: Final = 7500
+# Ages are counted in sixteenths of a half-life, to be small to store. After 8 half-lives an impression is dropped.
 _AGE_STEPS: Final = 16
-_FADED_AWAY: Final = 8 * _AGE_STEPS
+_MAX_AGE: Final = 8 * _AGE_STEPS
 
 
 ClickPattern = tuple[tuple[int, ...], tuple[int, ...]]
-"""The slots shown, and the positions clicked from the top down."""
+"""A clicked impression: the slots shown, and the positions clicked from the top down."""
+NO_GOAL: Final = -1
+# A method that is not listed here is looked for among the baselines. Its class is named after it, as in `RiverMethod`.
+_MODULES: Final = {"mixture": "models.goals.mixture.method", "river": "models.goals.river"}
 
 
 class Feedback(NamedTuple):
-    """Slots from the same session's earlier pages."""
+    """The results that a session clicked, and those that it skipped above a click."""
 
     clicked: tuple[int, ...] = ()
     skipped: tuple[int, ...] = ()
@@ -41,8 +50,9 @@ NO_FEEDBACK: Final = Feedback()
 class WindowEntry(Struct, gc=False):
     pattern: ClickPattern
     earlier: Feedback
-    born: int
-    """The window's age when it came, in sixteenths of a half-life."""
+    """The slots from the same session's earlier impressions."""
+    added_at: int
+    """The window's age when the impression was added."""
 
     @property
     def shown(self) -> tuple[int, ...]:
@@ -56,104 +66,110 @@ class WindowEntry(Struct, gc=False):
 class StoredWindow(Struct, array_like=True, gc=False):
     age: float = 0.0
     lists: list[tuple[int, ...]] = []
-    pages: list[tuple[int, tuple[int, ...], Feedback, int]] = []
+    entries: list[tuple[int, tuple[int, ...], Feedback, int]] = []
+    """For each impression: an index into `lists`, the positions clicked, `earlier` and `added_at`."""
 
 
 class ImpressionWindow:
-    """Equal lists are stored once, so a query whose list keeps changing remembers fewer pages."""
+    """A query's latest clicked impressions, with weights that decay.
+
+    Equal lists are stored once, so a query whose list keeps changing has room for fewer impressions.
+    """
 
     def __init__(
-        self, stored: StoredWindow, max_pages: int = MAX_WINDOW_IMPRESSIONS, max_cells: int = _MAX_CELLS
+        self, stored: StoredWindow, max_entries: int = MAX_WINDOW_IMPRESSIONS, max_cells: int = _MAX_CELLS
     ) -> None:
-        self._max_pages, self._max_cells = max_pages, max_cells
+        self._max_entries = max_entries
+        self._max_cells = max_cells
         self._age = stored.age
-        self._pages: deque[WindowEntry] = deque()
+        self._entries: deque[WindowEntry] = deque()
         self._lists: dict[tuple[int, ...], int] = {}
         self._cells = 0
-        for number, clicked, earlier, born in stored.pages:
-            self._append(WindowEntry((stored.lists[number], clicked), earlier, born))
+        for number, clicked, earlier, added_at in stored.entries:
+            self._append(WindowEntry((stored.lists[number], clicked), earlier, added_at))
 
     def __len__(self) -> int:
-        return len(self._pages)
+        return len(self._entries)
 
     def __iter__(self) -> Iterator[tuple[WindowEntry, float]]:
-        """Each page with its weight, oldest first."""
-        born = [page.born for page in self._pages]
-        weights = {age: min(1.0, 2 ** ((age - self._age) / _AGE_STEPS)) for age in set(born)}
-        return zip(self._pages, map(weights.__getitem__, born), strict=True)
+        """Each impression with its weight, oldest first."""
+        added_at = [entry.added_at for entry in self._entries]
+        weights = {age: min(1.0, 2 ** ((age - self._age) / _AGE_STEPS)) for age in set(added_at)}
+        return zip(self._entries, map(weights.__getitem__, added_at), strict=True)
 
     def latest(self) -> list[ClickPattern]:
-        return [page.pattern for page in self._pages]
+        return [entry.pattern for entry in self._entries]
 
-    def patterns(self) -> dict[ClickPattern, float]:
-        """The summed weight of each distinct page."""
+    def pattern_weights(self) -> dict[ClickPattern, float]:
+        """The summed weight of each distinct impression."""
         weights: dict[ClickPattern, float] = {}
-        for page, weight in self:
-            weights[page.pattern] = weights.get(page.pattern, 0.0) + weight
+        for entry, weight in self:
+            weights[entry.pattern] = weights.get(entry.pattern, 0.0) + weight
         return weights
 
     def add(self, pattern: ClickPattern, earlier: Feedback = NO_FEEDBACK) -> None:
         self._append(WindowEntry(pattern, earlier, round(self._age)))
-        while len(self._pages) > self._max_pages or self._cells > self._max_cells:
+        while len(self._entries) > self._max_entries or self._cells > self._max_cells:
             self._drop_oldest()
 
     def decay(self, factor: float) -> None:
         self._age -= _AGE_STEPS * math.log2(max(factor, 1e-9))
-        while self._pages and self._age - self._pages[0].born > _FADED_AWAY:
+        while self._entries and self._age - self._entries[0].added_at > _MAX_AGE:
             self._drop_oldest()
 
     def snapshot(self) -> StoredWindow:
         numbers = {shown: number for number, shown in enumerate(self._lists)}
-        pages = [(numbers[page.pattern[0]], page.pattern[1], page.earlier, page.born) for page in self._pages]
-        return StoredWindow(self._age, list(numbers), pages)
+        entries = [
+            (numbers[entry.pattern[0]], entry.pattern[1], entry.earlier, entry.added_at) for entry in self._entries
+        ]
+        return StoredWindow(self._age, list(numbers), entries)
 
-    def _append(self, page: WindowEntry) -> None:
-        self._pages.append(page)
-        shown = page.pattern[0]
+    def _append(self, entry: WindowEntry) -> None:
+        self._entries.append(entry)
+        shown = entry.pattern[0]
         uses = self._lists[shown] = self._lists.get(shown, 0) + 1
-        self._cells += _size(page) + (len(shown) if uses == 1 else 0)
+        self._cells += _size(entry) + (len(shown) if uses == 1 else 0)
 
     def _drop_oldest(self) -> None:
-        page = self._pages.popleft()
-        shown = page.pattern[0]
-        self._cells -= _size(page)
+        entry = self._entries.popleft()
+        shown = entry.pattern[0]
+        self._cells -= _size(entry)
         uses = self._lists[shown] = self._lists[shown] - 1
         if not uses:
             del self._lists[shown]
             self._cells -= len(shown)
 
 
-def _size(page: WindowEntry) -> int:
-    return 4 + len(page.pattern[1]) + len(page.earlier.clicked) + len(page.earlier.skipped)
+def _size(entry: WindowEntry) -> int:
+    return 4 + len(entry.pattern[1]) + len(entry.earlier.clicked) + len(entry.earlier.skipped)
 
 
 ClickVector = dict[Any, int]
-"""A page: the slot of each result, from the top down, and 1 if it was clicked or else 0."""
-
-NO_GOAL = -1
-_MODULES: Final = {"mixture": "models.goals.mixture.method", "river": "models.goals.river"}
+"""An impression as River takes it: each slot from the top down, with 1 if it was clicked and 0 if not."""
 
 
 class Cluster(Struct, gc=False):
     sessions: float
-    """The faded number of feedback sessions that wanted it."""
+    """The decayed number of feedback sessions that wanted it."""
     members: dict[int, float]
-    """Its results' slots, each with how much it is wanted."""
+    """The slot of each of its results, with how much that result is wanted."""
 
 
 @dataclass(frozen=True)
 class MethodContext:
+    """What a method may ask about its query and its app."""
+
     vectors: Callable[[], dict[int, Vector]] = dict
-    """The vector of each result that the query still knows. The same object, until any of them changes."""
+    """Gives each slot's TF-IDF vector. It returns the same object until a vector changes, so methods can cache."""
     click_stats: ClickModelStats = field(default_factory=ClickModelStats)
-    """Shared by an app's queries."""
+    """The statistics that all of the app's queries share."""
     settings: GoalSettings = field(default_factory=GoalSettings)
     embeddings: Callable[[], Floats | None] = lambda: None
     """A row for each of the vectors, if there is an encoder."""
 
 
 class GoalMethod(Clusterer):
-    """A River clusterer of one query's searches. `snapshot()` gives plain data that the constructor takes back."""
+    """A River clusterer of one query's impressions. The constructor takes back what `snapshot` gave."""
 
     def __init__(self, context: MethodContext | None = None, state: bytes = b"") -> None:
         self.context = context or MethodContext()
@@ -161,14 +177,16 @@ class GoalMethod(Clusterer):
 
     @property
     def needs_refit(self) -> bool:
-        """Whether recent pages fit so badly that a `refresh` should not wait."""
+        """Whether recent impressions fit so badly that a `refresh` should not wait."""
         return False
 
     @abstractmethod
-    def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None: ...
+    def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
+        """Learns from one impression, and from what its session did before it."""
 
     @abstractmethod
-    def decay(self, factor: float) -> None: ...
+    def decay(self, factor: float) -> None:
+        """Multiplies the weight of everything learned so far by the factor."""
 
     @abstractmethod
     def clusters(self) -> list[Cluster]:
@@ -179,11 +197,11 @@ class GoalMethod(Clusterer):
 
     @staticmethod
     def text_clusters(vectors: dict[int, Vector]) -> list[list[int]]:
-        """How it groups a list whose query has too few clicks."""
+        """Groups the results of a query that has too few clicks."""
         return text_clusters(vectors)
 
-    def pages(self) -> list[ClickPattern]:
-        """The clicked pages that it remembers, oldest first: their slots, and the positions clicked."""
+    def patterns(self) -> list[ClickPattern]:
+        """The clicked impressions that the method still holds, oldest first."""
         return []
 
     def click_model(self) -> MixtureModel | None:
@@ -191,16 +209,12 @@ class GoalMethod(Clusterer):
         return None
 
     def refresh(self, final: bool = False) -> None:
-        """The macro step, which a method may skip while it has little to gain. A `final` one is never skipped."""
+        """Reclusters, unless there is too little new data to be worth it. A `final` call always reclusters."""
 
     def predict_one(self, x: ClickVector) -> int:
         """The index into `clusters()` of the goal that has most of the clicked results, or `NO_GOAL`."""
-        hits = [sum(slot in cluster.members for slot in clicked_slots(x)) for cluster in self.clusters()]
+        hits = [sum(x.get(slot, 0) for slot in cluster.members) for cluster in self.clusters()]
         return hits.index(max(hits)) if any(hits) else NO_GOAL
-
-
-def clicked_slots(x: ClickVector) -> list[int]:
-    return [slot for slot, clicked in x.items() if clicked]
 
 
 def pattern_of(x: ClickVector) -> ClickPattern:
@@ -208,10 +222,9 @@ def pattern_of(x: ClickVector) -> ClickPattern:
 
 
 def method_class(name: str) -> type[GoalMethod]:
-    """Imported on first use, so that a run pays only for its own method."""
-    found: type[GoalMethod] = getattr(
-        import_module(_MODULES.get(name, "models.goals.baselines.methods")), f"{name.title()}Method"
-    )
+    """Finds a method by its name. It is imported on first use, so a run loads only its own method."""
+    module = import_module(_MODULES.get(name, "models.goals.baselines.methods"))
+    found: type[GoalMethod] = getattr(module, f"{name.title()}Method")
     return found
 
 

@@ -1,4 +1,4 @@
-"""A feedback session as one vector."""
+"""Pseudo-documents: a feedback session as one vector, made from its results. `river` and the baselines cluster them."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,8 +11,10 @@ from models.goals.method import NO_FEEDBACK, Feedback
 from models.goals.settings import GoalSettings
 from models.text.vectors import Vector, dense, strongest, unit
 
+# The weight of a result's own term in its unit vector. More makes co-clicks count for more, and text for less.
 _IDENTITY_WEIGHT: Final = 0.45
-_TERMS_A_RESULT: Final = 30
+_TERMS_PER_RESULT: Final = 30
+# λ in `clicked_and_skipped`: how hard skipped results push a term's weight away.
 _SKIP_PENALTY: Final = 0.5
 
 
@@ -24,7 +26,7 @@ def identity_term(slot: int) -> str:
 def result_document(slot: int, vector: Vector) -> Vector:
     """A result's main terms and its identity, so that results without text cluster by being clicked together."""
     text_weight = math.sqrt(1 - _IDENTITY_WEIGHT**2)
-    words = {term: weight * text_weight for term, weight in unit(strongest(vector, _TERMS_A_RESULT)).items()}
+    words = {term: weight * text_weight for term, weight in unit(strongest(vector, _TERMS_PER_RESULT)).items()}
     return unit(words | {identity_term(slot): _IDENTITY_WEIGHT})
 
 
@@ -33,17 +35,20 @@ def clicked_and_skipped(clicked: Floats, skipped: Floats) -> Floats:
 
     It is 0 where clicked and skipped results cannot be told apart: where one's interval contains the other's.
     """
-    mean, spread = clicked.mean(0), clicked.std(0)
+    mean = clicked.mean(0)
+    spread = clicked.std(0)
     if not len(skipped):
         return np.asarray(mean)
-    low, high = mean - spread, mean + spread
+    low = mean - spread
+    high = mean + spread
     curvature = len(clicked) - _SKIP_PENALTY * len(skipped)
     pull = clicked.sum(0) - _SKIP_PENALTY * skipped.sum(0)
     if curvature > 0:
         best = np.clip(pull / curvature, low, high)
     else:
         best = np.where(curvature * (high + low) > 2 * pull, low, high)
-    other_low, other_high = skipped.mean(0) - skipped.std(0), skipped.mean(0) + skipped.std(0)
+    other_low = skipped.mean(0) - skipped.std(0)
+    other_high = skipped.mean(0) + skipped.std(0)
     nested = ((low <= other_low) & (other_high <= high)) | ((other_low <= low) & (high <= other_high))
     return np.where(nested, 0.0, np.maximum(best, 0.0))
 

@@ -1,4 +1,4 @@
-"""The results that a query has shown lately, with their text."""
+"""The results that a query has shown lately, with their text and their decayed counts."""
 
 from collections.abc import Callable, Sequence
 from typing import Final
@@ -12,22 +12,26 @@ from models.ranking.encoders.base import Encoder, EncoderInput, dequantised
 from models.text.terms import plain, terms
 from models.text.vectors import Vector, term_weights, tf_idf
 
+# The limits here bound a query's state. A query that shows more results than this loses the least used ones.
 MAX_RESULTS: Final = 64
+# A result that has been shown this often, and is in no goal, is taken to be unwanted rather than untried.
 SHOWN_OFTEN: Final = 30
+# Of a long list, only the top results and a few clicked ones below them are recorded.
 _MAX_DEPTH: Final = 30
 _MAX_DEEP_CLICKS: Final = 10
-_MOVES_A_RESULT: Final = 6
-_PRIOR_LOOKS: Final = 5
+_MOVES_PER_RESULT: Final = 6
+# Smoothing, so that one lucky click does not give a result the top click rate.
+_PRIOR_EXAMINATIONS: Final = 5
 _TITLE_BYTES: Final = 120
 _SNIPPET_BYTES: Final = 200
 
 TextLookup = Callable[[Sequence[int]], dict[int, Text]]
-"""From positions on a page to the text that is known for them."""
+"""Takes positions in an impression, and gives the text that is known for them."""
 
 
 class ResultStats(Struct, array_like=True, gc=False):
     slot: int
-    """The small number by which methods know it. Never used twice within a query."""
+    """The small number by which goal methods know the result. A query never uses a slot twice."""
     text_hash: int = NO_TEXT
     title: str = ""
     snippet: str = ""
@@ -35,11 +39,11 @@ class ResultStats(Struct, array_like=True, gc=False):
     clicks: float = 0.0
     satisfied: float = 0.0
     examinations: float = 0.0
-    """Showings, each counted by the attention that its rank gets."""
+    """The times that it was shown, each weighted by the chance that its rank is examined."""
     moves: dict[int, float] = {}
     """How often each other slot was the next to be clicked."""
     ranks: float = 0.0
-    """The sum of those that it was shown at."""
+    """The sum of the ranks at which it was shown."""
 
     @property
     def has_text(self) -> bool:
@@ -47,18 +51,19 @@ class ResultStats(Struct, array_like=True, gc=False):
 
 
 class Usage(Struct, array_like=True, gc=False):
-    """How a query's results are used: faded counts, in parallel lists."""
+    """The counts of a `ResultTable` that serving needs, in parallel lists."""
 
     results: list[str] = []
     clicks: list[float] = []
     satisfied: list[float] = []
     examinations: list[float] = []
     moves: list[tuple[int, int, float]] = []
+    """Two indexes into `results`, and how often users clicked the second straight after the first."""
 
     def visit_rates(self) -> dict[str, float]:
-        """Clicks for each look, which takes out the effect of position."""
+        """Clicks per examination, which takes out the effect of position."""
         return {
-            name: n / (examinations + _PRIOR_LOOKS)
+            name: n / (examinations + _PRIOR_EXAMINATIONS)
             for name, n, examinations in zip(self.results, self.clicks, self.examinations, strict=True)
         }
 
@@ -70,7 +75,7 @@ class ResultTable(Struct, array_like=True, dict=True):
     by_id: dict[str, ResultStats] = {}
     slots_used: int = 0
     text_changes: int = 0
-    """How often a result that had been clicked has got new text, which may call for new labels."""
+    """How often a clicked result's text has changed. A rise may call for new labels."""
 
     def __post_init__(self) -> None:
         self._vectors: dict[int, Vector] | None = None
@@ -81,17 +86,23 @@ class ResultTable(Struct, array_like=True, dict=True):
     def record(
         self, impression: Impression, clicked: list[int], look_up: TextLookup, propensity: list[float]
     ) -> dict[int, int]:
-        """Counts a page in, and gives it as a method takes it. Of a long list, it keeps the top and the clicked."""
-        names, deep = impression.results, []
-        unread: list[int] = []
+        """Counts an impression, and returns it as a goal method's `ClickVector`."""
+        names = impression.results
+        deep = []
+        need_text: list[int] = []
+        # A query usually shows the same list as last time, so that list's lookups are kept.
         if names is not self._last_names and names != self._last_names:
-            self._last_known = [self._known(names, position, unread) for position in range(min(len(names), _MAX_DEPTH))]
+            self._last_known = [
+                self._stats_at(names, position, need_text) for position in range(min(len(names), _MAX_DEPTH))
+            ]
             self._unclicked = {known.slot: 0 for known in self._last_known}
-        self._last_names, shown, search = names, self._last_known, self._unclicked.copy()
+        self._last_names = names
+        shown = self._last_known
+        vector = self._unclicked.copy()
         if len(names) > _MAX_DEPTH:
             deep = sorted([position for position in clicked if position >= _MAX_DEPTH][:_MAX_DEEP_CLICKS])
-            shown = shown + [self._known(names, position, unread) for position in deep]
-            search |= {known.slot: 0 for known in shown[_MAX_DEPTH:]}
+            shown = shown + [self._stats_at(names, position, need_text) for position in deep]
+            vector |= {known.slot: 0 for known in shown[_MAX_DEPTH:]}
             propensity = propensity + propensity[-1:] * len(deep)
         rank = float(impression.offset)
         for position, known in enumerate(shown):
@@ -104,22 +115,23 @@ class ResultTable(Struct, array_like=True, dict=True):
             if position < _MAX_DEPTH or position in deep:
                 known = shown[position] if position < _MAX_DEPTH else self.by_id[names[position]]
                 known.clicks += 1.0
-                search[known.slot] = 1
+                vector[known.slot] = 1
                 if last is not None:
                     last.moves[known.slot] = last.moves.get(known.slot, 0.0) + 1
                 last = known
                 if known.text_hash != impression.texts[position] or not known.has_text:
-                    unread.append(position)
-        if unread:
-            self._read(impression, look_up(unread))
+                    need_text.append(position)
+        if need_text:
+            self._store_texts(impression, look_up(need_text))
         if len(self.by_id) > MAX_RESULTS:
             self.evict(MAX_RESULTS)
-        return search
+        return vector
 
     def slots(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple([self.by_id[name].slot for name in names if name in self.by_id])
 
     def credit(self, satisfied: set[str]) -> None:
+        """Counts a satisfied click on each of these results."""
         for name in satisfied:
             if known := self.by_id.get(name):
                 known.satisfied += 1.0
@@ -151,38 +163,41 @@ class ResultTable(Struct, array_like=True, dict=True):
             known.examinations *= factor
             known.ranks *= factor
             if known.moves:
-                commonest = sorted(known.moves.items(), key=lambda move: -move[1])[:_MOVES_A_RESULT]
+                commonest = sorted(known.moves.items(), key=lambda move: -move[1])[:_MOVES_PER_RESULT]
                 known.moves = {slot: count * factor for slot, count in commonest}
 
     def vectors(self, query: str) -> dict[int, Vector]:
-        """Each slot's TF-IDF vector. The query's own words tell no goal from another."""
+        """Each slot's TF-IDF vector, without the query's own words, which all goals share."""
         if self._vectors is None:
-            ignored, known = frozenset(terms(query)), self.by_id.values()
+            ignored = frozenset(terms(query))
+            known = self.by_id.values()
             vectors = tf_idf([term_weights(result.title, result.snippet, ignored) for result in known])
             self._vectors = {result.slot: vector for result, vector in zip(known, vectors, strict=True)}
         return self._vectors
 
-    def _known(self, names: list[str], position: int, unread: list[int]) -> ResultStats:
+    def _stats_at(self, names: list[str], position: int, need_text: list[int]) -> ResultStats:
         known = self.by_id.get(names[position])
         if known is None:
             known = self.by_id[names[position]] = ResultStats(self.slots_used)
             self.slots_used += 1
             self._vectors = None
-            unread.append(position)
+            need_text.append(position)
         return known
 
-    def _read(self, impression: Impression, texts: dict[int, Text]) -> None:
+    def _store_texts(self, impression: Impression, texts: dict[int, Text]) -> None:
         for position, text in texts.items():
-            known, title = self.by_id[impression.results[position]], _cut(text.title, _TITLE_BYTES)
+            known = self.by_id[impression.results[position]]
+            title = _cut(text.title, _TITLE_BYTES)
             known.text_hash = impression.texts[position]
-            # Snippets can differ on every search. A new title means that the page itself has changed.
+            # Snippets can differ on every search, but a new title means that the document itself has changed.
             if title != known.title or (text.snippet and not known.snippet):
-                known.title, known.snippet = title, _cut(text.snippet, _SNIPPET_BYTES)
+                known.title = title
+                known.snippet = _cut(text.snippet, _SNIPPET_BYTES)
                 self.text_changes += known.clicks > 1
                 self._vectors = None
 
     def evict(self, room: int) -> None:
-        """Keeps the most used, and leaves a quarter of the room for newcomers to prove themselves in."""
+        """Keeps the most used results, and gives a quarter of the room to the newest so that they can earn a place."""
         ranked = sorted(self.by_id, key=lambda name: -(self.by_id[name].clicks + self.by_id[name].shown / 20))
         kept = set(ranked[: room * 5 // 8])
         newest = [name for name in reversed(self.by_id) if name not in kept][: room // 4]

@@ -9,13 +9,18 @@ from models.goals.pseudo_documents import ResultSpace, identity_term
 from models.text.clusters import Micro, MicroClusters, centre_cosine, merged
 from models.text.vectors import dot, strongest, unit
 
+# A session joins a micro-cluster within this cosine distance, and micro-clusters this similar make one goal. Raising
+# the first or lowering the second gives fewer, broader goals.
 _RADIUS: Final = 0.75
 _MERGE_COSINE: Final = 0.33
+# These three bound a query's state.
 _MAX_MICRO_CLUSTERS: Final = 24
-_TERMS_A_CLUSTER: Final = 60
+_TERMS_PER_CLUSTER: Final = 60
+# A result that no cluster has a click on needs text this similar to join one.
 _MIN_TEXT_COSINE: Final = 0.1
-_FADED_AWAY: Final = 0.1
-_STRAY_SESSIONS: Final = 2.0
+_MIN_WEIGHT: Final = 0.1
+# A cluster of no more sessions than this is noise.
+_NOISE_SESSIONS: Final = 2.0
 
 
 class RiverMethod(GoalMethod):
@@ -40,15 +45,15 @@ class RiverMethod(GoalMethod):
 
     def decay(self, factor: float) -> None:
         heaviest = sorted(self._river.micros(), key=lambda micro: -micro[0])[:_MAX_MICRO_CLUSTERS]
-        faded = [
-            (weight * factor, {term: value * factor for term, value in strongest(terms, _TERMS_A_CLUSTER).items()})
+        decayed = [
+            (weight * factor, {term: value * factor for term, value in strongest(terms, _TERMS_PER_CLUSTER).items()})
             for weight, terms in heaviest
-            if weight * factor > _FADED_AWAY
+            if weight * factor > _MIN_WEIGHT
         ]
-        self._river = MicroClusters(_RADIUS, faded)
+        self._river = MicroClusters(_RADIUS, decayed)
 
     def clusters(self) -> list[Cluster]:
-        macros = [m for m in merged(self._river.micros(), centre_cosine, _MERGE_COSINE) if m[0] > _STRAY_SESSIONS]
+        macros = [m for m in merged(self._river.micros(), centre_cosine, _MERGE_COSINE) if m[0] > _NOISE_SESSIONS]
         clusters = [Cluster(weight, {}) for weight, _ in macros]
         for slot, vector in self.context.vectors().items() if macros else ():
             clicks = [terms.get(identity_term(slot), 0.0) for _, terms in macros]

@@ -1,4 +1,4 @@
-"""A query's published goals: all that serving needs."""
+"""A query's published goals, which are all that serving needs to know of it."""
 
 from collections.abc import Iterable
 from typing import Final
@@ -11,8 +11,11 @@ from models.keys import record_id
 from models.records import Goal, GoalUpdate
 from models.text.vectors import Vector, strongest, total, unit
 
+# How much a session's click raises the log odds that the session has the clicked result's goal: about 12 times for a
+# satisfied click, and 2 times for any other. The ranker and the order of groups both use these.
 SATISFIED_LOG_ODDS: Final = 2.5
 UNSATISFIED_LOG_ODDS: Final = 0.7
+# More terms place more unseen results, and make the view larger to read on each request.
 _CENTRE_TERMS: Final = 30
 
 
@@ -24,24 +27,25 @@ class GoalView(Struct, gc=False):
     sessions: int = 0
     goals: list[Goal] = []
     centres: list[Vector] = []
-    """Each goal's main terms, to place results that the query has not shown before."""
+    """Each goal's main terms, which place results that the query has not shown before."""
     unwanted: list[str] = []
     """Results that have been shown often and belong to no goal."""
     text_changes: int = 0
-    """The result table's count when the goals were named."""
+    """`ResultTable.text_changes` as it was when the goals were last labelled."""
     usage: Usage = field(default_factory=Usage)
     renamed: dict[str, str] = {}
-    """Operators' labels, by goal id."""
+    """The labels that operators have set, by goal id."""
     hidden: list[str] = []
+    """The ids of the goals that operators have hidden."""
 
     def edit(self, goal_id: str, label: str | None, hidden: bool | None) -> None:
-        """An empty label gives the goal its own back."""
-        living = {goal.id for goal in self.goals}
+        """Applies an operator's edit. None changes nothing, and an empty label restores the learned one."""
+        current = {goal.id for goal in self.goals}
         renamed = self.renamed if label is None else {**self.renamed, goal_id: label}
-        self.renamed = {name: text for name, text in renamed.items() if text and name in living}
+        self.renamed = {name: text for name, text in renamed.items() if text and name in current}
         self.hidden = [
             name
-            for name in sorted(living)
+            for name in sorted(current)
             if (hidden if name == goal_id and hidden is not None else name in self.hidden)
         ]
         self.version += 1
@@ -50,7 +54,7 @@ class GoalView(Struct, gc=False):
         return self.renamed.get(goal.id, goal.label)
 
     def as_edited(self) -> "GoalView":
-        """What users see. Learning goes on with the goals as they were found."""
+        """The view with operators' edits applied. Learning goes on with the unedited goals."""
         if not (self.renamed or self.hidden):
             return self
         kept = [n for n, goal in enumerate(self.goals) if goal.id not in self.hidden]
@@ -63,17 +67,24 @@ class GoalView(Struct, gc=False):
         )
 
     def publish(self, goals: list[Goal], sessions: int, version: int, results: ResultTable) -> None:
-        self.goals, self.sessions, self.version = goals, sessions, version
-        known, vectors = results.by_id, results.vectors(self.query)
+        self.goals = goals
+        self.sessions = sessions
+        self.version = version
+        known = results.by_id
+        vectors = results.vectors(self.query)
         self.centres = [centre_of(vectors[known[name].slot] for name in goal.results) for goal in goals]
         wanted = {name for goal in goals for name in goal.results}
         self.unwanted = [name for name, result in known.items() if name not in wanted and result.shown >= SHOWN_OFTEN]
 
     def goal_with_most(self, results: list[str]) -> str | None:
-        best, most, left = None, 0, len(results)
+        """The id of the goal that holds most of these results, if any goal holds one."""
+        best = None
+        most = 0
+        left = len(results)
         for goal in self.goals:
             if (held := sum(map(goal.results.__contains__, results))) > most:
-                best, most = goal.id, held
+                best = goal.id
+                most = held
             if (left := left - held) <= most:
                 break
         return best

@@ -1,1 +1,1 @@
-"""A result list, regrouped by goal."""
+"""Groups a result list into folders, by goal or by category."""

@@ -1,4 +1,4 @@
-"""A grouped list, before it is put in order."""
+"""Puts a list's results into folders: by learned goal, by goals guessed from text, or by category."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,29 +15,35 @@ from models.text.clusters import text_clusters
 from models.text.terms import plain, terms
 from models.text.vectors import Vector, dot, term_weights, tf_idf, unit
 
+# Text places a result only if it is this close to one goal, and this many times closer than to the next. Stricter
+# limits misplace fewer results, and leave more in "other".
+_MIN_COSINE: Final = 0.1
+_MIN_LEAD_RATIO: Final = 1.5
+# Clustering runs within a request, so only the top results are clustered.
+_CLUSTERED_BY_TEXT: Final = 40
+# A goal's results are already alike, so sub-goals merge at a higher cosine than goals do.
+_SUB_GOAL_COSINE: Final = 0.12
+_TREE_DEPTH: Final = 2
+
 
 @dataclass
 class Folder:
     id: str
     label: str
     results: list[str]
-    """In the engine's order. It has those of its children too."""
+    """Its results in the engine's order, including those of its children."""
     value: Callable[[str], float]
-    """How well a result fits it: a cosine, or a classifier's margin."""
+    """Says how well a result fits the folder, as a cosine or a classifier's margin."""
     share: float | None = None
-    """Of the query's users, if clicks have shown it."""
+    """The share of the query's users who want it, if clicks have shown that."""
     children: list["Folder"] = field(default_factory=list)
-
-
-_MIN_COSINE: Final = 0.1
-_MIN_LEAD: Final = 1.5
 
 
 def assign(view: GoalView, results: dict[str, Text]) -> dict[str, int | None]:
     """Each result's index into the view's goals, or None. Clicks decide; text places a result that has had none."""
     known: dict[str, int | None] = dict.fromkeys(view.unwanted)
     known.update({result: index for index, goal in enumerate(view.goals) for result in goal.results})
-    by_text = _placer(view.query, tuple([tuple(centre.items()) for centre in view.centres]))
+    by_text = _text_classifier(view.query, tuple([tuple(centre.items()) for centre in view.centres]))
     return {name: known[name] if name in known else by_text(text) for name, text in results.items()}
 
 
@@ -46,8 +52,8 @@ def vector_of(text: Text, query: str) -> Vector:
 
 
 @lru_cache(maxsize=128)
-def _placer(query: str, centres: tuple[tuple[tuple[str, float], ...], ...]) -> Callable[[Text], int | None]:
-    """For one set of goals. Only the terms that some goal has are looked at, and each text only once."""
+def _text_classifier(query: str, centres: tuple[tuple[tuple[str, float], ...], ...]) -> Callable[[Text], int | None]:
+    """A function from a result's text to its goal. It is cached, since requests repeat both goals and texts."""
     goals_of: dict[str, list[tuple[int, float]]] = {}
     for goal, centre in enumerate(centres):
         for term, weight in centre:
@@ -55,25 +61,22 @@ def _placer(query: str, centres: tuple[tuple[tuple[str, float], ...], ...]) -> C
 
     @lru_cache(maxsize=256)
     def place(text: Text) -> int | None:
-        vector, cosines = vector_of(text, query), [0.0] * len(centres)
+        vector = vector_of(text, query)
+        cosines = [0.0] * len(centres)
         for term in sorted(vector.keys() & goals_of.keys()):
             for goal, weight in goals_of[term]:
                 cosines[goal] += vector[term] * weight
         runner_up, best = sorted([0.0, *cosines])[-2:]
-        return cosines.index(best) if best >= max(_MIN_COSINE, _MIN_LEAD * runner_up) else None
+        return cosines.index(best) if best >= max(_MIN_COSINE, _MIN_LEAD_RATIO * runner_up) else None
 
     return place if centres else lambda _: None
 
 
 Clusterer = Callable[[dict[int, Vector]], list[list[int]]]
 
-_CLUSTERED_BY_TEXT: Final = 40
-_SUB_GOAL_COSINE: Final = 0.12
-_TREE_DEPTH: Final = 2
-
 
 def goal_folders(view: GoalView, results: dict[str, Text], with_shares: bool = True) -> list[Folder]:
-    """Those that have a result in this list, largest goal first."""
+    """A folder for each goal that has a result in this list, largest goal first."""
     members: dict[int | None, list[str]] = {}
     for name, place in assign(view, results).items():
         members.setdefault(place, []).append(name)
@@ -123,39 +126,40 @@ def add_sub_goals(
 
 
 def _sub_goals(names: list[str], usage: Usage, vectors: dict[int, Vector]) -> list[list[int]]:
-    """Two results that users go between share a term of their own."""
-    row_of, trails = {name: row for row, name in enumerate(names) if row in vectors}, {row: Vector() for row in vectors}
+    """Clusters by text, after giving a shared term to any two results that users move between."""
+    row_of = {name: row for row, name in enumerate(names) if row in vectors}
+    links = {row: Vector() for row in vectors}
     for source, target, count in usage.named_moves():
         if source in row_of and target in row_of:
             term = "~".join(sorted(map(str, (row_of[source], row_of[target]))))
             for row in (row_of[source], row_of[target]):
-                trails[row][term] = trails[row].get(term, 0.0) + count
-    weighted = {row: {term: weight / 2 for term, weight in unit(trail).items()} for row, trail in trails.items()}
+                links[row][term] = links[row].get(term, 0.0) + count
+    weighted = {row: {term: weight / 2 for term, weight in unit(link).items()} for row, link in links.items()}
     return text_clusters({row: unit(vectors[row] | weighted[row]) for row in vectors}, _SUB_GOAL_COSINE)
 
 
 def category_folders(facet: Facet, results: Mapping[str, Text], urls: Mapping[str, str], tree: bool) -> list[Folder]:
     """The top categories and, for a tree, all those below them. A result without text is in none."""
-    verdicts = {
-        name: verdict
+    classified = {
+        name: found
         for name, text in results.items()
-        if (text.title or text.snippet) and (verdict := facet.classify(text.title, text.snippet, urls.get(name, "")))
+        if (text.title or text.snippet) and (found := facet.classify(text.title, text.snippet, urls.get(name, "")))
     }
-    return _folders(verdicts, 1, tree)
+    return _category_tree(classified, 1, tree)
 
 
-def _folders(verdicts: dict[str, Classification], level: int, tree: bool) -> list[Folder]:
+def _category_tree(classified: dict[str, Classification], level: int, tree: bool) -> list[Folder]:
     members: dict[CategoryPath, dict[str, Classification]] = {}
-    for name, verdict in verdicts.items():
-        if len(verdict.path) >= level:
-            members.setdefault(verdict.path[:level], {})[name] = verdict
+    for name, found in classified.items():
+        if len(found.path) >= level:
+            members.setdefault(found.path[:level], {})[name] = found
     return [
         Folder(
             "/".join(path),
             path[-1],
             list(inside),
-            {name: verdict.margins[level - 1] for name, verdict in inside.items()}.__getitem__,
-            children=_folders(inside, level + 1, tree) if tree else [],
+            {name: found.margins[level - 1] for name, found in inside.items()}.__getitem__,
+            children=_category_tree(inside, level + 1, tree) if tree else [],
         )
         for path, inside in members.items()
     ]

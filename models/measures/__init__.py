@@ -1,1 +1,1 @@
-"""How good goals and groupings are."""
+"""Measures the quality of goals, groupings and rankings, for `goalstream evaluate`."""

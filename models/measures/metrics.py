@@ -1,4 +1,4 @@
-"""Measures of one ranking. Each takes whether each result, from the top, was good."""
+"""Metrics of one ranking or one grouping. A ranking is given as whether each result, from the top, was good."""
 
 import math
 from collections import Counter
@@ -23,6 +23,8 @@ def ndcg(good: Sequence[bool]) -> float:
 
 
 class Cap(NamedTuple):
+    """The two parts of classified average precision (CAP), which judges a grouping by one session's clicks."""
+
     vap: float
     """Average precision inside the group that has most of the clicks."""
     risk: float
@@ -33,7 +35,10 @@ class Cap(NamedTuple):
 
 
 def cap(groups: Sequence[Hashable], clicked: Sequence[int]) -> Cap:
-    """Takes each listed result's group, and the positions clicked. One click has no pairs, so it rewards any split."""
+    """Takes each listed result's group, and the positions clicked.
+
+    A single click has no risk, so it favours any split.
+    """
     clicks = Counter(groups[position] for position in clicked)
     most = max(clicks.values())
     vap = max(_average_precision(groups, clicked, group) for group, count in clicks.items() if count == most)
@@ -48,7 +53,8 @@ def _average_precision(groups: Sequence[Hashable], clicked: Sequence[int], group
 
 def adjusted_rand(first: Sequence[Hashable], second: Sequence[Hashable]) -> float:
     """1 for the same grouping, and 0 for one no closer than chance. Each item is given as the name of its group."""
-    of_first, of_second = _pairs_together(first), _pairs_together(second)
+    of_first = _pairs_together(first)
+    of_second = _pairs_together(second)
     by_chance = of_first * of_second / max(comb(len(first), 2), 1)
     most = (of_first + of_second) / 2
     if most == by_chance:
@@ -70,7 +76,10 @@ def _pairs_together(names: Iterable[Hashable]) -> int:
 
 
 def reading_effort(groups: Sequence[Sequence[str]], other: Sequence[str], wanted: set[str]) -> int:
-    """The user reads labels down to the group with most of what they want, and opens only that. `other` comes last."""
+    """The number of labels and results that a user reads, up to the first result that they want.
+
+    They read labels down to the group with most of what they want, and open only that one. `other` comes last.
+    """
     folders = [*groups, other]
     counts = [len(wanted.intersection(results)) for results in folders]
     opened = counts.index(max(counts))

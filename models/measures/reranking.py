@@ -16,34 +16,35 @@ from models.ranking.features import Feature
 from models.ranking.ranker import Example, Popularity, Ranker, RankerState
 
 MEASURES: Final = ("map", "mrr", "ndcg", "unsatisfied_clicks", "success_position", "time_to_success_s")
-_DRAWS: Final = 1000
-_SECONDS_A_RESULT: Final = 1.5
+_BOOTSTRAP_DRAWS: Final = 1000
+# An assumed time to read one result, used only in the estimate of time to success.
+_SECONDS_PER_RESULT: Final = 1.5
 
 ImpressionKey = tuple[str, str, str, int]
 """An app, a session, and an impression's id and time."""
 
 
 class RecordedStep(NamedTuple):
-    """A list to rank, in the engine's order, or an example to learn from."""
+    """One step of a replay: a list to rank, in the engine's order, or an example to learn from."""
 
     app: str
     matrix: Floats
-    what: ImpressionKey | Example
+    subject: ImpressionKey | Example
 
 
 @dataclass(frozen=True)
 class Comparison:
     engine: float
     gain: float
-    """Ours less the engine's."""
+    """Our order's mean, less the engine's."""
     low: float
     high: float
-    """A paired 95% bootstrap interval over sessions."""
+    """With `low`, a paired 95% bootstrap interval of the gain, over sessions."""
     count: int
 
 
-def impression_key(page: Page) -> ImpressionKey:
-    return page.app, page.session, page.impression.id, page.impression.time_ms
+def impression_key(closed: Page) -> ImpressionKey:
+    return closed.app, closed.session, closed.impression.id, closed.impression.time_ms
 
 
 def served_orders(
@@ -53,24 +54,24 @@ def served_orders(
     seen = np.array([feature.group == "position" or feature.group in groups for feature in table.values()])
     rankers = defaultdict[str, Ranker](lambda: Ranker(table, max_move, RankerState(), Popularity()))
     served = {}
-    for app, matrix, what in steps:
-        if isinstance(what, Example):
-            rankers[app].learn(matrix * seen, what)
+    for app, matrix, subject in steps:
+        if isinstance(subject, Example):
+            rankers[app].learn(matrix * seen, subject)
         else:
             scores = (matrix * seen) @ rankers[app].view().serving_weights(table)
-            served[what] = limited_order(scores.tolist(), max_move)
+            served[subject] = limited_order(scores.tolist(), max_move)
     return served
 
 
-def compare(pages: Sequence[Page], served: Mapping[ImpressionKey, list[int]]) -> dict[str, Comparison]:
-    """For each measure that the pages allow."""
+def compare(impressions: Sequence[Page], served: Mapping[ImpressionKey, list[int]]) -> dict[str, Comparison]:
+    """Compares the served orders with the engine's, on each measure that the impressions allow."""
     sessions: defaultdict[tuple[str, str], list[Page]] = defaultdict(list)
-    for page in sorted(pages, key=lambda page: page.impression.time_ms):
-        sessions[page.app, page.session].append(page)
+    for closed in sorted(impressions, key=lambda closed: closed.impression.time_ms):
+        sessions[closed.app, closed.session].append(closed)
     totals: defaultdict[str, list[Floats]] = defaultdict(list)
     for session in sessions.values():
         sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(3))
-        engine = [np.argsort(engine_ranks(page.impression), kind="stable") for page in session]
+        engine = [np.argsort(engine_ranks(closed.impression), kind="stable") for closed in session]
         ours = [
             order[served[name]] if (name := impression_key(p)) in served else order
             for p, order in zip(session, engine, strict=True)
@@ -84,29 +85,38 @@ def compare(pages: Sequence[Page], served: Mapping[ImpressionKey, list[int]]) ->
 
 
 def _measures(session: list[Page], shown_as: list[list[int]]) -> Iterator[tuple[str, float]]:
-    """The last three are estimates: a user reads down to the first good result, and repeats the bad clicks above it."""
-    passed, succeeded = 0, False
-    for page, order in zip(session, shown_as, strict=True):
-        satisfied = {click.position for click in page.clicks if click.satisfied}
+    """Each measure of one session, had its lists been in these orders.
+
+    The last three are estimates. They assume that a user reads down to the first satisfying result, and repeats the
+    unsatisfied clicks above it.
+    """
+    passed = 0
+    succeeded = False
+    for closed, order in zip(session, shown_as, strict=True):
+        satisfied = {click.position for click in closed.clicks if click.satisfied}
         if not satisfied:
             passed += len(order)
             continue
         good = [position in satisfied for position in order]
         above = order[: good.index(True)]
         yield from (("map", average_precision(good)), ("mrr", reciprocal_rank(good)), ("ndcg", ndcg(good)))
-        yield "unsatisfied_clicks", sum(click.position in above for click in page.clicks)
+        yield "unsatisfied_clicks", sum(click.position in above for click in closed.clicks)
         if not succeeded:
             succeeded = True
             yield "success_position", passed + len(above)
-            wasted_ms = sum(click.dwell_ms for click in page.clicks if click.position in above)
-            searching_ms = page.impression.time_ms - session[0].impression.time_ms
-            yield "time_to_success_s", (searching_ms + wasted_ms) / 1000 + _SECONDS_A_RESULT * (len(above) + 1)
+            wasted_ms = sum(click.dwell_ms for click in closed.clicks if click.position in above)
+            searching_ms = closed.impression.time_ms - session[0].impression.time_ms
+            yield "time_to_success_s", (searching_ms + wasted_ms) / 1000 + _SECONDS_PER_RESULT * (len(above) + 1)
 
 
 def _bootstrap(rows: Floats) -> Comparison:
-    random, (count, engine, gain) = np.random.default_rng(0), rows.sum(0)
+    random = np.random.default_rng(0)
+    count, engine, gain = rows.sum(0)
     draws = np.array(
-        [np.bincount(random.integers(len(rows), size=len(rows)), minlength=len(rows)) @ rows for _ in range(_DRAWS)]
+        [
+            np.bincount(random.integers(len(rows), size=len(rows)), minlength=len(rows)) @ rows
+            for _ in range(_BOOTSTRAP_DRAWS)
+        ]
     )
     low, high = np.quantile(draws[:, 2] / draws[:, 0], [0.025, 0.975]).tolist()
     return Comparison(float(engine / count), float(gain / count), low, high, int(count))

@@ -1,4 +1,4 @@
-"""How like each result is to what the session has searched for and clicked."""
+"""Semantic features: how similar each result is to the query, and to what the session has searched for and clicked."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,22 +13,25 @@ from models.ranking.features import FEATURES, Feature, Situation, features
 _NAMES: Final = (
     "query",
     *(
-        f"{kind}_{verdict}"
-        for verdict in ("sat", "unsat")
+        f"{kind}_{outcome}"
+        for outcome in ("sat", "unsat")
         for kind in ("url_url", "query_url", "by_dwell", "by_recency")
     ),
 )
+# The prior of these features' weights. Only similarity to the query starts above 0.
 _QUERY_START: Final = 0.3
 _SPREAD: Final = 0.15
+# In the features weighted by recency, each impression counts this many times as much as the one after it.
 _RECENCY: Final = 0.6
-_LEAST_VARIATION: Final = 0.03
+# Standardising divides by at least this, so that noise is not blown up in a list of near-equal results.
+_MIN_DEVIATION: Final = 0.03
 
 
 class SemanticInputs(NamedTuple):
     encoders: Sequence[Encoder]
     results: Sequence[EncoderInput]
     memory: Mapping[int, bytes]
-    """What the stream has encoded of the session's past."""
+    """The embeddings of the session's earlier queries and clicks, by `embedding_key`."""
     prepared: Prepared
     waits: bool = False
     """Whether to run a slow encoder on text that is not prepared."""
@@ -47,12 +50,12 @@ def all_features(situation: Situation, semantics: SemanticInputs | None) -> Floa
     if semantics is None:
         return features(situation)
     return np.hstack(
-        [features(situation), *(_of_encoder(encoder, situation, semantics) for encoder in semantics.encoders)]
+        [features(situation), *(_encoder_features(encoder, situation, semantics) for encoder in semantics.encoders)]
     )
 
 
 def _vectors(encoder: Encoder, texts: Sequence[EncoderInput], role: Role, semantics: SemanticInputs) -> Floats:
-    """Estimates and true vectors are not on one scale, so a list has all of one or all of the other."""
+    """Embeds the texts. Estimates and true embeddings differ in scale, so a list gets all of one or the other."""
     if encoder.slow:
         stored = [semantics.prepared.get((encoder, text, role)) for text in texts]
         if semantics.waits:
@@ -63,12 +66,16 @@ def _vectors(encoder: Encoder, texts: Sequence[EncoderInput], role: Role, semant
     return encoder.results(texts) if role == "result" else np.array([encoder.query(texts[0].title)])
 
 
-def _of_encoder(encoder: Encoder, situation: Situation, semantics: SemanticInputs) -> Floats:
-    history, memory = situation.history, semantics.memory
+def _encoder_features(encoder: Encoder, situation: Situation, semantics: SemanticInputs) -> Floats:
+    history = situation.history
+    memory = semantics.memory
     vectors = _vectors(encoder, semantics.results, "result", semantics)
     columns = [vectors @ _vectors(encoder, [EncoderInput(situation.query.query)], "query", semantics)[0]]
     for satisfied in (True, False):
-        clicked, dwells, ages, queries = [], [], [], []
+        clicked = []
+        dwells = []
+        ages = []
+        queries = []
         for age, past in enumerate(reversed(history)):
             for click in past.clicks:
                 stored = memory.get(embedding_key(encoder, "result", past.impression.results[click.position]))
@@ -82,9 +89,10 @@ def _of_encoder(encoder: Encoder, situation: Situation, semantics: SemanticInput
         to_clicked, to_queries = (vectors @ np.array(some or [0 * vectors[0]]).T for some in (clicked, queries))
         weighted = (np.average(to_clicked, 1, weights or None) for weights in (dwells, ages))
         columns += [to_clicked.max(1), to_queries.mean(1), *weighted]
-    # Encoders differ in scale, so likeness is measured against the rest of the list.
-    matrix, has_text = np.column_stack(columns), np.abs(vectors).sum(1) > 0
+    # Encoders differ in scale, so each feature is standardised within the list.
+    matrix = np.column_stack(columns)
+    has_text = np.abs(vectors).sum(1) > 0
     if not has_text.any():
         return np.zeros(matrix.shape)
-    scaled = (matrix - matrix[has_text].mean(0)) / np.maximum(matrix[has_text].std(0), _LEAST_VARIATION)
+    scaled = (matrix - matrix[has_text].mean(0)) / np.maximum(matrix[has_text].std(0), _MIN_DEVIATION)
     return np.asarray(scaled * has_text[:, None])

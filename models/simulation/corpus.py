@@ -18,13 +18,15 @@ class Document:
 
 @dataclass(frozen=True)
 class LabelledQuery:
+    """A query whose results are each labelled with the goal that they serve."""
+
     query: str
     mix: dict[str, float]
     """The share of users who have each goal."""
     documents: tuple[Document, ...]
 
 
-def _topic(query: str, mix: dict[str, float], table: str) -> LabelledQuery:
+def _parse(query: str, mix: dict[str, float], table: str) -> LabelledQuery:
     lines = table.strip().splitlines()
     rows = [[cell.strip() for cell in f"{a}|{b}".split("|")] for a, b in zip(lines[::2], lines[1::2], strict=True)]
     documents = (Document(goal.strip("-"), f"https://{url}", title, snippet) for goal, url, title, snippet in rows)
@@ -143,9 +145,9 @@ element | chemtable.example/amalgam | Mercury amalgams and compounds
 """
 
 DEMO_QUERIES: Final = (
-    _topic("the sun", {"star": 0.6, "newspaper": 0.4}, _THE_SUN),
-    _topic("jaguar", {"car": 0.5, "animal": 0.35, "guitar": 0.15}, _JAGUAR),
-    _topic("java", {"language": 0.6, "island": 0.25, "coffee": 0.15}, _JAVA),
-    _topic("python", {"language": 0.75, "snake": 0.25}, _PYTHON),
-    _topic("mercury", {"planet": 0.55, "element": 0.45}, _MERCURY),
+    _parse("the sun", {"star": 0.6, "newspaper": 0.4}, _THE_SUN),
+    _parse("jaguar", {"car": 0.5, "animal": 0.35, "guitar": 0.15}, _JAGUAR),
+    _parse("java", {"language": 0.6, "island": 0.25, "coffee": 0.15}, _JAVA),
+    _parse("python", {"language": 0.75, "snake": 0.25}, _PYTHON),
+    _parse("mercury", {"planet": 0.55, "element": 0.45}, _MERCURY),
 )

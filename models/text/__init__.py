@@ -1,1 +1,1 @@
-"""From titles and snippets to terms and vectors."""
+"""Turns titles and snippets into terms, vectors and clusters."""

@@ -1,4 +1,4 @@
-"""River's TextClust, made safe for TF-IDF vectors and storable as plain data."""
+"""Clusters text with River's TextClust, wrapped so that it takes TF-IDF vectors and can be stored as plain data."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Final
@@ -11,19 +11,24 @@ from models.text.vectors import Vector, dot_products, total
 _NEVER: Final = 2**62
 
 Micro = tuple[float, Vector]
-"""A weight, and the sum of the vectors that made it."""
+"""A micro-cluster: its weight, and the sum of the vectors that made it."""
 Linkage = Callable[[Floats, Floats], Floats]
+# Micro-clusters take texts within this cosine distance, and merge down to this mean cosine. Snippets share few words,
+# so the second is low. Raising it gives more, smaller groups.
+_RADIUS: Final = 0.7
+_MERGE_COSINE: Final = 0.035
+_TAG_WEIGHT: Final = 1e-6
 
 
 class MicroClusters:
-    """TextClust's own fading is off.
+    """TextClust with its own decay turned off. To decay the clusters, load scaled copies of them.
 
-    It deletes every term that weighs under about 1, which is all of a TF-IDF vector, and after a pause it fades the
-    new vector along with the old ones. To fade, load scaled copies.
+    River's decay deletes every term that weighs under about 1, which is all of a TF-IDF vector. After a pause it also
+    decays the new vector along with the old ones.
     """
 
     def __init__(self, radius: float, micros: list[Micro] | None = None) -> None:
-        # Here, because it takes half a second to import, and most commands cluster nothing.
+        # River's clusterers take half a second to import, and most commands cluster nothing.
         from river.cluster import TextClust
 
         self._river: Any = TextClust(radius, fading_factor=0, tgap=_NEVER, term_fading=False, auto_merge=False)
@@ -54,8 +59,9 @@ def mean_cosine(products: Floats, weights: Floats) -> Floats:
 
 
 def merged(micros: list[Micro], linkage: Linkage, threshold: float) -> list[Micro]:
-    """Joins the two closest until none are close. River's own macro step must be told how many clusters to make."""
-    products, weights = dot_products([terms for _, terms in micros]), np.array([weight for weight, _ in micros])
+    """Merges the two closest clusters until none are close. River's own macro step needs to be told their number."""
+    products = dot_products([terms for _, terms in micros])
+    weights = np.array([weight for weight, _ in micros])
     groups = {index: [index] for index in range(len(micros))}
     open_pairs = np.triu(np.ones(products.shape, bool), 1)
     while len(groups) > 1:
@@ -71,17 +77,13 @@ def merged(micros: list[Micro], linkage: Linkage, threshold: float) -> list[Micr
     return [(float(weights[first]), total(micros[n][1] for n in group)) for first, group in groups.items()]
 
 
-_RADIUS: Final = 0.7
-_MERGE_COSINE: Final = 0.035
-_TRACE: Final = 1e-6
-
-
 def text_clusters(vectors: Mapping[int, Vector], min_cosine: float = _MERGE_COSINE) -> list[list[int]]:
     """River makes tight micro-clusters, which then join by their mean cosine. Results without text are left out."""
-    river, names = MicroClusters(_RADIUS), {f"#{number}": name for number, name in enumerate(vectors)}
+    river = MicroClusters(_RADIUS)
+    names = {f"#{number}": name for number, name in enumerate(vectors)}
     for tag, name in names.items():
         if vectors[name]:
-            # River does not say where a vector went, so each carries a tag too faint to matter.
-            river.learn(vectors[name] | {tag: _TRACE})
+            # River does not say which cluster took a vector, so each carries a tag too faint to affect distances.
+            river.learn(vectors[name] | {tag: _TAG_WEIGHT})
     macros = merged(river.micros(), mean_cosine, min_cosine)
     return [[name for tag, name in names.items() if tag in terms] for _, terms in macros]

@@ -1,4 +1,7 @@
-"""English word lists. In other languages, common words get little weight from IDF."""
+"""Splits text into terms, in any script.
+
+The stemmer and most stop words are English. In other languages, common words get little weight from IDF instead.
+"""
 
 import html
 import unicodedata
@@ -21,13 +24,13 @@ aux das del della dem den der des di du ein eine el en est et für il ist la las
 una une von zu
 """
 
-_WEB_PAGES = """
+_WEB_BOILERPLATE = """
 click com edu find home homepage htm html http https including includes info information net official org page pages php
 site sites web website welcome www
 """
 
-STOP_WORDS: Final = frozenset((_GRAMMAR + _WEB_PAGES).split())
-"""They are never terms."""
+# These words never become terms.
+STOP_WORDS: Final = frozenset((_GRAMMAR + _WEB_BOILERPLATE).split())
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]"

@@ -12,15 +12,18 @@ from models.text.terms import terms
 
 Vector = dict[str, float]
 
+# The cap stops a repeated word from swamping a short text.
 _MAX_TERM_WEIGHT: Final = 5.0
-# In so few documents, a term that several share is just what makes a cluster. Full IDF would punish it.
+# A query has few results, and a term that several of them share is what makes a cluster. Full IDF would punish such a
+# term, so it is damped.
 _IDF_POWER: Final = 1 / 3
 
 
 def term_weights(title: str, snippet: str, query_terms: Collection[str] = ()) -> Vector:
     """Term frequencies of a plain title and snippet.
 
-    The query's own words tell no goal from another. The words beside them tell most ("jaguar cars"), and count double.
+    The query's own words are left out, since all goals share them. The words beside them count double, since they often
+    name the goal ("jaguar cars").
     """
     weights: Vector = {}
     for text in (title, snippet):
@@ -33,7 +36,7 @@ def term_weights(title: str, snippet: str, query_terms: Collection[str] = ()) ->
 
 
 def tf_idf(documents: list[Vector]) -> list[Vector]:
-    """Unit vectors, with IDF taken over these documents: what all of a query's results say tells none apart."""
+    """Unit vectors. IDF is taken over these documents alone, so that what all of them say counts for little."""
     frequency = Counter(term for document in documents for term in document)
     idf = {term: math.log((len(documents) + 1) / count) ** _IDF_POWER for term, count in frequency.items()}
     return [unit({term: weight * idf[term] for term, weight in document.items()}) for document in documents]
@@ -71,6 +74,6 @@ def dense(vectors: list[Vector]) -> tuple[Floats, list[str]]:
 
 
 def dot_products(vectors: list[Vector]) -> Floats:
-    """Of every pair. For unit vectors these are the cosines."""
+    """The dot product of every pair. For unit vectors these are the cosines."""
     matrix, _ = dense(vectors)
     return matrix @ matrix.T

@@ -29,9 +29,7 @@ def check(files: tuple[str, ...], as_json: bool, **values: Any) -> None:
     )
     for problem in found.problems:
         where = f" (such as {problem.example.file} line {problem.example.line})" if problem.example else ""
-        out.print(
-            printable(f"{problem.count:,} {problem.what}{where}").join(("\n", "")), style="yellow", soft_wrap=True
-        )
+        out.print("\n" + printable(f"{problem.count:,} {problem.what}{where}"), style="yellow", soft_wrap=True)
         out.print(f"    {problem.advice}", soft_wrap=True)
     if not found.problems:
         out.print("\nNo problems found.")

@@ -53,7 +53,7 @@ def _report(data: Path | None, settings: PipelineSettings) -> None:
     out.print(f"Simulated users made {counts['impressions']:,} searches and {counts['clicks']:,} clicks.")
     _heading("1. The goals behind each query, learned from those clicks")
     out.print(goals_table(result.goals))
-    _heading(f'2. The results for "{result.topic.query}", regrouped by goal (numbered as the engine ranked them)')
+    _heading(f'2. The results for "{result.labelled.query}", regrouped by goal (numbered as the engine ranked them)')
     _print_groups(result)
     _heading("3. One session, re-ranked after its user kept bouncing off the top result")
     _print_reranking(result)
@@ -70,7 +70,7 @@ def _print_groups(result: Demo) -> None:
         if urls:
             out.print(f"  {label}", style="cyan")
         for document in map(result.document, urls):
-            out.print(f"  {result.topic.documents.index(document) + 1:>4}. {document.title}")
+            out.print(f"  {result.labelled.documents.index(document) + 1:>4}. {document.title}")
 
 
 def _print_reranking(result: Demo) -> None:

@@ -1,3 +1,5 @@
+"""`goalstream evaluate`: measures goals, re-ranking and drift alerts."""
+
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
@@ -37,7 +39,9 @@ from streams.settings import PipelineSettings
 from streams.stores.trained import copies
 
 Row = dict[str, Any]
+# These methods choose their number of goals by CAP, so γ matters to them.
 _BY_CAP = ("kmeans", "bisecting", "fuzzy")
+_DRIFT_DEPTH = 10
 
 
 @click.command()
@@ -59,10 +63,12 @@ def goals(
     settings = build(PipelineSettings, values)
     methods = METHODS if "all" in compare else compare or (settings.goals.goal_method,)
     if files and (files[0] == "-" or not is_labelled(files[0])):
-        rows, show = _on_clicks(files, methods, settings), _print_clicks
+        rows = _on_clicks(files, methods, settings)
+        show = _print_clicks
     else:
         audiences = tuple(AUDIENCES) if "all" in users else users or ("skimmer",)
-        rows, show = _on_labels(files, methods, audiences, values), _print_labels
+        rows = _on_labels(files, methods, audiences, values)
+        show = _print_labels
     if as_json:
         click.echo(json.dumps(rows))
     else:
@@ -70,9 +76,9 @@ def goals(
 
 
 def _on_labels(files: Sequence[str], methods: Sequence[str], audiences: Sequence[str], values: Row) -> list[Row]:
-    topics = [topic for file in files for topic in read_labelled_queries(file, values["depth"])] or DEMO_QUERIES
+    queries = [labelled for file in files for labelled in read_labelled_queries(file, values["depth"])] or DEMO_QUERIES
     # γ is fitted on every other query, and judged on the rest.
-    fitting, judged = (topics[::2], topics[1::2] or topics) if values["fit_gamma"] else ((), topics)
+    fitting, judged = (queries[::2], queries[1::2] or queries) if values["fit_gamma"] else ((), queries)
     rows: list[Row] = []
     with progress("Evaluating", len(methods) * len(audiences)) as report:
         for audience in audiences:
@@ -80,7 +86,8 @@ def _on_labels(files: Sequence[str], methods: Sequence[str], audiences: Sequence
                 simulate_clicks(t, AUDIENCES[audience], values["sessions"]) for t in (fitting, judged)
             )
             for method in methods:
-                settings, row = dataclasses.replace(build(GoalSettings, values), goal_method=method), Row()
+                settings = dataclasses.replace(build(GoalSettings, values), goal_method=method)
+                row = Row()
                 if fitting and method in _BY_CAP:
                     settings = dataclasses.replace(settings, cap_gamma=fit_gamma(practice, settings))
                 if fitting:
@@ -98,12 +105,14 @@ def _on_labels(files: Sequence[str], methods: Sequence[str], audiences: Sequence
 
 def _on_clicks(files: Sequence[str], methods: Sequence[str], settings: PipelineSettings) -> list[Row]:
     with open_log(files, settings) as log, progress("Replaying", len(log)) as report:
-        pages, replayed = clicked_impressions(log, settings, report)
+        impressions, replayed = clicked_impressions(log, settings, report)
     print_rejects(replayed)
     rows = []
     with progress("Evaluating", len(methods)) as report:
         for method in methods:
-            scores = score_log(pages, dataclasses.replace(settings.goals, goal_method=method), _encoder(settings.goals))
+            scores = score_log(
+                impressions, dataclasses.replace(settings.goals, goal_method=method), _encoder(settings.goals)
+            )
             if not scores:
                 raise GoalstreamError(f"no query has the {MIN_SESSIONS} feedback sessions that it takes to judge goals")
             rows.append({"method": method, **_overall(scores), "by_query": list(map(dataclasses.asdict, scores))})
@@ -181,14 +190,15 @@ def rerank(files: tuple[str, ...], folder: Path | None, apps: tuple[str, ...], a
     It learns from the log alone. --data or --redis only supplies trained encoders, and is not changed.
     """
     settings = build(PipelineSettings, values)
-    trainable, trained = [name for name in settings.ranking.encoder if name in ARCHITECTURES], []
+    trainable = [name for name in settings.ranking.encoder if name in ARCHITECTURES]
+    trained = []
     if trainable:
         with open_state(values, optional=True) as (store, _):
             trained = [write for app in apps for name in trainable for write in copies(store, "encoder", app, name)]
     with open_log(files, settings) as log, progress("Replaying", len(log)) as report:
         recording = record_reranking(log, settings, trained, report)
     print_rejects(recording.report)
-    if not any(click.satisfied for page in recording.pages for click in page.clicks):
+    if not any(click.satisfied for closed in recording.impressions for click in closed.clicks):
         raise GoalstreamError("the log has no satisfied click to judge an order by")
     features = feature_table(settings.ranking.encoder)
     groups = list(dict.fromkeys(feature.group for feature in features.values() if feature.group != "position"))
@@ -196,7 +206,7 @@ def rerank(files: tuple[str, ...], folder: Path | None, apps: tuple[str, ...], a
     with progress("Evaluating", len(groups) + 1) as report:
         for name, seen in {"all": groups, **{group: [group] for group in groups}}.items():
             results[name] = compare(
-                recording.pages, served_orders(recording.steps, features, seen, settings.ranking.max_move)
+                recording.impressions, served_orders(recording.steps, features, seen, settings.ranking.max_move)
             )
             report(len(results))
     if folder:
@@ -228,9 +238,6 @@ def _print_rerank(results: dict[str, dict[str, Comparison]]) -> None:
     out.print(f"Over {overall.count:,} pages with a satisfied click, MAP shows {verdict(overall.low, overall.high)}.")
 
 
-_DEPTH = 10
-
-
 @click.command()
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.option("--users", type=click.Choice(list(AUDIENCES)), multiple=True, help="Simulated users [skimmer].")
@@ -243,14 +250,15 @@ def drift(files: tuple[str, ...], users: tuple[str, ...], busy: bool, seed: int,
 
     With no FILE, it uses the demo's lists.
     """
-    listed = [topic for file in files for topic in read_labelled_queries(file, _DEPTH)] or DEMO_QUERIES
-    if not (topics := list({topic.query: topic for topic in listed if two_goals(topic)}.values())):
-        raise GoalstreamError(f"no query has two subtopics with two results each in its top {_DEPTH}")
-    schedule, settings = SCHEDULES["busy" if busy else "quiet"], build(PipelineSettings, values)
+    listed = [labelled for file in files for labelled in read_labelled_queries(file, _DRIFT_DEPTH)] or DEMO_QUERIES
+    if not (queries := list({labelled.query: labelled for labelled in listed if two_goals(labelled)}.values())):
+        raise GoalstreamError(f"no query has two subtopics with two results each in its top {_DRIFT_DEPTH}")
+    schedule = SCHEDULES["busy" if busy else "quiet"]
+    settings = build(PipelineSettings, values)
     rows: list[dict[str, object]] = []
     with progress("Evaluating", len(users) or 1) as report:
         for name in users or ("skimmer",):
-            rows.append({"users": name, **measure_drift(topics, schedule, AUDIENCES[name], settings, seed)})
+            rows.append({"users": name, **measure_drift(queries, schedule, AUDIENCES[name], settings, seed)})
             report(len(rows))
     if as_json:
         click.echo(json.dumps(rows))

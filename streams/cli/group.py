@@ -64,7 +64,8 @@ def group(query: str, file: str | None, as_json: bool, **values: Any) -> None:
 
 
 def _read(file: str) -> list[native.ResultIn]:
-    results, decoder = [], msgspec.json.Decoder(native.ResultIn, strict=False)
+    results = []
+    decoder = msgspec.json.Decoder(native.ResultIn, strict=False)
     for line, raw in read_records(file):
         try:
             results.append(native.decode(decoder, raw))

@@ -1,3 +1,5 @@
+"""`goalstream train`: trains categories and encoders, and stores them for running servers to load."""
+
 from typing import Any
 
 import click
@@ -7,6 +9,7 @@ from models.grouping.categories.classifier import LabelledDocument
 from models.grouping.categories.training import MAX_CATEGORIES, cross_validate
 from models.grouping.categories.training import train as train_facet
 from models.keys import fingerprint
+from models.measures.goals import ImpressionWithText
 from models.ranking.encoders.base import EncoderInput
 from models.ranking.encoders.towers import ARCHITECTURES, TowerEncoder, stored, untrained
 from streams.cli.console import open_log, out, print_rejects, printable, progress, table
@@ -18,6 +21,10 @@ from streams.offline.evaluation import clicked_impressions
 from streams.settings import PipelineSettings
 from streams.stores.trained import save_model
 from streams.wall import wall_ms
+
+_MIN_PAIRS = 20
+_HELD_OUT_ONE_IN = 5
+_MAX_HELD_OUT = 2000
 
 
 @click.command()
@@ -33,45 +40,40 @@ def categories(file: str, facets: tuple[str, ...], app: str, folds: int | None, 
     With --folds, and neither --data nor --redis, it only measures.
     """
     labelled = read_labelled_documents(file, facets)
-    for name, pages in labelled.items():
-        _check(name, pages, folds or 1)
+    for name, documents in labelled.items():
+        _check(name, documents, folds or 1)
     if values["data"] or values["redis"] or not folds:
         with open_state(values, create=True) as (store, _), progress("Training", len(labelled)) as report:
-            for done, (name, pages) in enumerate(labelled.items(), 1):
-                version = save_model(store, "facet", app, name, train_facet(pages), wall_ms())
-                out.print(printable(f"Saved the facet {name!r}, from {len(pages):,} labels, as version {version}"))
+            for done, (name, documents) in enumerate(labelled.items(), 1):
+                version = save_model(store, "facet", app, name, train_facet(documents), wall_ms())
+                out.print(printable(f"Saved the facet {name!r}, from {len(documents):,} labels, as version {version}"))
                 report(done)
     if folds:
-        out.print(table([row for name, pages in labelled.items() for row in _measured(name, pages, folds)]))
+        out.print(table([row for name, documents in labelled.items() for row in _measured(name, documents, folds)]))
 
 
-def _check(name: str, pages: list[LabelledDocument], folds: int) -> None:
-    count = len({page.path[:level] for page in pages for level in range(1, len(page.path) + 1)})
-    if not 2 <= len({page.path for page in pages}) <= count <= MAX_CATEGORIES:
+def _check(name: str, documents: list[LabelledDocument], folds: int) -> None:
+    count = len({document.path[:level] for document in documents for level in range(1, len(document.path) + 1)})
+    if not 2 <= len({document.path for document in documents}) <= count <= MAX_CATEGORIES:
         raise GoalstreamError(
             f"the facet {name!r} needs from 2 to {MAX_CATEGORIES:,} categories; choose others with --facet"
         )
-    if len({page[:3] for page in pages}) < folds:
+    if len({document[:3] for document in documents}) < folds:
         raise GoalstreamError(f"the facet {name!r} has fewer pages than --folds")
 
 
-def _measured(name: str, pages: list[LabelledDocument], folds: int) -> list[dict[str, object]]:
+def _measured(name: str, documents: list[LabelledDocument], folds: int) -> list[dict[str, object]]:
     with progress("Measuring", folds) as report:
-        accuracies = cross_validate(pages, folds, report)
+        accuracies = cross_validate(documents, folds, report)
     return [
         {
             "facet": name,
             "level": level,
-            "categories": len({page.path[:level] for page in pages if len(page.path) >= level}),
+            "categories": len({document.path[:level] for document in documents if len(document.path) >= level}),
             "accuracy": accuracy,
         }
         for level, accuracy in enumerate(accuracies, 1)
     ]
-
-
-_MIN_PAIRS = 20
-_HELD_OUT_ONE_IN = 5
-_MAX_HELD_OUT = 2000
 
 
 @click.command()
@@ -94,22 +96,13 @@ def encoder(files: tuple[str, ...], models: tuple[str, ...], steps: int | None, 
         from models.ranking.encoders.training import TrainingPair, reciprocal_rank, train
     except ImportError:
         raise GoalstreamError('training an encoder needs an extra: pip install ".[train]" in the clone') from None
-    settings, rows = build(PipelineSettings, values), []
+    settings = build(PipelineSettings, values)
+    rows = []
     with open_state(values, create=True) as (store, _):
         with open_log(files, settings) as log, progress("Replaying", len(log)) as report:
-            pages, replayed = clicked_impressions(log, settings, report)
+            impressions, replayed = clicked_impressions(log, settings, report)
         print_rejects(replayed)
-        clicks = [
-            (p.page.impression, c.position, p.texts.get(c.position, Text()))
-            for p in pages
-            for c in p.page.clicks
-            if c.satisfied and p.page.app == app
-        ]
-        pairs = [
-            TrainingPair(shown.query, EncoderInput.of(shown.results[n], text.title, text.snippet))
-            for shown, n, text in clicks
-        ]
-        pairs = [pair for pair in dict.fromkeys(pairs) if pair.result.title or pair.result.url_words]
+        pairs = [TrainingPair(*pair) for pair in _satisfied_clicks(impressions, app)]
         training = [pair for pair in pairs if fingerprint(pair.query) % _HELD_OUT_ONE_IN]
         held_out = [pair for pair in pairs if not fingerprint(pair.query) % _HELD_OUT_ONE_IN][:_MAX_HELD_OUT]
         if len(training) < _MIN_PAIRS:
@@ -136,6 +129,19 @@ def encoder(files: tuple[str, ...], models: tuple[str, ...], steps: int | None, 
                 }
             )
     out.print(table(rows))
+
+
+def _satisfied_clicks(impressions: list[ImpressionWithText], app: str) -> list[tuple[str, EncoderInput]]:
+    """Each distinct pair of a query and a result that satisfied it, if the result has words to learn from."""
+    pairs = []
+    for closed, texts in impressions:
+        for clicked in closed.clicks:
+            if clicked.satisfied and closed.app == app:
+                text = texts.get(clicked.position, Text())
+                result = EncoderInput.of(closed.impression.results[clicked.position], text.title, text.snippet)
+                if result.title or result.url_words:
+                    pairs.append((closed.impression.query, result))
+    return list(dict.fromkeys(pairs))
 
 
 train = click.Group("train", [categories, encoder], help="Train a model, for running servers to pick up.")

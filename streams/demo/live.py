@@ -37,9 +37,9 @@ def serve_demo(server: Server, data: Path | None, started: Callable[[str], None]
     async def with_traffic() -> AsyncIterator[Backend]:
         async with server.embedded(data) as backend:
             check_empty((await Insights(backend.service).health()).counts, data)
-            story = DemoTraffic(wall_ms(), DEFAULT_APP)
-            await _catch_up(story, backend.intake)
-            async with in_background(_keep_sending(story, backend.intake)):
+            traffic = DemoTraffic(wall_ms(), DEFAULT_APP)
+            await _catch_up(traffic, backend.intake)
+            async with in_background(_keep_sending(traffic, backend.intake)):
                 yield backend
 
     here = Path(__file__).parent
@@ -48,23 +48,25 @@ def serve_demo(server: Server, data: Path | None, started: Callable[[str], None]
 
 
 async def send_demo(kafka: KafkaSettings, settings: PipelineSettings) -> None:
-    """Until it is interrupted. The traffic has an app of its own, so that it mixes with nothing real."""
+    """Sends simulated traffic until interrupted. It has an app of its own, so that it mixes with nothing real."""
     read_topics(kafka)
     async with open_producer(kafka) as producer:
         await _keep_sending(DemoTraffic(wall_ms(), KAFKA_APP), KafkaIntake(kafka, settings, None, producer))
 
 
-async def _keep_sending(story: DemoTraffic, intake: Intake) -> None:
+async def _keep_sending(traffic: DemoTraffic, intake: Intake) -> None:
     while True:
-        await _catch_up(story, intake)
+        await _catch_up(traffic, intake)
         await asyncio.sleep(_STEP_S)
 
 
-async def _catch_up(story: DemoTraffic, intake: Intake) -> None:
-    records = [(Source("demo"), msgspec.json.encode(event)) for event in story.until(wall_ms())]
+async def _catch_up(traffic: DemoTraffic, intake: Intake) -> None:
+    records = [(Source("demo"), msgspec.json.encode(event)) for event in traffic.until(wall_ms())]
     for first in range(0, len(records), _BATCH):
         await intake.accept(records[first : first + _BATCH])
 
 
 async def _corpus(_: web.Request) -> web.Response:
-    return as_json({topic.query: [document.as_result() for document in topic.documents] for topic in DEMO_QUERIES})
+    return as_json(
+        {labelled.query: [document.as_result() for document in labelled.documents] for labelled in DEMO_QUERIES}
+    )

@@ -31,14 +31,14 @@ _BATCH: Final = 200
 class Demo:
     counts: Counter[str]
     goals: list[GoalUpdate]
-    topic: LabelledQuery
+    labelled: LabelledQuery
     """The query whose list is regrouped and re-ranked."""
     grouped: GroupReply
     signal: RerankSignal
     reranked: RerankReply
 
     def document(self, url: object) -> Document:
-        return next(document for document in self.topic.documents if document.url == url)
+        return next(document for document in self.labelled.documents if document.url == url)
 
 
 def demo_traffic(end_ms: int) -> list[JsonEvent]:
@@ -48,7 +48,8 @@ def demo_traffic(end_ms: int) -> list[JsonEvent]:
 
 async def run_demo(data: Path | None, settings: PipelineSettings, progress: Callable[[int], None]) -> Demo:
     """`progress` is told the percentage done."""
-    now_ms, topic = wall_ms(), DEMO_QUERIES[1]
+    now_ms = wall_ms()
+    labelled = DEMO_QUERIES[1]
     with open_store(data) as store:
         pipeline = Pipeline(store, settings)
         check_empty(pipeline.counts, data)
@@ -58,15 +59,16 @@ async def run_demo(data: Path | None, settings: PipelineSettings, progress: Call
                 _feed(pipeline, events[first : first + _BATCH])
                 progress(100 * first // len(events))
             pipeline.close(events[-1]["time"])
-            _feed(pipeline, _disappointed_session(topic, now_ms))
-        service, results = pipeline.service, [ResultIn(None, d.url, d.title, d.snippet) for d in topic.documents]
+            _feed(pipeline, _disappointed_session(labelled, now_ms))
+        service = pipeline.service
+        results = [ResultIn(None, d.url, d.title, d.snippet) for d in labelled.documents]
         return Demo(
             pipeline.counts,
             [await service.goals(DEFAULT_APP, each.query) for each in DEMO_QUERIES],
-            topic,
-            await service.group(GroupRequest(topic.query, results)),
+            labelled,
+            await service.group(GroupRequest(labelled.query, results)),
             await service.session(DEFAULT_APP, _SESSION),
-            await service.rerank(RerankRequest(topic.query, results, _SESSION, time=now_ms)),
+            await service.rerank(RerankRequest(labelled.query, results, _SESSION, time=now_ms)),
         )
 
 
@@ -75,13 +77,14 @@ def check_empty(counts: Counter[str], data: Path | None) -> None:
         raise GoalstreamError(f"{data} already holds state; simulated clicks must not be mixed into it")
 
 
-def _disappointed_session(topic: LabelledQuery, now_ms: int) -> list[JsonEvent]:
+def _disappointed_session(labelled: LabelledQuery, now_ms: int) -> list[JsonEvent]:
     """A user who keeps trying the top result and coming straight back, then stays on the second."""
-    first, second = (document.url for document in topic.documents[:2])
-    start_ms, common = now_ms - 120 * SECOND, {"session": _SESSION, "impression": "demo-1", "type": "click"}
-    results = [document.as_result() for document in topic.documents]
+    first, second = (document.url for document in labelled.documents[:2])
+    start_ms = now_ms - 120 * SECOND
+    common = {"session": _SESSION, "impression": "demo-1", "type": "click"}
+    results = [document.as_result() for document in labelled.documents]
     return [
-        {**common, "type": "impression", "id": "demo-1", "time": start_ms, "query": topic.query, "results": results},
+        {**common, "type": "impression", "id": "demo-1", "time": start_ms, "query": labelled.query, "results": results},
         *(
             {**common, "time": start_ms + n * 10 * SECOND, "result": first, "dwell_s": 4}
             for n in range(1, _BOUNCES + 1)

@@ -11,6 +11,12 @@ from streams.stores.trained import TrainedModels, decode_model, version_address
 
 
 class Encoders:
+    """Loads the named encoders for an app.
+
+    `current` does it all with a blocking store. An asynchronous caller fetches `version_addresses`, then whatever is
+    `stale`, gives that to `load`, and calls `of`.
+    """
+
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(dict.fromkeys(names))
         for name in self.names:
@@ -33,7 +39,7 @@ class Encoders:
             _TRAINED.load(app, name, version, raw)
 
     def of(self, app: str, versions: Sequence[bytes | None]) -> list[Encoder]:
-        """Towers that have not been trained for an app compare letter trigrams."""
+        """The app's encoders. Towers that it has not trained are given untrained, and compare letter trigrams."""
         version_of = dict(zip((name for name in self.names if name in ARCHITECTURES), versions, strict=True))
         return [_TRAINED.get(app, name, version_of.get(name)) or built_in(name) for name in self.names]
 
@@ -50,7 +56,7 @@ def _load_towers(raw: bytes, version: bytes) -> Encoder:
     return TowerEncoder(model.architecture, restored(model), version.decode())
 
 
-# One copy a process, however many tasks it runs.
+# A process keeps one copy of each trained model, however many tasks it runs.
 _TRAINED = TrainedModels("encoder", _load_towers)
 
 

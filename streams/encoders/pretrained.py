@@ -18,14 +18,15 @@ from streams.errors import GoalstreamError
 
 DEFAULT_MODEL: Final = "Xenova/all-MiniLM-L6-v2"
 _MODEL_FILES: Final = ("onnx/model.onnx", "model.onnx")
+# Longer text is cut, since the network's time grows with its length.
 _MAX_TOKENS: Final = 96
-_TOKENS_A_RUN: Final = 512
+_TOKENS_PER_BATCH: Final = 512
 
 log: Final = logging.getLogger(__name__)
 
 
 class Pretrained(Encoder):
-    """The network runs only in the stream. A request adds up vectors that it gave each token beforehand."""
+    """The network is too slow for a request, so `encode_fast` adds up vectors made for each token beforehand."""
 
     slow = True
 
@@ -38,7 +39,8 @@ class Pretrained(Encoder):
         self._network = onnxruntime.InferenceSession(network, options, providers=["CPUExecutionProvider"])
         folder = network.parent.parent if network.parent.name == "onnx" else network.parent
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.padding, tokenizer.truncation = None, Truncation(_MAX_TOKENS)
+        tokenizer.padding = None
+        tokenizer.truncation = Truncation(_MAX_TOKENS)
         self._tokenizer = tokenizer.compile()
         self._by_token = self._token_table()
 
@@ -72,10 +74,14 @@ class Pretrained(Encoder):
         return np.asarray(np.load(path))
 
     def _encode_every_token(self) -> Floats:
-        marks, size = self._tokenizer.encode("").ids, self._tokenizer.get_vocab_size()
-        alone = np.array([[*marks[:1], number, *marks[1:]] for number in range(size)])
-        table = np.vstack([self._run(alone[first : first + _TOKENS_A_RUN]) for first in range(0, size, _TOKENS_A_RUN)])
-        # What all tokens have in common would swamp a sum. Common tokens come first in a vocabulary, and say least.
+        special = self._tokenizer.encode("").ids
+        size = self._tokenizer.get_vocab_size()
+        alone = np.array([[*special[:1], number, *special[1:]] for number in range(size)])
+        table = np.vstack(
+            [self._run(alone[first : first + _TOKENS_PER_BATCH]) for first in range(0, size, _TOKENS_PER_BATCH)]
+        )
+        # The mean is removed because it would swamp a sum. Common tokens say least and come first in a vocabulary, so a
+        # token's number stands in for its rarity.
         rarity = np.log1p(np.arange(size) / 100) / np.log1p(size / 100)
         return np.asarray((table - table.mean(0)) * rarity[:, None] ** 2, np.float16)
 

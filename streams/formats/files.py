@@ -25,20 +25,21 @@ from streams.formats.times import time_ms
 from streams.settings import FormatSettings
 
 _HINT: Final = ". A sheet needs a header with `query` and `url`; name your own columns or fields with --map"
+# Further files are copied into one temporary file, to stay under the limit on open files.
 _FILES_HELD_OPEN: Final = 100
 _BUFFER_BYTES: Final = 1 << 16
 
 
-class _Timed(msgspec.Struct, gc=False):
+class _TimeFields(msgspec.Struct, gc=False):
     time: native.Time | None = None
     timestamp: Any = None
     type: Any = None
     event: Any = None
-    source: "_Timed | None" = msgspec.field(name="_source", default=None)
+    source: "_TimeFields | None" = msgspec.field(name="_source", default=None)
 
 
 _TIME_TYPES: Final = int, float, str
-_TIMED: Final = msgspec.json.Decoder(_Timed)
+_TIME_FIELDS: Final = msgspec.json.Decoder(_TimeFields)
 _BULK_ACTION: Final = re.compile(rb'\s*\{\s*"(?:index|create)"\s*:\s*\{[^{}]*\}\s*\}\s*')
 _STARTS_AS_JSON: Final = re.compile(rb"\s*(?:\{|\[\s*[\]{]|$)")
 
@@ -76,8 +77,8 @@ class Log:
         times = np.asarray(self._times)
         times = times[(times != NO_TIME) & (times <= latest_ms)]
         self.last_ms = int(times.max(initial=NO_TIME))
-        # Sorting puts strays from wrong clocks side by side, where they would vouch for each other.
-        # As the log was written, they stand alone.
+        # The clock may advance to a time only if two neighbouring records have reached it. Neighbours are taken in the
+        # order written, because sorting would put records from wrong clocks side by side.
         self.clock_limit_ms = int(np.minimum(times[1:], times[:-1]).max(initial=NO_TIME))
 
     def __enter__(self) -> Self:
@@ -101,8 +102,9 @@ class Log:
             yield batch
 
     def _index(self, path: str) -> None:
-        name, first = _name_of(path), len(self)
-        with _explained(path), ExitStack() as scratch:
+        name = _name_of(path)
+        first = len(self)
+        with _read_errors(path), ExitStack() as scratch:
             stream, is_copy = _open_plain(path, scratch)
             if rewritten := self._rewritten(name, stream):
                 self._index_copy(name, rewritten)
@@ -115,7 +117,8 @@ class Log:
 
     def _rewritten(self, name: str, stream: IO[bytes]) -> Iterator[tuple[int, bytes]] | None:
         """A sheet or a team's own JSON, as our events. None, with the stream unmoved, if it needs no rewriting."""
-        start, formats = stream.tell(), self._formats
+        start = stream.tell()
+        formats = self._formats
         if not _STARTS_AS_JSON.match(_start_of(stream)):
             if rows := sheets.rows(name, stream, lambda names: own_logs.is_header(names, formats)):
                 return own_logs.events_of_rows(name, rows, formats)
@@ -145,7 +148,7 @@ class Log:
 
     def _add(self, line: int, start: int, record: bytes) -> None:
         try:
-            timed = native.decode(_TIMED, record)
+            timed = native.decode(_TIME_FIELDS, record)
             timed = timed.source or timed
             written = timed.timestamp if timed.time is None else timed.time
             if written is None and _BULK_ACTION.fullmatch(record):
@@ -159,7 +162,9 @@ class Log:
             self._progress(len(self._times))
 
     def _require_an_event(self, name: str, first: int) -> None:
-        stream, complaint = self._files[-1][1], ""
+        """Fails unless the latest file, whose records start at index `first`, has at least one readable event."""
+        stream = self._files[-1][1]
+        problem = ""
         for index in range(first, len(self)):
             _, line, start, length = self._places[4 * index : 4 * index + 4]
             stream.seek(start)
@@ -168,10 +173,10 @@ class Log:
             except BadRecordError as error:
                 if error.kind == "future":
                     return
-                complaint = complaint or f"line {line}: {error}"
+                problem = problem or f"line {line}: {error}"
             else:
                 return
-        raise GoalstreamError(f"{name} has no readable event ({complaint or 'it is empty'}){_HINT * bool(complaint)}")
+        raise GoalstreamError(f"{name} has no readable event ({problem or 'it is empty'}){_HINT * bool(problem)}")
 
 
 def read_records(path: str) -> Iterator[tuple[int, bytes]]:
@@ -183,7 +188,7 @@ def read_records(path: str) -> Iterator[tuple[int, bytes]]:
 @contextmanager
 def open_text(path: str) -> Iterator[IO[bytes]]:
     """A file as uncompressed UTF-8, with no byte-order mark."""
-    with _explained(path), ExitStack() as scratch:
+    with _read_errors(path), ExitStack() as scratch:
         yield _open_plain(path, scratch)[0]
 
 
@@ -222,7 +227,7 @@ def _name_of(path: str) -> str:
 
 
 @contextmanager
-def _explained(path: str) -> Iterator[None]:
+def _read_errors(path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""Result lists with subtopic labels, one query a line."""
+"""Reads labelled data: result lists labelled with subtopics, and documents labelled with categories."""
 
 import io
 from collections import Counter, defaultdict
@@ -15,6 +15,9 @@ from streams.formats import native, sheets
 from streams.formats.files import open_text, read_records, records_of
 from streams.formats.validate import MAX_SNIPPET_CHARS, MAX_TITLE_CHARS, distinct
 
+_NOT_FACETS: Final = frozenset(["title", "snippet", "description", "url", "id", "type", "app", "domain", "links"])
+_ROW: Final = msgspec.json.Decoder(dict[str, Any])
+
 
 class _Result(native.ResultIn, gc=False):
     subtopics: tuple[str | int, ...] = ()
@@ -25,7 +28,7 @@ class _Query(msgspec.Struct, gc=False):
     results: list[_Result]
 
 
-class _Sniffed(msgspec.Struct, gc=False):
+class _FirstRecord(msgspec.Struct, gc=False):
     type: str | None = None
     results: list[_Result] = []
 
@@ -36,15 +39,15 @@ _QUERY: Final = msgspec.json.Decoder(_Query, strict=False)
 def is_labelled(path: str) -> bool:
     """Whether a file starts with a labelled list, and not with an event."""
     try:
-        first = native.decode(msgspec.json.Decoder(_Sniffed), next(read_records(path), (0, b""))[1])
+        first = native.decode(msgspec.json.Decoder(_FirstRecord), next(read_records(path), (0, b""))[1])
     except BadRecordError:
         return False
     return first.type is None and bool(first.results)
 
 
 def read_labelled_queries(path: str, depth: int) -> list[LabelledQuery]:
-    """The queries that have two or more subtopics among their top results, each wanted as often as it is listed."""
-    topics = {}
+    """The queries with two or more subtopics in their top results. A subtopic's share follows its number of results."""
+    queries = {}
     for line, raw in read_records(path):
         try:
             listed = native.decode(_QUERY, raw)
@@ -55,10 +58,10 @@ def read_labelled_queries(path: str, depth: int) -> list[LabelledQuery]:
         documents = tuple(_document(name, results[name], sizes) for name in list(results)[:depth])
         mix = {document.goal: float(sizes[document.goal]) for document in documents if document.goal}
         if len(mix) > 1:
-            topics[normal_query(str(listed.query))] = LabelledQuery(str(listed.query), mix, documents)
-    if not topics:
+            queries[normal_query(str(listed.query))] = LabelledQuery(str(listed.query), mix, documents)
+    if not queries:
         raise GoalstreamError(f"{path} has no query with two or more `subtopics` in its top {depth} results")
-    return list(topics.values())
+    return list(queries.values())
 
 
 def _document(name: str, result: _Result, sizes: Counter[str]) -> Document:
@@ -66,15 +69,13 @@ def _document(name: str, result: _Result, sizes: Counter[str]) -> Document:
     return Document(goal, name, native.text_of(result.title), native.text_of(result.snippet))
 
 
-_NOT_FACETS: Final = frozenset(["title", "snippet", "description", "url", "id", "type", "app", "domain", "links"])
-_ROW: Final = msgspec.json.Decoder(dict[str, Any])
-
 _Row = tuple[int, dict[str, Any]]
 
 
 def read_labelled_documents(path: str, facets: Sequence[str] = ()) -> dict[str, list[LabelledDocument]]:
-    """The pages of each facet. With no `facets`, every column that is not a page's own text is one."""
-    wanted, pages = {facet_name(facet) for facet in facets}, defaultdict(list)
+    """The documents of each facet. With no `facets`, every column but a document's own text is a facet."""
+    wanted = {facet_name(facet) for facet in facets}
+    documents = defaultdict(list)
     with open_text(path) as stream:
         content = stream.read()
     is_json = content.lstrip()[:1] in (b"{", b"[")
@@ -86,22 +87,24 @@ def read_labelled_documents(path: str, facets: Sequence[str] = ()) -> dict[str, 
             for category in filter(None, map(_path, labels if isinstance(labels, list) else [labels])):
                 if not any(part.strip() for part in text[:2]):
                     raise GoalstreamError(f"{path} line {line}: a page needs a `title` or a `snippet`")
-                pages[name].append(LabelledDocument(*text, category))
-    if not pages or wanted - pages.keys():
-        missing = ", ".join(sorted(wanted - pages.keys())) or "beside `title`, `snippet` and `url`"
+                documents[name].append(LabelledDocument(*text, category))
+    if not documents or wanted - documents.keys():
+        missing = ", ".join(sorted(wanted - documents.keys())) or "beside `title`, `snippet` and `url`"
         raise GoalstreamError(f"{path} has no column of categories: {missing}")
-    return {name: _spelt_alike(some) for name, some in sorted(pages.items())}
+    return {name: _spelt_alike(some) for name, some in sorted(documents.items())}
 
 
-def _spelt_alike(pages: list[LabelledDocument]) -> list[LabelledDocument]:
-    """Names that differ only as queries may are one category, under its commonest spelling."""
-    commonest = Counter(name for page in pages for name in page.path).most_common()
+def _spelt_alike(documents: list[LabelledDocument]) -> list[LabelledDocument]:
+    """Merges categories that differ only in case, spacing or Unicode form, under the commonest spelling."""
+    commonest = Counter(name for document in documents for name in document.path).most_common()
     spelling = {normal_query(name): name for name, _ in reversed(commonest)}
-    return [page._replace(path=tuple(spelling[normal_query(name)] for name in page.path)) for page in pages]
+    return [
+        document._replace(path=tuple(spelling[normal_query(name)] for name in document.path)) for document in documents
+    ]
 
 
 def _path(label: object) -> CategoryPath:
-    """Levels are parted by ">" or, if there is none, by "/"."""
+    """Splits a label into levels at ">" or, if it has none, at "/"."""
     text = "" if label is None or isinstance(label, dict) else str(label)
     return tuple(filter(None, (" ".join(part.split()) for part in text.split(">" if ">" in text else "/"))))
 
@@ -113,13 +116,13 @@ def _json_rows(path: str, content: bytes) -> Iterator[_Row]:
         except BadRecordError as error:
             raise GoalstreamError(f"{path} line {line}: {error}") from None
         if isinstance(row.get("results"), list):
-            yield from ((line, page) for page in _of_labelled_list(row))
+            yield from ((line, document) for document in _of_labelled_list(row))
         else:
             yield line, {facet_name(name): value for name, value in row.items()}
 
 
 def _of_labelled_list(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A query's results, as `evaluate goals` takes them: the query is the category, and subtopics are below it."""
+    """Reads a labelled result list as documents. The query is their category, and its subtopics are below it."""
     names = row.get("subtopics") if isinstance(row.get("subtopics"), dict) else {}
     for result in (result for result in row["results"] if isinstance(result, dict)):
         below = [str((names or {}).get(str(key), key)).replace(">", " ") for key in result.get("subtopics") or [""]]

@@ -57,6 +57,7 @@ def output_files(folder: Path | None, outputs: Sequence[str], *, append: bool = 
 
 @contextmanager
 def explained(where: object) -> Iterator[None]:
+    """Turns a failure to write into a message for the user."""
     try:
         yield
     except OSError as error:
@@ -64,6 +65,6 @@ def explained(where: object) -> Iterator[None]:
 
 
 def _is_cut_short(path: Path) -> bool:
-    """A crash or a full disk can leave half a line, which must not spoil the next."""
+    """Whether a crash or a full disk has left half a line, which would spoil the next one."""
     with path.open("rb") as file:
         return bool(size := file.seek(0, 2)) and file.seek(size - 1) >= 0 and file.read() != b"\n"

@@ -1,4 +1,7 @@
-"""Logs with one row for each result shown, and catalogues with one for each item, rewritten as our events."""
+"""Rewrites a team's own logs as our events, by the mapping that `--map` gives.
+
+A log is either rows, with one for each result shown or each catalogue item, or JSON events with other field names.
+"""
 
 import re
 import sqlite3
@@ -15,19 +18,22 @@ from streams.formats import native
 from streams.formats.loose import Fields, dig
 from streams.formats.recognise import UNREADABLE, is_bulk_action
 from streams.formats.sheets import Row, column_name
-from streams.formats.times import day_first, iso_ms, written_time_ms
+from streams.formats.times import day_first, iso_ms, time_ms
 from streams.settings import FormatSettings
 
-_LIST: Final = ("app", "session", "time", "query", "impression")
-_RESULT: Final = ("id", "url", "title", "snippet", "domain")
+_LIST_COLUMNS: Final = ("app", "session", "time", "query", "impression")
+_RESULT_COLUMNS: Final = ("id", "url", "title", "snippet", "domain")
 _YES: Final = frozenset(["1", "1.0", "true", "t", "yes", "y", "x"])
 _NO: Final = frozenset(["", "0", "0.0", "false", "f", "no", "n", "-", "null", "none", "n/a", "na", "nan"])
 _NUMBER: Final = re.compile(r"\+?((?:\d{1,18}\.?\d{0,20}|\.\d{1,20})(?:e[+-]?0?\d)?) ?(?:s|secs?|seconds?)?", re.I)
 
 Records = Iterator[tuple[int, bytes]]
+_OBJECT: Final = msgspec.json.Decoder(dict[str, Any])
+_OTHER_FORMATS: Final = frozenset(["action_name", "event", "user_query", "userQuery"])
 
 
 def is_header(names: Iterable[str], settings: FormatSettings) -> bool:
+    """Whether these columns are those of a log or a catalogue."""
     ours = set(renamed(dict.fromkeys(names, ""), settings.mapping))
     return bool(ours & {"id", "url"} and ours & {"query", "title", "snippet", "domain"})
 
@@ -38,7 +44,7 @@ def renamed(row: Row, mapping: Mapping[str, str]) -> Row:
 
 
 def events_of_rows(path: str, rows: Iterable[tuple[int, Row]], settings: FormatSettings) -> Records:
-    """A list's rows may be anywhere in the file, so they are gathered on disk."""
+    """Turns rows into events. A list's rows may be anywhere in the file, so they are gathered on disk."""
     with closing(sqlite3.connect("")) as db:
         db.execute("CREATE TABLE shown (list TEXT, line INTEGER, time TEXT, row BLOB)")
         for line, cells in rows:
@@ -46,7 +52,7 @@ def events_of_rows(path: str, rows: Iterable[tuple[int, Row]], settings: FormatS
             if "" in row:
                 yield _unreadable(line, "the row has more cells than the header", cells)
             elif "query" in row:
-                key = record_id(*(row.get(name, "") for name in _LIST))
+                key = record_id(*(row.get(name, "") for name in _LIST_COLUMNS))
                 db.execute(
                     "INSERT INTO shown VALUES (?, ?, ?, ?)", (key, line, row.get("time", ""), msgspec.json.encode(row))
                 )
@@ -59,14 +65,15 @@ def events_of_rows(path: str, rows: Iterable[tuple[int, Row]], settings: FormatS
         )
         stored = db.execute("SELECT list, line, row FROM shown ORDER BY list, line")
         for _, group in groupby(stored, lambda row: row[0]):
-            yield from _of_one_list([(line, msgspec.json.decode(row)) for _, line, row in group], is_day_first)
+            yield from _events_of_list([(line, msgspec.json.decode(row)) for _, line, row in group], is_day_first)
 
 
-def _of_one_list(rows: list[tuple[int, Row]], is_day_first: bool) -> Records:
-    first, listed = rows[0][1], []
+def _events_of_list(rows: list[tuple[int, Row]], is_day_first: bool) -> Records:
+    first = rows[0][1]
+    listed = []
     for line, row in rows:
         try:
-            at_ms = written_time_ms(_required(row, "time"), is_day_first, "time")
+            at_ms = time_ms(_required(row, "time"), "time", is_day_first)
             _required(row, "session")
             listed.append((_number(row, "rank"), line, _result(row, required=True), _click(row, is_day_first)))
         except BadRecordError as error:
@@ -75,17 +82,23 @@ def _of_one_list(rows: list[tuple[int, Row]], is_day_first: bool) -> Records:
         return
     listed.sort(key=lambda entry: (entry[0] is None, entry[0] or 0, entry[1]))
     common = {"session": first["session"], "app": first.get("app"), "user": first.get("user")}
-    # The same id however the time was spelt, so that files that overlap count once.
+    # The id does not depend on how the time was spelt, so that files that overlap count once.
     name = first.get("impression") or record_id(first["session"], at_ms, first["query"])[:16]
     ranks = [int(rank) for rank, *_ in listed if rank is not None]
-    # A later page starts further down than a whole list's length; otherwise a row is merely missing.
+    # Ranks that start beyond the list's own length mean a later page of results. A smaller gap is a missing row.
     offset = min(ranks) - 1 if ranks and min(ranks) > len(ranks) else 0
-    page = {"id": name, "time": iso_ms(at_ms), "query": first["query"], "offset": offset, "sort": first.get("sort")}
+    impression = {
+        "id": name,
+        "time": iso_ms(at_ms),
+        "query": first["query"],
+        "offset": offset,
+        "sort": first.get("sort"),
+    }
     results = [result for _, _, result, _ in listed]
     yield (
         rows[0][0],
         msgspec.json.encode(
-            {"type": "impression", **common, **page, "filters": first.get("filters"), "results": results}
+            {"type": "impression", **common, **impression, "filters": first.get("filters"), "results": results}
         ),
     )
     order = {result: n for n, result in enumerate(dict.fromkeys(r.get("id") or r["url"] for r in results), 1)}
@@ -100,7 +113,7 @@ def _of_one_list(rows: list[tuple[int, Row]], is_day_first: bool) -> Records:
 def _result(row: Row, required: bool = False) -> dict[str, Any]:
     if required and not (row.get("id") or row.get("url")):
         raise BadRecordError("the row needs `url` or `id`")
-    return {name: row[name] for name in _RESULT if row.get(name)}
+    return {name: row[name] for name in _RESULT_COLUMNS if row.get(name)}
 
 
 def _click(row: Row, is_day_first: bool) -> dict[str, Any] | None:
@@ -113,7 +126,7 @@ def _click(row: Row, is_day_first: bool) -> dict[str, Any] | None:
         raise BadRecordError(f"`clicked` is neither yes nor no: {row['clicked'][:40]!r}")
     click: dict[str, Any] = {"dwell_s": _number(row, "dwell_s")}
     if row.get("click_time"):
-        click["time"] = iso_ms(written_time_ms(row["click_time"], is_day_first, "click_time"))
+        click["time"] = iso_ms(time_ms(row["click_time"], "click_time", is_day_first))
     return click
 
 
@@ -136,10 +149,6 @@ def _unreadable(line: int, reason: str, row: Row) -> tuple[int, bytes]:
     return line, msgspec.json.encode({UNREADABLE: reason, "row": row})
 
 
-_OBJECT: Final = msgspec.json.Decoder(dict[str, Any])
-_OTHER_FORMATS: Final = frozenset(["action_name", "event", "user_query", "userQuery"])
-
-
 def is_own_json(raw: bytes, settings: FormatSettings) -> bool:
     """Whether a file that starts with this record needs rewriting."""
     record = _decoded(raw)
@@ -151,7 +160,10 @@ def is_own_json(raw: bytes, settings: FormatSettings) -> bool:
 
 
 def events_of_json(path: str, records: Iterable[tuple[int, bytes]], settings: FormatSettings) -> Records:
-    """Records that are rows are gathered into lists. The rest are events, and are held until the rows are read."""
+    """Turns JSON records into events.
+
+    From the first record that is a row, other events wait until all rows are read.
+    """
     rest = iter(records)
     for line, raw in rest:
         if _row(raw, settings) is not None:

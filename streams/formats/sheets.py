@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them."""
+"""Reads CSV and TSV as spreadsheets save them, and escapes cells for writing."""
 
 import csv
 from collections.abc import Callable, Iterable, Iterator
@@ -45,7 +45,7 @@ def _lines(path: str, stream: Iterable[bytes]) -> Iterator[str]:
 
 def _rows(path: str, lines: Iterable[str], delimiter: str, above: int) -> Iterator[tuple[int, Row]]:
     csv.field_size_limit(2**24)
-    # In TSV a quotation mark is as often just text.
+    # In TSV a quotation mark is often just text, so quoting is not enforced there.
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=delimiter != "\t")
     line = above + 1
     try:

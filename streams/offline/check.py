@@ -24,7 +24,8 @@ from streams.stages.texts import TextReader
 from streams.wall import wall_ms
 
 _RANKS: Final = 20
-_TEXT_SAMPLE_PAGES: Final = 5000
+# Looking text up is slow, so it is checked on this many impressions only.
+_TEXT_SAMPLE: Final = 5000
 _MAX_REASONS: Final = 20
 _ORPHAN_ADVICE: Final = {
     "impression_unknown": "Log every list, and give its clicks the same list id, session and app.",
@@ -57,29 +58,27 @@ class Findings:
     problems: list[Problem] = field(default_factory=list)
 
 
-class _Watcher:
+class _Observer:
     def __init__(self, texts: TextReader) -> None:
         self._texts = texts
-        self.shown, self.clicked, self.sessions, self.text = (
-            Counter[int](),
-            Counter[int](),
-            Counter[object](),
-            Counter[bool](),
-        )
-        self.pages = 0
+        self.shown = Counter[int]()
+        self.clicked = Counter[int]()
+        self.sessions = Counter[object]()
+        self.text = Counter[bool]()
+        self.impressions = 0
         self.textless = ""
         self.rejects: dict[str, Problem] = {}
 
-    def on_page(self, page: Page) -> None:
-        shown = page.impression
+    def on_impression(self, closed: Page) -> None:
+        shown = closed.impression
         self.shown.update(range(shown.offset, min(shown.offset + len(shown.results), _RANKS)))
-        self.clicked.update(shown.offset + position for position in page.clicked_positions())
-        if teaches(page):
-            self.sessions[page.app, shown.query] += bool(page.clicks)
-        self.pages += 1
-        if self.pages <= _TEXT_SAMPLE_PAGES:
+        self.clicked.update(shown.offset + position for position in closed.clicked_positions())
+        if teaches(closed):
+            self.sessions[closed.app, shown.query] += bool(closed.clicks)
+        self.impressions += 1
+        if self.impressions <= _TEXT_SAMPLE:
             self._texts.refresh()
-            known = len(self._texts.texts(page.app, shown, range(len(shown.results))))
+            known = len(self._texts.texts(closed.app, shown, range(len(shown.results))))
             self.text.update({True: known, False: len(shown.results) - known})
             self.textless = self.textless or (shown.id if known < len(shown.results) else "")
 
@@ -92,20 +91,18 @@ class _Watcher:
 
 def check(log: Log, settings: PipelineSettings, progress: Callable[[int], None]) -> Findings:
     with open_store(None) as store:
-        pipeline, watcher = (
-            Pipeline(store, replace(settings, ranking=RankingSettings()), learns=False),
-            _Watcher(TextReader(store)),
-        )
-        pipeline.on_page = watcher.on_page
-        counts = replay(log, pipeline, on_records=watcher.on_records, progress=progress).counts
-    lines = _example_lines(log, settings, pipeline.sessions.stage.first_orphans, watcher.textless)
+        pipeline = Pipeline(store, replace(settings, ranking=RankingSettings()), learns=False)
+        observer = _Observer(TextReader(store))
+        pipeline.on_page = observer.on_impression
+        counts = replay(log, pipeline, on_records=observer.on_records, progress=progress).counts
+    lines = _example_lines(log, settings, pipeline.sessions.stage.first_orphans, observer.textless)
     findings = Findings(
         summary(counts),
-        [watcher.clicked[rank] / max(watcher.shown[rank], 1) for rank in range(max(watcher.shown, default=-1) + 1)],
-        len(watcher.sessions),
-        sum(count >= settings.goals.min_query_sessions for count in watcher.sessions.values()),
-        watcher.text[True] / max(watcher.text.total(), 1),
-        list(watcher.rejects.values()),
+        [observer.clicked[rank] / max(observer.shown[rank], 1) for rank in range(max(observer.shown, default=-1) + 1)],
+        len(observer.sessions),
+        sum(count >= settings.goals.min_query_sessions for count in observer.sessions.values()),
+        observer.text[True] / max(observer.text.total(), 1),
+        list(observer.rejects.values()),
     )
 
     def add(count: int, what: str, advice: str, example: Source | None = None) -> None:
@@ -136,9 +133,9 @@ def check(log: Log, settings: PipelineSettings, progress: Callable[[int], None])
         "Give the plugin an object_id_field that has one value.",
         lines.get("unusable_ids"),
     )
-    add(lines.strays, "events stamped far past the rest of the log", _REJECT_ADVICE["late"], lines.get("stray"))
+    add(lines.outliers, "events stamped far past the rest of the log", _REJECT_ADVICE["late"], lines.get("outlier"))
     add(
-        watcher.text[False],
+        observer.text[False],
         "results shown without text",
         "Goals will have ids for labels. Add a catalogue file with id and title.",
         lines.get("textless"),
@@ -152,13 +149,16 @@ def check(log: Log, settings: PipelineSettings, progress: Callable[[int], None])
     return findings
 
 
-class _Lines(dict[str, Source]):
-    strays = 0
+class _ExampleLines(dict[str, Source]):
+    """The first line that shows each problem, and the number of events stamped far past the rest of the log."""
+
+    outliers = 0
 
 
-def _example_lines(log: Log, settings: PipelineSettings, orphans: dict[str, Click], textless: str) -> _Lines:
+def _example_lines(log: Log, settings: PipelineSettings, orphans: dict[str, Click], textless: str) -> _ExampleLines:
     """Reads the log again, since events do not carry their lines through a session."""
-    lines, now_ms = _Lines(), wall_ms()
+    lines = _ExampleLines()
+    now_ms = wall_ms()
     for source, raw in (record for batch in log.batches(1000) for record in batch):
         try:
             found = recognise.read(raw, None, settings.formats, now_ms + settings.clock.future_after_ms, now_ms)
@@ -167,14 +167,14 @@ def _example_lines(log: Log, settings: PipelineSettings, orphans: dict[str, Clic
         if found is None:
             continue
         event = found.event.event if isinstance(found.event, SessionEvent) else None
-        is_stray = event is not None and 0 <= log.clock_limit_ms < event.time_ms - DAY
-        lines.strays += is_stray
-        signs = {
+        is_outlier = event is not None and 0 <= log.clock_limit_ms < event.time_ms - DAY
+        lines.outliers += is_outlier
+        shows = {
             f"skipped.{found.skipped}": found.skipped,
             "unusable_ids": found.unusable_ids,
-            "stray": is_stray,
+            "outlier": is_outlier,
             "textless": textless and textless in (found.search, getattr(event, "id", None)),
             **{f"orphan_clicks.{cause}": click == event for cause, click in orphans.items()},
         }
-        lines.update({name: source for name, sign in signs.items() if sign and name not in lines})
+        lines.update({name: source for name, shown in shows.items() if shown and name not in lines})
     return lines

@@ -1,4 +1,4 @@
-"""Collects a log's clicked pages, for measuring."""
+"""Runs the pipeline for `evaluate` and `train`: collects a log's clicks, records re-ranking, and measures drift."""
 
 import csv
 from collections import defaultdict
@@ -15,7 +15,7 @@ from models.arrays import Floats
 from models.events import NEVER, Impression, Text
 from models.goals.learner import teaches
 from models.measures.goals import ImpressionWithText
-from models.measures.reranking import ImpressionKey, RecordedStep, impression_key
+from models.measures.reranking import RecordedStep, impression_key
 from models.pages import Page
 from models.ranking.examples import engine_ranks
 from models.ranking.features import Feature
@@ -37,38 +37,47 @@ from streams.stages.texts import TextReader
 from streams.stores.base import Write
 from streams.wall import wall_ms
 
+_BATCH: Final = 1000
+# An alert within this many searches of the change counts towards `within_300`.
+_PROMPT_SEARCHES: Final = 300
+
 
 def clicked_impressions(
     log: Log, settings: PipelineSettings, progress: Callable[[int], None]
 ) -> tuple[list[ImpressionWithText], Report]:
-    pages: list[ImpressionWithText] = []
+    """Replays a log without learning, and returns the clicked impressions that could be learned from."""
+    impressions: list[ImpressionWithText] = []
     known: dict[Text, Text] = {}
 
-    def keep(page: Page) -> None:
-        if page.clicks and teaches(page):
-            texts = reader.texts(page.app, page.impression, range(len(page.impression.results)))
-            pages.append(ImpressionWithText(page, {position: known.setdefault(t, t) for position, t in texts.items()}))
+    def keep(closed: Page) -> None:
+        if closed.clicks and teaches(closed):
+            texts = reader.texts(closed.app, closed.impression, range(len(closed.impression.results)))
+            impressions.append(
+                ImpressionWithText(closed, {position: known.setdefault(t, t) for position, t in texts.items()})
+            )
 
     with open_store(None) as store:
         reader = TextReader(store)
         pipeline = Pipeline(store, replace(settings, ranking=RankingSettings()), learns=False)
         pipeline.on_page = keep
-        return pages, replay(log, pipeline, progress=progress)
+        return impressions, replay(log, pipeline, progress=progress)
 
 
 @dataclass
 class Recording:
+    """All that it takes to judge re-ranking on a log, with any set of features."""
+
     steps: list[RecordedStep] = field(default_factory=list)
-    pages: list[Page] = field(default_factory=list)
+    impressions: list[Page] = field(default_factory=list)
     propensity: dict[str, list[float]] = field(default_factory=dict)
-    """By app and rank, as learned by the end."""
+    """Each app's chance that a rank is examined, as learned by the end of the log."""
     report: Report = field(default_factory=Report)
 
 
 def record_reranking(
     log: Log, settings: PipelineSettings, trained: list[Write], progress: Callable[[int], None]
 ) -> Recording:
-    """It starts from nothing but the `trained` encoders."""
+    """Replays a log from an empty store, which holds only the `trained` encoders."""
     recording = Recording()
 
     def on_search(search: SessionEvent, listed: Listed, known: Known) -> None:
@@ -86,10 +95,11 @@ def record_reranking(
         for write in trained:
             store.put(write)
         pipeline = Pipeline(store, settings)
-        pipeline.on_page, pipeline.ranker.stage.on_learned = recording.pages.append, on_learned
+        pipeline.on_page = recording.impressions.append
+        pipeline.ranker.stage.on_learned = on_learned
         recording.report = replay(log, pipeline, on_search=on_search, progress=progress)
         recording.propensity = {
-            app: pipeline.queries.stage.propensity(app) for app in {page.app for page in recording.pages}
+            app: pipeline.queries.stage.propensity(app) for app in {closed.app for closed in recording.impressions}
         }
     return recording
 
@@ -104,85 +114,86 @@ def export_recording(recording: Recording, table: dict[str, Feature], folder: Pa
 
 def _export_features(recording: Recording, path: Path) -> None:
     """Grades are 2 for a satisfied click and 1 for another. The comment is the weight that corrects for position."""
-    matrices: dict[ImpressionKey, Floats] = {
-        s.what: s.matrix for s in recording.steps if not isinstance(s.what, Example)
-    }
+    matrices = {step.subject: step.matrix for step in recording.steps if not isinstance(step.subject, Example)}
+    clicked = [closed for closed in recording.impressions if closed.clicks and impression_key(closed) in matrices]
     with path.open("w") as file:
-        for number, page in enumerate((p for p in recording.pages if p.clicks and impression_key(p) in matrices), 1):
-            ranks, propensity = engine_ranks(page.impression), recording.propensity[page.app]
-            for row, position in zip(
-                matrices[impression_key(page)], sorted(range(len(ranks)), key=ranks.__getitem__), strict=False
-            ):
-                grade = max((1 + click.satisfied for click in page.clicks if click.position == position), default=0)
+        for number, closed in enumerate(clicked, 1):
+            ranks = engine_ranks(closed.impression)
+            positions = sorted(range(len(ranks)), key=ranks.__getitem__)
+            propensity = recording.propensity[closed.app]
+            for row, position in zip(matrices[impression_key(closed)], positions, strict=False):
+                grade = max((1 + click.satisfied for click in closed.clicks if click.position == position), default=0)
                 values = " ".join(f"{column}:{value:.5g}" for column, value in enumerate(row, 1))
-                file.write(
-                    f"{grade} qid:{number} {values} # {1 / propensity[min(position, len(propensity) - 1)]:.3f}\n"
-                )
+                weight = 1 / propensity[min(position, len(propensity) - 1)]
+                file.write(f"{grade} qid:{number} {values} # {weight:.3f}\n")
+
+
+@dataclass
+class _Counts:
+    shown: int = 0
+    satisfied: int = 0
+    examinations: float = 0.0
 
 
 def _export_judgments(recording: Recording, path: Path) -> None:
-    """A judgment is satisfied clicks over those expected at the ranks shown: 1 is average."""
-    counts: defaultdict[tuple[str, str, str], list[float]] = defaultdict(lambda: [0, 0, 0.0])
-    totals: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0.0])
-    for page in (page for page in recording.pages if not page.impression.sorted_or_filtered):
-        good, propensity = {click.position for click in page.clicks if click.satisfied}, recording.propensity[page.app]
-        for position, name in enumerate(page.impression.results):
-            examinations, count = (
-                propensity[min(position, len(propensity) - 1)],
-                counts[page.app, page.impression.query, name],
-            )
-            count[:] = count[0] + 1, count[1] + (position in good), count[2] + examinations
-            totals[page.app][:] = totals[page.app][0] + (position in good), totals[page.app][1] + examinations
+    """A judgment is a result's satisfied clicks over those expected at the ranks shown, so 1 is average."""
+    counts: defaultdict[tuple[str, str, str], _Counts] = defaultdict(_Counts)
+    totals: defaultdict[str, _Counts] = defaultdict(_Counts)
+    for closed in recording.impressions:
+        if closed.impression.sorted_or_filtered:
+            continue
+        good = {click.position for click in closed.clicks if click.satisfied}
+        propensity = recording.propensity[closed.app]
+        for position, name in enumerate(closed.impression.results):
+            for count in (counts[closed.app, closed.impression.query, name], totals[closed.app]):
+                count.shown += 1
+                count.satisfied += position in good
+                count.examinations += propensity[min(position, len(propensity) - 1)]
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["app", "query", "result", "shown", "satisfied_clicks", "expected_clicks", "judgment"])
-        for names, (shown, satisfied, examinations) in sorted(counts.items()):
-            expected = examinations * totals[names[0]][0] / totals[names[0]][1]
+        for names, count in sorted(counts.items()):
+            total = totals[names[0]]
+            expected = count.examinations * total.satisfied / total.examinations
+            judgment = (count.satisfied + 1) / (expected + 1)
             writer.writerow(
-                [
-                    *map(escape_formula, names),
-                    shown,
-                    satisfied,
-                    f"{expected:.3f}",
-                    f"{(satisfied + 1) / (expected + 1):.3f}",
-                ]
+                [*map(escape_formula, names), count.shown, count.satisfied, f"{expected:.3f}", f"{judgment:.3f}"]
             )
 
 
-_BATCH: Final = 1000
-_PROMPT: Final = 300
-
-
 def measure_drift(
-    topics: Sequence[LabelledQuery], schedule: Schedule, audience: Audience, settings: PipelineSettings, seed: int
+    queries: Sequence[LabelledQuery], schedule: Schedule, audience: Audience, settings: PipelineSettings, seed: int
 ) -> dict[str, float | None]:
-    """Delays are in searches of the query, from the change to the alert."""
-    found = {name: _alerts(topics, name, schedule, audience, settings, Random(f"{name}{seed}")) for name in SCENARIOS}
+    """Scores drift alerts on simulated traffic. A delay is in searches of the query, from the change to the alert."""
+    found = {
+        name: _drift_alerts(queries, name, schedule, audience, settings, Random(f"{name}{seed}")) for name in SCENARIOS
+    }
     after = [(query, at - schedule.change_at) for query, at in found["shifted"] if at >= schedule.change_at]
     delays = dict(sorted(after, reverse=True))
     return {
-        "queries": len(topics),
-        "detected": len(delays) / len(topics),
+        "queries": len(queries),
+        "detected": len(delays) / len(queries),
         "median_delay": round(median(delays.values())) if delays else None,
-        "within_300": sum(delay <= _PROMPT for delay in delays.values()) / len(topics),
+        "within_300": sum(delay <= _PROMPT_SEARCHES for delay in delays.values()) / len(queries),
         "repeats": len(after) - len(delays),
         "false_steady": len(found["steady"]) + len(found["shifted"]) - len(after),
         "false_reshuffled": len(found["reshuffled"]),
     }
 
 
-def _alerts(
-    topics: Sequence[LabelledQuery],
+def _drift_alerts(
+    queries: Sequence[LabelledQuery],
     scenario: str,
     schedule: Schedule,
     users: Audience,
     settings: PipelineSettings,
     random: Random,
 ) -> list[tuple[str, int]]:
-    events = (event for topic in topics for event in scenario_events(topic, scenario, schedule, users, random))
+    events = (event for labelled in queries for event in scenario_events(labelled, scenario, schedule, users, random))
     records = [(Source(), msgspec.json.encode(event)) for event in sorted(events, key=lambda event: event["time"])]
     with open_store(None) as store:
-        pipeline, alerts = Pipeline(store, settings), list[DriftAlert]()
+        pipeline = Pipeline(store, settings)
+        alerts = list[DriftAlert]()
 
         def keep(made: list[Record]) -> None:
             alerts.extend(record for record in made if isinstance(record, DriftAlert) and not record.trouble)

@@ -1,6 +1,6 @@
 import pytest
 
-from models.urls import may_have_tracking, without_tracking
+from models.urls import may_have_tracking, registrable_domain, without_tracking
 
 NAMES = ["utm_source", "UTM_Medium", "gclid", "dclid", "fbclid", "gclsrc", "wbraid", "gad_source", "msclkid", "yclid"]
 NAMES += ["ttclid", "twclid", "igshid", "srsltid", "mc_cid", "_ga", "_hsenc", "mkt_tok", "pk_kwd", "mtm_source"]
@@ -17,3 +17,23 @@ def test_other_parameters_stay():
     urls = ["//a/p?v=1&page=2", "//a/p?gclid_of_ours=1", "//a/utm_source=1"]
     assert list(map(without_tracking, urls)) == urls
     assert not may_have_tracking(urls)
+
+
+@pytest.mark.parametrize(
+    ("url", "domain"),
+    [
+        ("https://en.wikipedia.org/wiki/Sun", "wikipedia.org"),
+        ("http://www.bbc.co.uk:8080/news?x=a.com", "bbc.co.uk"),
+        ("HTTPS://user:secret@WWW.Example.COM./", "example.com"),
+        ("www.example.com/path", "example.com"),
+        ("//cdn.example.com/a", "example.com"),
+        ("https://one.github.io/", "one.github.io"),
+        ("http://192.0.2.7/a", "192.0.2.7"),
+        ("http://[2001:db8::1]:80/a", "2001:db8::1"),
+        ("http://intranet/wiki", "intranet"),
+        ("/products/7", ""),
+        ("http://[broken", ""),
+    ],
+)
+def test_registrable_domain(url, domain):
+    assert registrable_domain(url) == domain

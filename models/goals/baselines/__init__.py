@@ -1,1 +1,1 @@
-"""Clustering algorithms on weighted rows of a matrix. They know nothing of searches."""
+"""Goal methods to compare the default with. They cluster a window of pseudo-documents afresh from time to time."""

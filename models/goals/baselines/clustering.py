@@ -1,4 +1,4 @@
-"""k-means, its bisecting form, and fuzzy c-means."""
+"""Clustering of the weighted rows of a matrix: k-means and its variants, merging by divergence, and cuckoo search."""
 
 import math
 from collections.abc import Iterator
@@ -10,10 +10,16 @@ from scipy.special import entr
 
 from models.arrays import Floats, Ints
 
+# More steps and restarts find slightly better centres, and make each refit slower.
 _MAX_STEPS: Final = 30
 _RESTARTS: Final = 3
+# The usual value of 2 pulls all centres to one point when, as with text, all distances are much alike.
 FUZZINESS: Final = 1.2
-"""The usual 2 pulls every centre to the same point when, as with text, all distances are much alike."""
+# The population, the rounds, and the chance in each round that the worst solution is replaced. They are small because
+# the search runs at every refit.
+_NESTS: Final = 5
+_GENERATIONS: Final = 8
+_ABANDON_CHANCE: Final = 0.25
 
 
 def squared_distances(points: Floats, centres: Floats) -> Floats:
@@ -30,28 +36,30 @@ def squared_error(points: Floats, weights: Floats, centres: Floats) -> float:
 
 def seeded_centres(points: Floats, weights: Floats, count: int, random: Generator) -> Floats:
     """k-means++. Gives fewer than asked for if there are not that many different points."""
-    centres, chances = points[:0], weights
+    centres = points[:0]
+    chances = weights
     while len(centres) < count and chances.sum() > 1e-9:
         centres = np.vstack([centres, points[random.choice(len(points), p=chances / chances.sum())]])
         chances = weights * squared_distances(points, centres).min(1)
     return centres
 
 
-def settle(points: Floats, weights: Floats, centres: Floats) -> Floats:
-    """Lloyd's steps, until no point changes sides. A centre that loses all its points is dropped."""
-    sides = None
+def lloyd(points: Floats, weights: Floats, centres: Floats) -> Floats:
+    """Lloyd's algorithm, run until no point changes cluster. A centre that loses all its points is dropped."""
+    labels = None
     for _ in range(_MAX_STEPS):
-        before, sides = sides, nearest(points, centres)
-        if before is not None and (before == sides).all():
+        before = labels
+        labels = nearest(points, centres)
+        if before is not None and (before == labels).all():
             break
-        shares = (np.unique(sides)[:, None] == sides) * weights
+        shares = (np.unique(labels)[:, None] == labels) * weights
         centres = shares @ points / shares.sum(1, keepdims=True)
     return centres
 
 
 def kmeans(points: Floats, weights: Floats, count: int, random: Generator) -> Floats:
     """The centres of the best of a few starts."""
-    tries = [settle(points, weights, seeded_centres(points, weights, count, random)) for _ in range(_RESTARTS)]
+    tries = [lloyd(points, weights, seeded_centres(points, weights, count, random)) for _ in range(_RESTARTS)]
     return min(tries, key=lambda centres: squared_error(points, weights, centres))
 
 
@@ -65,10 +73,10 @@ def bisections(points: Floats, weights: Floats, most: int, random: Generator) ->
         if len(parts) == most or max(errors) < 1e-9:
             return
         worst = parts.pop(errors.index(max(errors)))
-        sides = nearest(points[worst], kmeans(points[worst], weights[worst], 2, random))
-        if not sides.any():
+        labels = nearest(points[worst], kmeans(points[worst], weights[worst], 2, random))
+        if not labels.any():
             return
-        parts += [worst[sides == 0], worst[sides == 1]]
+        parts += [worst[labels == 0], worst[labels == 1]]
 
 
 def memberships(points: Floats, centres: Floats, fuzziness: float = FUZZINESS) -> Floats:
@@ -80,7 +88,8 @@ def memberships(points: Floats, centres: Floats, fuzziness: float = FUZZINESS) -
 def fuzzy_means(points: Floats, weights: Floats, centres: Floats, fuzziness: float = FUZZINESS) -> Floats:
     for _ in range(_MAX_STEPS):
         shares = (memberships(points, centres, fuzziness) ** fuzziness).T * weights
-        before, centres = centres, shares @ points / shares.sum(1, keepdims=True)
+        before = centres
+        centres = shares @ points / shares.sum(1, keepdims=True)
         if np.abs(centres - before).max() < 1e-4:
             break
     return centres
@@ -93,23 +102,19 @@ def jensen_shannon(one: Floats, others: Floats) -> Floats:
 
 def merge_similar(counts: Floats, limit: float) -> list[list[int]]:
     """Merges the two rows of keyword counts that diverge least, until all diverge by the limit or more."""
-    counts, groups = counts.copy(), {row: [row] for row in range(len(counts))}
+    counts = counts.copy()
+    groups = {row: [row] for row in range(len(counts))}
     shares = counts / counts.sum(1, keepdims=True)
-    apart = np.array([jensen_shannon(row, shares) for row in shares]) + np.diag(np.full(len(counts), np.inf))
-    while apart.min() < limit:
-        keep, drop = sorted(divmod(int(apart.argmin()), len(counts)))
+    distances = np.array([jensen_shannon(row, shares) for row in shares]) + np.diag(np.full(len(counts), np.inf))
+    while distances.min() < limit:
+        keep, drop = sorted(divmod(int(distances.argmin()), len(counts)))
         groups[keep] += groups.pop(drop)
         counts[keep] += counts[drop]
         shares[keep] = counts[keep] / counts[keep].sum()
-        apart[drop] = apart[:, drop] = np.inf
+        distances[drop] = distances[:, drop] = np.inf
         others = [row for row in groups if row != keep]
-        apart[keep, others] = apart[others, keep] = jensen_shannon(shares[keep], shares[others])
+        distances[keep, others] = distances[others, keep] = jensen_shannon(shares[keep], shares[others])
     return list(groups.values())
-
-
-_NESTS: Final = 5
-_GENERATIONS: Final = 8
-_ABANDON_CHANCE: Final = 0.25
 
 
 def balanced_bic(points: Floats, weights: Floats, centres: Floats) -> float:
@@ -117,20 +122,24 @@ def balanced_bic(points: Floats, weights: Floats, centres: Floats) -> float:
 
     It is undefined for one cluster, which scores infinity.
     """
-    count, size = len(centres), float(weights.sum())
+    count = len(centres)
+    size = float(weights.sum())
     if count < 2:
         return math.inf
-    apart = np.sqrt(squared_distances(centres, centres))[np.triu_indices(count, 1)].mean()
+    distances = np.sqrt(squared_distances(centres, centres))[np.triu_indices(count, 1)].mean()
     error = max(squared_error(points, weights, centres), 1e-9)
-    return size * math.log(error / (size * max(apart, 1e-9))) + count * math.log(max(size, 1))
+    return size * math.log(error / (size * max(distances, 1e-9))) + count * math.log(max(size, 1))
 
 
 def cuckoo_search(points: Floats, weights: Floats, most: int, random: Generator) -> Floats:
-    """The best nest's centres: from 2 to `most` of them, or one if all points are the same."""
+    """Searches over k-means solutions ("nests") for the best Balanced BIC, and so chooses k too.
+
+    It gives from 2 to `most` centres, or one if all points are the same.
+    """
 
     def scored(centres: Floats) -> tuple[float, Floats]:
-        settled = settle(points, weights, centres)
-        return balanced_bic(points, weights, settled), settled
+        converged = lloyd(points, weights, centres)
+        return balanced_bic(points, weights, converged), converged
 
     def new_nest() -> tuple[float, Floats]:
         return scored(seeded_centres(points, weights, int(random.integers(2, most + 1)), random))
@@ -151,14 +160,14 @@ def cuckoo_search(points: Floats, weights: Floats, most: int, random: Generator)
 
 def _split(points: Floats, weights: Floats, centres: Floats, random: Generator) -> Floats:
     """Puts two centres in the place of the loosest cluster's."""
-    sides = nearest(points, centres)
-    loosest = np.bincount(sides, weights * squared_distances(points, centres).min(1)).argmax()
-    halves = seeded_centres(points[sides == loosest], weights[sides == loosest], 2, random)
+    labels = nearest(points, centres)
+    loosest = np.bincount(labels, weights * squared_distances(points, centres).min(1)).argmax()
+    halves = seeded_centres(points[labels == loosest], weights[labels == loosest], 2, random)
     return np.vstack([np.delete(centres, loosest, 0), halves])
 
 
 def _merge(centres: Floats) -> Floats:
     """Puts one centre in the place of the closest two."""
-    apart = squared_distances(centres, centres) + np.diag(np.full(len(centres), np.inf))
-    pair = list(divmod(int(apart.argmin()), len(centres)))
+    distances = squared_distances(centres, centres) + np.diag(np.full(len(centres), np.inf))
+    pair = list(divmod(int(distances.argmin()), len(centres)))
     return np.vstack([np.delete(centres, pair, 0), centres[pair].mean(0)])

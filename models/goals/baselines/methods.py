@@ -1,4 +1,4 @@
-"""Methods that cluster a window of pseudo-documents afresh from time to time."""
+"""The `kmeans`, `bisecting`, `fuzzy`, `distributional` and `cuckoo` methods."""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -21,6 +21,7 @@ from models.goals.baselines.clustering import (
 )
 from models.goals.method import (
     NO_FEEDBACK,
+    ClickPattern,
     ClickVector,
     Cluster,
     Feedback,
@@ -34,8 +35,15 @@ from models.goals.pseudo_documents import ResultSpace
 from models.measures.metrics import cap
 from models.text.vectors import Vector, dense
 
+# The largest k that is tried. Each k costs a clustering at every refit.
 MAX_CLUSTERS: Final = 5
+# A refit waits until new impressions number this many times those already fitted.
 _REFIT_GROWTH: Final = 0.5
+_KEYWORDS_PER_RESULT: Final = 6
+# Clusters merge while their Jensen-Shannon divergence is below this. A higher limit gives fewer goals.
+_DIVERGENCE_LIMIT: Final = 0.6
+_MAX_CUCKOO_CLUSTERS: Final = 6
+_POINTS_PER_CLUSTER: Final = 3
 
 
 class PseudoDocuments(NamedTuple):
@@ -68,7 +76,7 @@ class PeriodicMethod(GoalMethod):
         """How much each document counts for each centre."""
         return np.asarray(np.eye(len(centres))[nearest(documents, centres)])
 
-    def pages(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    def patterns(self) -> list[ClickPattern]:
         return self._window.latest()
 
     def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
@@ -88,9 +96,10 @@ class PeriodicMethod(GoalMethod):
         state = self._state
         if state.since_fit and (final or state.since_fit >= _REFIT_GROWTH * state.fitted_on):
             sessions = self._sessions()
-            # Seeded by the data, so that a replay repeats itself.
+            # The generator is seeded by the data, so that a replay repeats itself.
             state.clusters = self._fit(sessions, default_rng(len(self._window))) if len(sessions.weights) else []
-            state.since_fit, state.fitted_on = 0, float(sessions.weights.sum())
+            state.since_fit = 0
+            state.fitted_on = float(sessions.weights.sum())
 
     def clusters(self) -> list[Cluster]:
         return self._state.clusters
@@ -100,53 +109,62 @@ class PeriodicMethod(GoalMethod):
 
     def best_by_cap(self, candidates: Iterable[Floats], space: ResultSpace) -> Floats:
         """The centres whose grouping has the highest mean CAP over the window; on a tie, the first."""
-        pages, gamma = self._window.patterns(), self.context.settings.cap_gamma
+        patterns = self._window.pattern_weights()
+        gamma = self.context.settings.cap_gamma
 
         def total_cap(centres: Floats) -> float:
-            group_of = dict(zip(space.row, _places(space, centres), strict=True))
-            lists = {shown: [group_of.get(slot, -1) for slot in shown] for shown, _ in pages}
-            return sum(weight * cap(lists[shown], clicked).cap(gamma) for (shown, clicked), weight in pages.items())
+            group_of = dict(zip(space.row, _nearest_centres(space, centres), strict=True))
+            lists = {shown: [group_of.get(slot, -1) for slot in shown] for shown, _ in patterns}
+            return sum(weight * cap(lists[shown], clicked).cap(gamma) for (shown, clicked), weight in patterns.items())
 
         return max(candidates, key=total_cap)
 
     def _sessions(self) -> PseudoDocuments:
-        space, weights = ResultSpace(self.context.vectors(), self.context.settings), defaultdict[Feedback, float](float)
-        for page, weight in self._window:
-            weights[space.feedback(page.shown, page.clicked, page.earlier)] += weight
+        space = ResultSpace(self.context.vectors(), self.context.settings)
+        weights = defaultdict[Feedback, float](float)
+        for entry, weight in self._window:
+            weights[space.feedback(entry.shown, entry.clicked, entry.earlier)] += weight
         documents = np.array([space.document(feedback) for feedback in weights]).reshape(len(weights), len(space.terms))
-        telling = documents.any(1)
-        return PseudoDocuments(space, documents[telling], np.array(list(weights.values()))[telling])
+        informative = documents.any(1)
+        return PseudoDocuments(space, documents[informative], np.array(list(weights.values()))[informative])
 
     def _fit(self, sessions: PseudoDocuments, random: Generator) -> list[Cluster]:
-        centres, space = self.centres(sessions, random), sessions.space
+        centres = self.centres(sessions, random)
+        space = sessions.space
         clusters = [
             Cluster(size, {}) for size in (sessions.weights @ self.memberships(sessions.documents, centres)).tolist()
         ]
         closeness = (space.results @ centres.T).tolist()
-        for (slot, row), place in zip(space.row.items(), _places(space, centres), strict=True):
-            if place >= 0:
-                clusters[place].members[slot] = closeness[row][place]
+        for (slot, row), centre in zip(space.row.items(), _nearest_centres(space, centres), strict=True):
+            if centre >= 0:
+                clusters[centre].members[slot] = closeness[row][centre]
         return [cluster for cluster in clusters if cluster.members]
 
 
-def _places(space: ResultSpace, centres: Floats) -> list[int]:
+def _nearest_centres(space: ResultSpace, centres: Floats) -> list[int]:
     """Each result's nearest centre by cosine, or -1 if it has nothing in common with any."""
     cosines = space.results @ centres.T / np.linalg.norm(centres, axis=1)
     return list(np.where(cosines.max(1) > 1e-3, cosines.argmax(1), -1).tolist())
 
 
 class KmeansMethod(PeriodicMethod):
+    """k-means, with the k that gives the best mean CAP."""
+
     def centres(self, sessions: PseudoDocuments, random: Generator) -> Floats:
         space, documents, weights = sessions
         return self.best_by_cap((kmeans(documents, weights, k, random) for k in range(1, MAX_CLUSTERS + 1)), space)
 
 
 class BisectingMethod(PeriodicMethod):
+    """Halves the loosest cluster again and again, and keeps the step with the best mean CAP."""
+
     def centres(self, sessions: PseudoDocuments, random: Generator) -> Floats:
         return self.best_by_cap(bisections(sessions.documents, sessions.weights, MAX_CLUSTERS, random), sessions.space)
 
 
 class FuzzyMethod(PeriodicMethod):
+    """Fuzzy c-means, in which a session can count partly for several goals. CAP chooses k."""
+
     def centres(self, sessions: PseudoDocuments, random: Generator) -> Floats:
         space, documents, weights = sessions
         starts = (kmeans(documents, weights, k, random) for k in range(1, MAX_CLUSTERS + 1))
@@ -156,14 +174,12 @@ class FuzzyMethod(PeriodicMethod):
         return memberships(documents, centres)
 
 
-_KEYWORDS_A_RESULT: Final = 6
-_DIVERGENCE_LIMIT: Final = 0.6
-
-
 class DistributionalMethod(PeriodicMethod):
+    """Starts with a cluster for each keyword, and merges clusters whose keyword distributions are alike."""
+
     def centres(self, sessions: PseudoDocuments, random: Generator) -> Floats:
         space, documents, weights = sessions
-        dictionary = np.unique(np.argsort(-space.results, axis=1, kind="stable")[:, :_KEYWORDS_A_RESULT])
+        dictionary = np.unique(np.argsort(-space.results, axis=1, kind="stable")[:, :_KEYWORDS_PER_RESULT])
         keywords = documents[:, dictionary] + 1e-12
         strongest = keywords.argmax(1)
         shares = (np.unique(strongest)[:, None] == strongest) * weights
@@ -171,19 +187,17 @@ class DistributionalMethod(PeriodicMethod):
         return np.asarray(merged @ documents / merged.sum(1, keepdims=True))
 
 
-_MAX_CUCKOO_CLUSTERS: Final = 6
-_POINTS_A_CLUSTER: Final = 3
-
-
 class CuckooMethod(PeriodicMethod):
+    """Cuckoo search over k-means solutions, scored by Balanced BIC."""
+
     def centres(self, sessions: PseudoDocuments, random: Generator) -> Floats:
         space, documents, weights = sessions
         # Sessions repeat the same few results, and as independent points would justify any number of goals.
         # So the points are the results, each as the mean of the sessions that resemble it.
         points = (space.results @ documents.T * weights) @ documents
         points = points[points.any(1)] / np.linalg.norm(points[points.any(1)], axis=1, keepdims=True)
-        sides = _sides(points, random)
-        found = np.array([points[sides == side].mean(0) for side in np.unique(sides)])
+        labels = _cuckoo_labels(points, random)
+        found = np.array([points[labels == label].mean(0) for label in np.unique(labels)])
         # Balanced BIC is undefined for one cluster, so CAP is asked whether one would do.
         return self.best_by_cap([points.mean(0, keepdims=True), found], space)
 
@@ -192,13 +206,13 @@ class CuckooMethod(PeriodicMethod):
         slots = [slot for slot, vector in vectors.items() if vector]
         if not slots:
             return []
-        sides = _sides(dense([vectors[slot] for slot in slots])[0], default_rng(0))
-        return [[slots[row] for row in np.flatnonzero(sides == side)] for side in np.unique(sides)]
+        labels = _cuckoo_labels(dense([vectors[slot] for slot in slots])[0], default_rng(0))
+        return [[slots[row] for row in np.flatnonzero(labels == label)] for label in np.unique(labels)]
 
 
-def _sides(points: Floats, random: Generator) -> Ints:
-    """Searches in the main latent dimensions. Among all terms, every point is far from every centre."""
-    most = min(_MAX_CUCKOO_CLUSTERS, max(2, len(points) // _POINTS_A_CLUSTER))
+def _cuckoo_labels(points: Floats, random: Generator) -> Ints:
+    """Clusters in the main latent dimensions, because over all terms every point is far from every centre."""
+    most = min(_MAX_CUCKOO_CLUSTERS, max(2, len(points) // _POINTS_PER_CLUSTER))
     axes = np.linalg.svd(points, full_matrices=False)[2][:most]
     latent = points @ axes.T
     latent /= np.maximum(np.linalg.norm(latent, axis=1, keepdims=True), 1e-9)

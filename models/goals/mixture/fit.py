@@ -1,4 +1,9 @@
-"""A query's recent clicked pages, as arrays: a row for each distinct page, and a column for each result."""
+"""The likelihood of a query's impressions under one grouping of its results, and EM for the other parameters.
+
+The first axis of most arrays here has three cases: the user stopped at the last click, read on and clicked no more, or
+clicked nothing at all. Only clicked impressions are kept, so the likelihood is conditional on a click. The third case
+supplies that condition.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Final
@@ -7,15 +12,37 @@ import numpy as np
 
 from models.arrays import Floats, Ints
 from models.goals.method import ClickPattern
-from models.goals.mixture.click_model import RANKS, ClickModelParams, ExpectedCounts, chance_at_random
+from models.goals.mixture.click_model import (
+    RANKS,
+    ClickModelParams,
+    ExpectedCounts,
+    chance_at_random,
+    factor_table,
+    role,
+)
 
-_TELLING_SHARE: Final = 0.1
+# The group of the results that belong to no goal, and of the users who want nothing on the list.
+UNWANTED: Final = 0
+# These bounds keep every factor above 0, so that its logarithm is finite.
+MAX_CLICK_CHANCE: Final = 0.95
+_STOP_RANGE: Final = 0.01, 0.995
+# Once this share of the impressions have several clicks, co-clicks are trusted in full.
+_ENOUGH_MULTI_CLICKS: Final = 0.1
+# The app's chances of stopping weigh as much as this many of the query's own clicks.
+_STOP_PRIOR: Final = 60.0
+# Pseudo-counts for the groups' weights: one for each group, and one shared out by the goals' sizes.
+_WEIGHT_PRIOR: Final = 0.1
+_SIZE_PRIOR: Final = 8.0
+# Users who want nothing, and careless clicks by the rest, explain the same data. This favours the second reading.
+_UNWANTED_DISCOUNT: Final = 0.8
 
 
 class ClickMatrix:
+    """A query's clicked impressions as arrays, with a row for each distinct pattern and a column for each result."""
+
     def __init__(self, patterns: Mapping[ClickPattern, float], known: Collection[int]) -> None:
-        """Results that are not `known` any more are left out, and so are pages with no other click."""
-        kept = [p for p in patterns if any(p[0][position] in known for position in p[1])]
+        """Slots that are no longer `known` are left out, and so are patterns that have no other click."""
+        kept = [(shown, hits) for shown, hits in patterns if any(shown[position] in known for position in hits)]
         lists = {shown: n for n, shown in enumerate(dict.fromkeys(shown for shown, _ in kept))}
         self.slots = sorted({slot for shown in lists for slot in shown if slot in known})
         column = {slot: n for n, slot in enumerate(self.slots)}
@@ -35,136 +62,122 @@ class ClickMatrix:
         self.clicked = clicked[:, :width]
         last = np.where(self.clicked, position, -1).max(1, keepdims=True, initial=-1)
         first = np.where(self.clicked, position, 2**31).min(1, keepdims=True, initial=2**31)
-        self.last = self.shown & (position == last)
-        self.later = self.clicked & (position > first)
-        self.below = position > last
-        """Under the last click: seen only by a user who went on."""
-        self.telling = min(1.0, self.weight @ self.later.any(1) / max(self.weight.sum(), 1e-9) / _TELLING_SHARE)
-        """From 0 to 1: whether enough pages have several clicks to show what is wanted together."""
+        self.role = role(position, self.clicked, first, last)
+        self.last_click = self.shown & (position == last)
+        self.later_click = self.clicked & (position > first)
+        self.below_last_click = position > last
+        multi_clicks = self.weight @ self.later_click.any(1) / max(self.weight.sum(), 1e-9)
+        self.co_click_strength = min(1.0, multi_clicks / _ENOUGH_MULTI_CLICKS)
+        """From 0 to 1: how far the impressions can show which results are wanted together."""
         self.at_random = np.array([chance_at_random(len(shown), len(hits)) for shown, hits in kept])
 
 
-UNWANTED: Final = 0
-"""The group of results that belong to no goal, and of users who want nothing on the page."""
-MAX_CLICK_CHANCE: Final = 0.95
-_STOP_RANGE: Final = 0.01, 0.995
-_STOP_PRIOR: Final = 60.0
-_WEIGHT_PRIOR: Final = 0.1
-_IDLE_DISCOUNT: Final = 0.8
-_SIZE_PRIOR: Final = 8.0
-
-
 class LikelihoodTerms:
-    """What stays fixed while groupings are tried. A result's factor in each case is `level + slope × rate`."""
+    """The parts of the likelihood that stay fixed while groupings are tried.
 
-    def __init__(self, sample: ClickMatrix, params: ClickModelParams, stops: Floats) -> None:
-        self.sample, self.params = sample, params
-        self.propensity = params.propensity[sample.rank] * sample.shown
+    A result's factor in each case is `level + slope × its click rate when examined`.
+    """
+
+    def __init__(self, matrix: ClickMatrix, params: ClickModelParams, stops: Floats) -> None:
+        self.matrix = matrix
+        self.params = params
+        self.propensity = params.propensity[matrix.rank] * matrix.shown
         self.attractiveness_prior = 1 / params.attractiveness_variance
-        self.clicks = sample.weight @ sample.clicked
-        unclicked = ~sample.clicked
-        self.level = np.ones((3, *unclicked.shape))
-        self.level[:2] = unclicked
-        unwanted_slope, self.slope = (self._slope(stop) for stop in np.clip(stops, *_STOP_RANGE))
-        self.if_unwanted = self.level + unwanted_slope * params.unwanted
+        self.max_attractiveness = MAX_CLICK_CHANCE / params.wanted
+        self.clicks = matrix.weight @ matrix.clicked
+        unwanted, wanted = (np.array(factor_table(row)).T.take(matrix.role, 1) for row in np.clip(stops, *_STOP_RANGE))
+        ones = np.ones(matrix.role.shape)
+        self.level = np.stack([wanted[0], wanted[0], ones])
+        self.slope = np.stack([*wanted[1:], -ones]) * self.propensity
+        self.if_unwanted = self.level + np.stack([*unwanted[1:], -ones]) * self.propensity * params.unwanted
         self.log_if_all_unwanted = np.log(self.if_unwanted).sum(2, keepdims=True)
 
-    def _slope(self, stops: Floats) -> Floats:
-        sample, propensity = self.sample, self.propensity
-        stop = np.where(sample.later, stops[1], stops[0])
-        went_on = np.where(sample.clicked, 1 - stop, -1.0)
-        return np.asarray(
-            np.stack([np.where(sample.last, stop, went_on * ~sample.below), went_on, -np.ones_like(stop)]) * propensity
-        )
+    def attractiveness(self, clicks: Floats, examinations: Floats) -> Floats:
+        """The posterior mean for wanted results that had these counts."""
+        prior = self.attractiveness_prior
+        return np.minimum((clicks + prior) / (examinations * self.params.wanted + prior), self.max_attractiveness)
 
 
 class Fit:
-    def __init__(self, evidence: LikelihoodTerms, groups: Ints, weights: Floats, attractiveness: Floats) -> None:
-        """`groups` gives each result's group, from 0 to K. `weights` are the K + 1 groups', then random clickers'."""
-        self.evidence, self.groups, self.weights, self.attractiveness = (
-            evidence,
-            groups,
-            weights / weights.sum(),
-            attractiveness,
-        )
-        sample, count = evidence.sample, len(weights) - 1
-        self.members = np.zeros((len(groups), count))
+    """One grouping with its parameters. Making it is the E-step, and `em_step` gives the next."""
+
+    def __init__(self, terms: LikelihoodTerms, groups: Ints, weights: Floats, attractiveness: Floats) -> None:
+        """`groups` gives each result's group, from 0 to K. `weights` has one more entry, for random clickers."""
+        self.terms = terms
+        self.groups = groups
+        self.weights = weights / weights.sum()
+        self.attractiveness = attractiveness
+        matrix = terms.matrix
+        self.members = np.zeros((len(groups), len(weights) - 1))
+        """A row for each result, with a 1 in the column of its goal."""
         self.members[np.arange(len(groups)), groups] = 1
         self.members[:, UNWANTED] = 0
-        self.lift = (evidence.level + evidence.slope * (evidence.params.wanted * attractiveness)) / evidence.if_unwanted
-        """By how much a page gets likelier if its user wants this result."""
-        self.cases = np.exp(evidence.log_if_all_unwanted + np.log(self.lift) @ self.members)
-        self.page_chance = (self.cases[0] + self.cases[1]) @ self.weights[:-1] + sample.at_random * self.weights[-1]
+        self.lift = (terms.level + terms.slope * (terms.params.wanted * attractiveness)) / terms.if_unwanted
+        """How many times likelier each pattern is if its user wants this result."""
+        self.cases = np.exp(terms.log_if_all_unwanted + np.log(self.lift) @ self.members)
+        self.pattern_chance = (self.cases[0] + self.cases[1]) @ self.weights[:-1] + matrix.at_random * self.weights[-1]
         self.click_chance = 1 - self.cases[2] @ self.weights[:-1]
-        self.log_likelihood = float(sample.weight @ np.log(self.page_chance / self.click_chance))
+        self.log_likelihood = float(matrix.weight @ np.log(self.pattern_chance / self.click_chance))
 
-        # Expected numbers of users, by case, page and group. The third case's are those who were never recorded.
-        per_page, per_click = sample.weight / self.page_chance, sample.weight / self.click_chance
-        self.users = self.cases * self.weights[:-1] * np.array([per_page, per_page, per_click])[:, :, None]
-        self.sessions = np.append(
-            (self.users[0] + self.users[1]).sum(0), per_page @ sample.at_random * self.weights[-1]
-        )
+        per_pattern = matrix.weight / self.pattern_chance
+        per_click = matrix.weight / self.click_chance
+        self.users = self.cases * self.weights[:-1] * np.array([per_pattern, per_pattern, per_click])[:, :, None]
+        """Expected numbers of users by case, pattern and group. Those of the third case were never recorded."""
+        random_clickers = per_pattern @ matrix.at_random * self.weights[-1]
+        self.sessions = np.append((self.users[0] + self.users[1]).sum(0), random_clickers)
         self._population = np.append(per_click @ (1 - self.cases[2]), per_click.sum())
 
-    def improved(self) -> "Fit":
-        """One step of EM on the weights and the appeal."""
-        evidence = self.evidence
-        clicks, examinations = self.own_clicks_and_examinations()
-        attractiveness = (clicks + evidence.attractiveness_prior) / (
-            examinations * evidence.params.wanted + evidence.attractiveness_prior
-        )
-        # With few clicks, a goal that has more results is taken to have more users.
+    def em_step(self) -> "Fit":
+        """The same grouping, with better weights and attractiveness."""
+        # While clicks are few, a goal that has more results is taken to have more users.
         sizes = np.append(self.members.sum(0), 0)
-        usual = _SIZE_PRIOR * sizes / max(sizes.sum(), 1)
-        weights = (self.sessions + _WEIGHT_PRIOR + usual) / (self._population + _SIZE_PRIOR)
-        # Users who want nothing and careless clicks by the rest explain the same pages. Most users want something.
-        weights[UNWANTED] *= _IDLE_DISCOUNT
-        return Fit(
-            evidence, self.groups, weights, np.minimum(attractiveness, MAX_CLICK_CHANCE / evidence.params.wanted)
-        )
+        by_size = _SIZE_PRIOR * sizes / max(sizes.sum(), 1)
+        weights = (self.sessions + _WEIGHT_PRIOR + by_size) / (self._population + _SIZE_PRIOR)
+        weights[UNWANTED] *= _UNWANTED_DISCOUNT
+        return Fit(self.terms, self.groups, weights, self.terms.attractiveness(*self.own_clicks_and_examinations()))
 
     def examinations(self) -> Floats:
-        """How often each group's users are expected to have looked at each result."""
-        evidence, users = self.evidence, self.users
-        examinations: Floats = (
-            evidence.propensity.T @ users.sum(0) - (evidence.propensity * evidence.sample.below).T @ users[0]
-        )
-        return examinations
+        """How often each group's users are expected to have examined each result."""
+        propensity = self.terms.propensity
+        unseen = (propensity * self.terms.matrix.below_last_click).T @ self.users[0]
+        return np.asarray(propensity.T @ self.users.sum(0) - unseen)
 
     def own_clicks_and_examinations(self) -> tuple[Floats, Floats]:
-        """Each result's, by the users of its own goal."""
-        clicks = self.evidence.sample.clicked.T @ (self.users[0] + self.users[1])
+        """Each result's counts, from the users of its own goal only."""
+        clicks = self.terms.matrix.clicked.T @ (self.users[0] + self.users[1])
         return (clicks * self.members).sum(1), (self.examinations() * self.members).sum(1)
 
     def log_attractiveness_prior(self, attractiveness: Floats) -> Floats:
-        """A gamma prior, with the price of having fitted the value. Takes a row for each result."""
-        strength = self.evidence.attractiveness_prior
-        fitted = 0.5 * np.log1p(self.evidence.clicks / strength)
-        prior: Floats = (strength * (np.log(attractiveness) - attractiveness + 1)).T - fitted
+        """A gamma prior, less a penalty for having fitted the value. The argument has a row for each result."""
+        strength = self.terms.attractiveness_prior
+        penalty = 0.5 * np.log1p(self.terms.clicks / strength)
+        prior: Floats = (strength * (np.log(attractiveness) - attractiveness + 1)).T - penalty
         return prior.T
 
-    def tally(self) -> ExpectedCounts:
-        evidence, sample = self.evidence, self.evidence.sample
+    def expected_counts(self) -> ExpectedCounts:
+        matrix = self.terms.matrix
         wanting = self.users @ self.members.T
-        by_wish = np.stack([self.users.sum(2, keepdims=True) - wanting, wanting])
-        clicks = (by_wish[:, 0] + by_wish[:, 1]) * sample.clicked
-        chances = (by_wish.sum(1) - by_wish[:, 0] * sample.below) * sample.shown
-        chances[1] *= self.attractiveness
-        ranks, order = sample.rank.ravel(), np.stack([~sample.later, sample.later]).reshape(2, -1).T
+        # The axes are: whether the user wants the result, case, pattern, result.
+        users = np.stack([self.users.sum(2, keepdims=True) - wanting, wanting])
+        clicks = (users[:, 0] + users[:, 1]) * matrix.clicked
+        exposures = (users.sum(1) - users[:, 0] * matrix.below_last_click) * matrix.shown
+        exposures[1] *= self.attractiveness
+        ranks = matrix.rank.ravel()
+        first_or_later = np.stack([~matrix.later_click, matrix.later_click]).reshape(2, -1).T
         own_clicks, _ = self.own_clicks_and_examinations()
-        variance = np.log(self.attractiveness) ** 2 + 1 / (own_clicks + evidence.attractiveness_prior)
-        # A goal's only result says nothing of appeal: the goal's weight takes it all up.
-        telling = self.members @ (self.members.sum(0) > 1)
+        variance = np.log(self.attractiveness) ** 2 + 1 / (own_clicks + self.terms.attractiveness_prior)
+        # The attractiveness of a goal's only result cannot be told from the goal's weight, so it is left out.
+        identifiable = self.members @ (self.members.sum(0) > 1)
         return ExpectedCounts(
             np.array([np.bincount(ranks, part.ravel(), RANKS) for part in clicks]),
-            np.array([np.bincount(ranks, part.ravel(), RANKS) for part in chances]),
-            (by_wish[:, 0] * sample.last).reshape(2, -1) @ order,
-            clicks.reshape(2, -1) @ order,
-            np.array([variance @ telling, telling.sum()]),
+            np.array([np.bincount(ranks, part.ravel(), RANKS) for part in exposures]),
+            (users[:, 0] * matrix.last_click).reshape(2, -1) @ first_or_later,
+            clicks.reshape(2, -1) @ first_or_later,
+            np.array([variance @ identifiable, identifiable.sum()]),
         )
 
 
-def own_stops(tally: ExpectedCounts, params: ClickModelParams) -> Floats:
-    """A query's chances of stopping after a click: one answer ends some searches, and others invite browsing."""
-    stops: Floats = (tally.stops + _STOP_PRIOR * params.stops) / (tally.stop_chances + _STOP_PRIOR)
+def query_stops(counts: ExpectedCounts, params: ClickModelParams) -> Floats:
+    """A query's own chances of stopping, since one answer ends some searches while others invite browsing."""
+    stops: Floats = (counts.stops + _STOP_PRIOR * params.stops) / (counts.stop_opportunities + _STOP_PRIOR)
     return np.clip(stops, *_STOP_RANGE)

@@ -1,4 +1,7 @@
-"""What speaks for a grouping apart from clicks on one page: its text, and sessions' moves from page to page."""
+"""The prior over groupings.
+
+It favours goals whose results have similar text, or were clicked in one session on different impressions.
+"""
 
 from typing import Final
 
@@ -9,21 +12,30 @@ from models.arrays import Flags, Floats, Ints
 from models.text.clusters import text_clusters
 from models.text.vectors import Vector, dot_products
 
+# How much similar text counts against clicks. More helps queries with few clicks, and splits more goals whose text is
+# mixed.
 _TEXT_WEIGHT: Final = 10.5
+# The similarity that counts neither for a goal nor against it. Results without text are given it.
 NEUTRAL_AFFINITY: Final = 0.05
+# These are in log odds: a cost for each goal, a reward for large groups, and a cost for each result in no goal.
 _GOAL_COST: Final = 0.4
 _SIZE_WEIGHT: Final = 0.5
-_UNWANTED_BONUS: Final = -0.8
-_LOYALTIES: Final = (0.0, 0.5, 0.85)
+_UNWANTED_COST: Final = 0.8
+# The chances that a session keeps its goal from one impression to the next. The prior averages over them.
+_STAY_CHANCES: Final = (0.0, 0.5, 0.85)
+# These blend River's clusters, an encoder and shared neighbours into the similarity of two results.
+_SAME_CLUSTER_BONUS: Final = 0.03
+_ENCODER_SHARE: Final = 0.6
+_NEIGHBOUR_WEIGHT: Final = 9.0
 
 
 class Prior:
-    """A goal's score depends only on sums over its results and over its pairs, so every move is scored at once."""
+    """A goal's score depends only on sums over its results and its pairs, so all moves can be scored at once."""
 
     def __init__(self, affinity: Floats, links: Floats) -> None:
-        """`affinity` is how alike each pair's text is. `links` counts sessions that clicked both on two pages."""
+        """`affinity` is the text similarity of each pair. `links` counts sessions that clicked them on two lists."""
         self._linked = bool(links.any())
-        self.informed = self._linked or bool((affinity != NEUTRAL_AFFINITY).any())
+        self.is_informative = self._linked or bool((affinity != NEUTRAL_AFFINITY).any())
         ends = links.sum(1)
         share = ends / max(ends.sum(), 1e-9)
         alike = affinity - np.diag(affinity.diagonal())
@@ -31,17 +43,17 @@ class Prior:
         self.pairs = np.stack([alike, links][: 2 if self._linked else 1])
 
     def sums(self, members: Floats) -> tuple[Floats, Floats, Floats]:
-        """For each group: sums over its results, sums over its pairs, and each result's sums with it."""
+        """For each group: sums over its results, sums over its pairs, and sums between it and each result."""
         ties = self.pairs @ members
         return self.singles @ members, (ties * members).sum(1), ties
 
     def of_goals(self, singles: Floats, pairs: Floats) -> Floats:
         """The log prior of goals with these sums. An empty goal scores 0."""
         size = np.maximum(singles[0], 1)
-        likeness = np.sqrt(np.maximum(pairs[0], 0) / np.maximum(size * (size - 1), 1)) - NEUTRAL_AFFINITY**0.5
-        score = _SIZE_WEIGHT * gammaln(size) + _TEXT_WEIGHT * (size - 1) * likeness - _GOAL_COST
+        similarity = np.sqrt(np.maximum(pairs[0], 0) / np.maximum(size * (size - 1), 1)) - NEUTRAL_AFFINITY**0.5
+        score = _SIZE_WEIGHT * gammaln(size) + _TEXT_WEIGHT * (size - 1) * similarity - _GOAL_COST
         if self._linked:
-            score = score + _loyalty(singles, pairs[1])
+            score = score + _stickiness(singles, pairs[1])
         return np.where(singles[0] > 0.5, score, 0.0)
 
     def resembles_goal(self, members: Floats) -> Flags:
@@ -50,26 +62,25 @@ class Prior:
         return np.asarray(((self.pairs[0] @ members) * members).sum(1) > NEUTRAL_AFFINITY * others + 1e-9)
 
     def of_unwanted(self, count: float) -> float:
-        return float(_SIZE_WEIGHT * gammaln(count + 1) + _UNWANTED_BONUS * count)
+        """The log prior of leaving this many results in no goal."""
+        return float(_SIZE_WEIGHT * gammaln(count + 1) - _UNWANTED_COST * count)
 
 
-def _loyalty(singles: Floats, inside: Floats) -> Floats:
-    """Log odds that sessions stay in this goal from page to page more than by chance, against not at all."""
+def _stickiness(singles: Floats, inside: Floats) -> Floats:
+    """The log odds that sessions return to this goal on later impressions more often than by chance."""
     _, ends, share, squares = singles
     by_chance = np.clip((share**2 - squares) / np.maximum(share - squares, 1e-9), 1e-3, 1)
     # A link is counted from both its ends.
     odds = [
-        (inside * np.log(stay / by_chance + 1 - stay) + (ends - inside) * np.log(1 - stay)) / 2 for stay in _LOYALTIES
+        (inside * np.log(stay / by_chance + 1 - stay) + (ends - inside) * np.log(1 - stay)) / 2
+        for stay in _STAY_CHANCES
     ]
     return np.asarray(np.logaddexp.reduce(odds) - np.log(len(odds)) * (ends > 1e-6))
 
 
-_RIVER_BOND: Final = 0.03
-_ENCODER_SHARE: Final = 0.6
-_NEIGHBOUR_WEIGHT: Final = 9.0
-
-
 class TextPrior:
+    """What text says of a query's results: River's clusters of them, and how similar each pair is."""
+
     def __init__(self, vectors: dict[int, Vector], embeddings: Floats | None = None) -> None:
         self.vectors = vectors
         self.clusters = text_clusters(vectors)
@@ -80,7 +91,7 @@ class TextPrior:
         np.fill_diagonal(cosines, 0)
         # Snippets are short: two on one subject may share no word with each other, yet both do with a third.
         through_others = cosines @ cosines * (_NEIGHBOUR_WEIGHT / max(len(vectors), 20))
-        alike = cosines + through_others + _RIVER_BOND * (numbers[:, None] == numbers)
+        alike = cosines + through_others + _SAME_CLUSTER_BONUS * (numbers[:, None] == numbers)
         if embeddings is not None and len(vectors) > 2:
             alike = (1 - _ENCODER_SHARE) * alike + _ENCODER_SHARE * _on_the_same_scale(embeddings)
         self._affinity = np.where(np.outer(numbers, numbers), alike, NEUTRAL_AFFINITY)
@@ -95,7 +106,7 @@ class TextPrior:
 
 
 def _on_the_same_scale(embeddings: Floats) -> Floats:
-    """An encoder finds all of a query's results alike. What counts is how far a pair stands out from the rest."""
+    """Rescales an encoder's cosines by how far each pair stands out, since it finds all of a query's results alike."""
     cosines = embeddings @ embeddings.T
     pairs = cosines[np.triu_indices(len(cosines), 1)]
     return np.asarray(NEUTRAL_AFFINITY * np.exp(np.minimum((cosines - pairs.mean()) / max(pairs.std(), 0.05), 2.5)))

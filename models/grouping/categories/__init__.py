@@ -1,1 +1,1 @@
-"""Classifies results into a taxonomy, with linear SVMs learned from labelled pages."""
+"""Classifies results into a taxonomy (a "facet"), with linear SVMs learned from labelled documents."""

@@ -1,4 +1,4 @@
-"""What the classifiers see of a page: hashed words and runs of letters, which need no knowledge of the language."""
+"""A trained facet: its features, the plain arrays that are stored, and the classifier that they make."""
 
 from functools import lru_cache
 from itertools import chain
@@ -11,9 +11,11 @@ from xxhash import xxh32_intdigest
 from models.arrays import Floats, Ints
 from models.text.terms import plain, tokens
 
+# Words and letter n-grams are hashed into this many features, which needs no knowledge of the language.
 _FEATURE_COUNT: Final = 2**20
-_RUN_LENGTHS: Final = (3, 4, 5)
+_NGRAM_LENGTHS: Final = (3, 4, 5)
 _MAX_WORD_CHARS: Final = 30
+MODEL_FORMAT: Final = 1
 
 
 def document_features(title: str, snippet: str, url: str) -> tuple[Ints, Floats]:
@@ -28,14 +30,12 @@ def document_features(title: str, snippet: str, url: str) -> tuple[Ints, Floats]
 def _of_word(word: str) -> tuple[int, ...]:
     # Turkish "İ" folds to "i" and a combining dot.
     padded = " " + word[:_MAX_WORD_CHARS].casefold().replace("\N{COMBINING DOT ABOVE}", "") + " "
-    runs = [padded[start : start + size] for size in _RUN_LENGTHS for start in range(len(padded) - size + 1)]
-    return tuple(xxh32_intdigest(run.encode()) % _FEATURE_COUNT for run in (f"={padded}", *runs))
+    ngrams = [padded[start : start + size] for size in _NGRAM_LENGTHS for start in range(len(padded) - size + 1)]
+    return tuple(xxh32_intdigest(ngram.encode()) % _FEATURE_COUNT for ngram in (f"={padded}", *ngrams))
 
-
-MODEL_FORMAT: Final = 1
 
 CategoryPath = tuple[str, ...]
-"""A category and those above it, from the top."""
+"""A category and its ancestors, from the top."""
 
 
 class StoredFacet(Struct, gc=False):
@@ -44,7 +44,7 @@ class StoredFacet(Struct, gc=False):
     format: int
     categories: list[CategoryPath]
     joint_levels: int
-    """Down to here a category was trained against its whole level, and below against its siblings only."""
+    """Down to this level a category was trained against its whole level. Below it, against its siblings only."""
     intercepts: list[float]
     features: bytes
     idf: bytes
@@ -63,7 +63,7 @@ class LabelledDocument(NamedTuple):
 class Classification(NamedTuple):
     path: CategoryPath
     margins: tuple[float, ...]
-    """One for each level of the path."""
+    """The SVM's margin at each level of the path."""
 
 
 def facet_name(name: str) -> str:
@@ -71,7 +71,7 @@ def facet_name(name: str) -> str:
 
 
 def weighted(numbers: Ints, counts: Floats, features: Ints, idf: Floats) -> tuple[Ints, Floats]:
-    """A page's known features as positions in `features`, with their TF-IDF weights at unit length."""
+    """A document's known features as positions in `features`, with their TF-IDF weights at unit length."""
     rows = np.minimum(np.searchsorted(features, numbers), len(features) - 1)
     known = features[rows] == numbers
     values = counts[known] * idf[rows[known]]
@@ -90,16 +90,18 @@ class Facet:
         self._children: dict[CategoryPath, list[int]] = {}
         for column, path in enumerate(stored.categories):
             self._children.setdefault(path[:-1], []).append(column)
-        column_of, depth = {path: n for n, path in enumerate(stored.categories)}, stored.joint_levels
+        column_of = {path: n for n, path in enumerate(stored.categories)}
+        depth = stored.joint_levels
         paths = [path for path in stored.categories if len(path) == depth] or [()]
         self._joint_paths = {path: [column_of[path[:level]] for level in range(1, depth + 1)] for path in paths}
 
     def classify(self, title: str, snippet: str, url: str = "") -> Classification | None:
-        """The best path from the top down. None for a page with nothing known in it."""
+        """The best path from the top down, or None for a document with no known feature."""
         rows, values = weighted(*document_features(title, snippet, url), self._features, self._idf)
         if not len(rows):
             return None
-        starts, lengths = self._row_starts[rows], self._row_starts[rows + 1] - self._row_starts[rows]
+        starts = self._row_starts[rows]
+        lengths = self._row_starts[rows + 1] - self._row_starts[rows]
         cells = np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
         products = self._weights[cells] * np.repeat(values, lengths)
         margins = (np.bincount(self._columns[cells], products, len(self.categories)) + self._intercepts).tolist()

@@ -1,1 +1,1 @@
-"""Turns queries and results into vectors whose dot product is their likeness."""
+"""Encoders, which turn queries and results into vectors whose dot product is their similarity."""

@@ -1,4 +1,4 @@
-"""What every encoder has in common."""
+"""The interface of an encoder, and `xcode`, the one encoder that needs no model."""
 
 import re
 from abc import ABC, abstractmethod
@@ -16,13 +16,14 @@ from models.text.terms import plain, terms, tokens
 
 Role = Literal["query", "result"]
 
-_REMEMBERED: Final = 10_000
+_CACHE_SIZE: Final = 10_000
 _URL_NOISE: Final = re.compile(r"^\w+://(?:www\.)?|\.(?:s?html?|php|aspx?)\b|[?#].*", re.I)
 _URL_BREAKS: Final = re.compile(r"%[0-9A-Fa-f]{2}|[\W_]+|(?<=[a-z])(?=[A-Z0-9])")
+BITS: Final = 512
 
 
 class EncoderInput(NamedTuple):
-    """A result's words. A query is all title."""
+    """The text of a result, or of a query, which has only a title."""
 
     title: str
     snippet: str = ""
@@ -30,7 +31,7 @@ class EncoderInput(NamedTuple):
 
     @classmethod
     def of(cls, result_id: str, title: str, snippet: str) -> "EncoderInput":
-        """An id that is a URL is broken into words."""
+        """Cleans a result's text. If its id is a URL, that is broken into words."""
         url_words = _URL_BREAKS.sub(" ", _URL_NOISE.sub("", result_id[:300])).strip() if "/" in result_id else ""
         return cls(plain(title), plain(snippet), url_words)
 
@@ -39,22 +40,22 @@ class EncoderInput(NamedTuple):
 
 
 class Encoder(ABC):
-    """Gives unit vectors, and zeros for no text. `query` and `results` are quick enough for a request."""
+    """Gives unit vectors, and zeros for empty text. `query` and `results` are fast enough for a request."""
 
     slow = False
-    """Whether `thorough` is too slow for a request, so that `quick` is only an estimate of it."""
+    """Whether `encode` is too slow for a request, so that `encode_fast` only estimates it."""
 
     def __init__(self, name: str, version: str = "") -> None:
         self.name = name
         self.version = version
-        self._cached_fast = lru_cache(_REMEMBERED)(self.encode_fast)
-        self.quantised = lru_cache(_REMEMBERED)(self._quantised)
+        self._cached_fast = lru_cache(_CACHE_SIZE)(self.encode_fast)
+        self.quantised = lru_cache(_CACHE_SIZE)(self._quantised)
 
     @abstractmethod
     def encode_fast(self, text: EncoderInput, role: Role) -> Floats: ...
 
     def encode(self, text: EncoderInput, role: Role) -> Floats:
-        """The best that it can do, however slowly. Only the stream calls it."""
+        """The true embedding, however long it takes."""
         return self._cached_fast(text, role)
 
     def query(self, query: str) -> Floats:
@@ -64,17 +65,17 @@ class Encoder(ABC):
         return np.array([self._cached_fast(result, "result") for result in results])
 
     def _quantised(self, text: EncoderInput, role: Role) -> bytes:
-        """A byte a dimension; nothing for no text."""
+        """The true embedding in one byte a dimension, for storing. Empty text gives no bytes."""
         vector = self.encode(text, role)
         return np.round(vector * (127 / np.abs(vector).max())).astype(np.int8).tobytes() if vector.any() else b""
 
 
 Prepared = Mapping[tuple[Encoder, EncoderInput, Role], bytes]
-"""What the stream has already encoded."""
+"""The quantised embeddings that the stream has already made."""
 
 
 def embedding_key(encoder: Encoder, role: Role, name: str) -> int:
-    """Vectors of another version of the encoder are of no use, so they have another key."""
+    """The key includes the encoder's version, since embeddings of different versions cannot be compared."""
     return fingerprint(encoder.name, encoder.version, role, name)
 
 
@@ -90,10 +91,12 @@ def words(text: str) -> list[str]:
     return [text[start:end].casefold() for _, start, end in tokens(text)]
 
 
-BITS: Final = 512
-
-
 class Xcode(Encoder):
+    """A 512-bit code, compared by Hamming distance.
+
+    The original's construction is unpublished. This one is SimHash over stemmed words and their letter trigrams.
+    """
+
     def __init__(self) -> None:
         super().__init__("xcode")
 

@@ -18,6 +18,7 @@ MODEL_FORMAT: Final = 1
 ARCHITECTURES: Final = ("dssm", "cdssm")
 FIELDS: Final = ("title", "url_words")
 
+# The towers are small so that a request can run them in numpy. Changing a size makes stored models unreadable.
 _TRIGRAMS: Final = 4096
 _WIDTH: Final = 128
 _OUTPUT: Final = 64
@@ -26,7 +27,7 @@ _MAX_TRIGRAMS: Final = 14
 
 Tower = Mapping[str, Any]
 Towers = dict[str, dict[str, Tower]]
-"""By field, then by role."""
+"""The towers by field, and then by role."""
 
 
 class StoredTowers(Struct, gc=False):
@@ -63,7 +64,7 @@ def forward(xp: Any, tower: Tower, numbers: Any) -> Any:
 
 
 def untrained(architecture: str) -> Towers:
-    """Every tower starts the same, which makes likeness a blurred overlap of trigrams."""
+    """All towers start with the same weights, so their similarity is roughly the overlap of trigrams."""
     random = np.random.default_rng(0)
 
     def rotation(columns: int) -> Floats:

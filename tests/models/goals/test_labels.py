@@ -18,7 +18,7 @@ def labels(*arguments, **more):
 
 
 @pytest.mark.parametrize(
-    ("topic", "words"),
+    ("labelled", "words"),
     list(
         zip(
             DEMO_QUERIES,
@@ -28,9 +28,9 @@ def labels(*arguments, **more):
     ),
     ids=lambda value: getattr(value, "query", ""),
 )
-def test_the_demos_goals_get_short_labels_that_say_what_they_are(topic, words):
-    goals = [[(d.url, d.title, d.snippet) for d in topic.documents if d.goal == goal] for goal in topic.mix]
-    for name, word in zip(names(topic.query, *goals), words.split(), strict=True):
+def test_the_demos_goals_get_short_labels_that_say_what_they_are(labelled, words):
+    goals = [[(d.url, d.title, d.snippet) for d in labelled.documents if d.goal == goal] for goal in labelled.mix]
+    for name, word in zip(names(labelled.query, *goals), words.split(), strict=True):
         assert word in " ".join([name.label, *name.keywords[:2]]).lower()
         assert len(name.label) < 35
 

@@ -30,9 +30,9 @@ def opened(name, vectors=VECTORS):
     return open_method(MethodContext(lambda: vectors, settings=GoalSettings(goal_method=name)))
 
 
-def taught(method, pages):
-    for number, page in enumerate(pages):
-        method.learn_one(page)
+def trained(method, impressions):
+    for number, impression in enumerate(impressions):
+        method.learn_one(impression)
         if number % 20 == 19:
             method.decay(0.99)
             method.refresh()
@@ -53,7 +53,7 @@ def test_it_is_a_river_clusterer_that_answers_before_it_has_learned(name):
 
 
 def test_it_tells_cars_from_cats_and_puts_no_result_in_two_goals(name):
-    method = taught(opened(name), searches(300))
+    method = trained(opened(name), searches(300))
     car, cat = method.predict_one(clicking(CARS[:2])), method.predict_one(clicking(CATS[:2]))
     assert len({car, cat, NO_GOAL}) == 3
     slots = [slot for cluster in method.clusters() for slot in cluster.members]
@@ -61,39 +61,39 @@ def test_it_tells_cars_from_cats_and_puts_no_result_in_two_goals(name):
 
 
 def test_learning_leaves_its_input_alone_and_predicting_leaves_the_model_alone(name):
-    pages, vectors = searches(60), {slot: dict(vector) for slot, vector in VECTORS.items()}
-    method = taught(opened(name, vectors), pages)
+    impressions, vectors = searches(60), {slot: dict(vector) for slot, vector in VECTORS.items()}
+    method = trained(opened(name, vectors), impressions)
     before = method.snapshot()
-    method.predict_one(pages[0])
-    assert (pages, vectors, method.snapshot()) == (searches(60), VECTORS, before)
+    method.predict_one(impressions[0])
+    assert (impressions, vectors, method.snapshot()) == (searches(60), VECTORS, before)
 
 
 def test_restored_from_its_snapshot_it_goes_on_exactly_as_it_would_have(name):
-    method = taught(opened(name), searches(90))
+    method = trained(opened(name), searches(90))
     click_stats = method.context.click_stats
     context = replace(method.context, click_stats=type(click_stats)(click_stats.sessions, list(click_stats.totals)))
     restored = open_method(context, method.snapshot())
-    assert taught(restored, searches(90, seed=2)).clusters() == taught(method, searches(90, seed=2)).clusters()
+    assert trained(restored, searches(90, seed=2)).clusters() == trained(method, searches(90, seed=2)).clusters()
 
 
 def test_results_may_come_and_go_and_lack_text(name):
     vectors = {"now": VECTORS}
-    method = taught(
+    method = trained(
         open_method(MethodContext(lambda: vectors["now"], settings=GoalSettings(goal_method=name))), searches(60)
     )
     vectors["now"] = {100: {}, 101: {}, 102: {"new": 1.0}}
-    taught(method, [{}, {0: 1}, {100: 0}, *[{100: 1, 101: 1, 102: 0, 5: 0}] * 40])
+    trained(method, [{}, {0: 1}, {100: 0}, *[{100: 1, 101: 1, 102: 0, 5: 0}] * 40])
     assert {100, 101} in [set(cluster.members) for cluster in method.clusters()]
 
 
 def test_memory_is_bounded(name):
-    method = taught(opened(name), searches(1500))
+    method = trained(opened(name), searches(1500))
     size = len(method.snapshot())
-    assert len(taught(method, searches(1500, seed=2)).snapshot()) < min(1.3 * size, 25_000)
+    assert len(trained(method, searches(1500, seed=2)).snapshot()) < min(1.3 * size, 25_000)
 
 
-def test_what_has_faded_is_forgotten(name):
-    method = taught(opened(name), [clicking(CARS[:3])] * 50)
+def test_what_has_decayed_is_forgotten(name):
+    method = trained(opened(name), [clicking(CARS[:3])] * 50)
     method.decay(1e-4)
-    taught(method, [clicking(CATS[:3])] * 50)
+    trained(method, [clicking(CATS[:3])] * 50)
     assert {slot for cluster in method.clusters() if cluster.sessions > 1 for slot in cluster.members} <= set(CATS)

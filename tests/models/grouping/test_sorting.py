@@ -3,7 +3,6 @@ import pytest
 from models.events import Text
 from models.grouping.folders import Folder
 from models.grouping.sorting import ORDERS, SortContext, pagerank, sort_folders
-from models.measures.metrics import reading_effort
 
 RESULTS = {str(rank): Text("jaguar" if rank == 4 else f"word{rank}") for rank in range(1, 11)}
 VALUES = {"1": 0.1, "10": 0.9, "2": 0.6, "3": 0.2, "5": 0.2, "6": 0.2, "4": 0.7}
@@ -23,7 +22,7 @@ BY_HAND = {
     "alphabetical": "abc",
     "query": "bca",
     "share": "abc",
-    "session": "cab",  # .2 × 12, .5, .3
+    "session": "cab",  # .2 × e^2.5, .5, .3
 }
 
 
@@ -50,8 +49,3 @@ def test_pagerank_by_hand():
     # a = .075 + .85·b/2 and a + b = 1, since b links nowhere.
     assert pagerank("ab", [("a", "b", 1), ("a", "elsewhere", 5)]) == pytest.approx({"a": 20 / 57, "b": 37 / 57})
     assert pagerank([], []) == {}
-
-
-def test_reading_effort_by_hand():
-    assert reading_effort([["a", "x"], ["b", "y", "z"]], ["w"], set("xyz")) == 2 + 2
-    assert reading_effort([["a"]], ["b", "w"], {"w"}) == 2 + 2
