@@ -10,11 +10,11 @@ from itertools import count
 import psutil
 from kafka import KafkaConsumer, TopicPartition
 
+from models.watermarks import EndOfInput
 from streams.formats.native import INPUTS
+from streams.kafka.messages import CONTROL_HEADER, Message, encode_end
 from streams.kafka.producer import open_producer
 from streams.kafka.topics import topic_of
-from streams.kafka.wire import CONTROL_HEADER, Message, encode_close
-from streams.stages.watermarks import Close
 from tests.servers import Kafka, Redis
 from tests.system.cluster import Cluster
 
@@ -52,7 +52,7 @@ def publish(cluster, events, close=True):
             for first in range(0, len(events), 2000):
                 await producer.deliver([message(cluster, event) for event in events[first : first + 2000]], 60)
             if close:
-                value, headers = encode_close(Close(1, events[-1]["time"])), ((CONTROL_HEADER, b"close"),)
+                value, headers = encode_end(EndOfInput(1, events[-1]["time"])), ((CONTROL_HEADER, b"close"),)
                 places = [
                     (t, n) for t in map(cluster.settings.topic, INPUTS) for n in range(cluster.topology.inputs[t])
                 ]
@@ -73,11 +73,11 @@ def wait_until_done(cluster, events, each_look=lambda: None):
         each_look()
         if (cluster.counts()["sessions"], cluster.counts()["records"]) != (sessions, len(events)):
             return False
-        # The last pages are committed before they are sent.
+        # The last impressions are committed before they are sent.
         unsent[:] = [head for head in unsent if cluster.redis.hstrlen(head, "outbox")]
         if unsent:
             return False
-        # Marks never stop coming, so each stage need only reach what there was when the one before it had finished.
+        # Watermarks never stop, so each stage need only reach what there was when the one before it had finished.
         while stages:
             ends.update({} if ends else consumer.end_offsets(names))
             read = zip(tasks, names, cluster.statuses(), strict=True)
@@ -93,7 +93,12 @@ def wait_until_done(cluster, events, each_look=lambda: None):
 
 
 def cpu_s(*processes):
-    return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes)
+    return sum(sum(one.cpu_times()[:2]) for process in processes for one in with_children(process))
+
+
+def with_children(process):
+    parent = psutil.Process(process.pid)
+    return [parent, *parent.children()]
 
 
 def percentiles(seconds):

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 
-from streams.kafka.worker import new_app
+from streams.runtime.faust_consumer import new_app
 from streams.settings import KafkaSettings
 
 

@@ -7,8 +7,8 @@ from models.drift.monitor import ImpressionRate
 from models.events import NEVER, NO_TEXT, Impression
 from models.goals.learner import GoalLearner
 from models.goals.settings import GoalSettings
+from models.impressions import ClosedImpression, JudgedClick
 from models.options import DAY
-from models.pages import Page, PageClick
 from models.simulation.traffic import Audience
 
 # One day at this budget asks for the same evidence as a hundred days of as many pages in all at the default.
@@ -33,7 +33,9 @@ def _alerts(topics, queries, pages):
         shown = Impression(time_ms, "", str(query), urls, [NO_TEXT] * len(urls), [])
         pace.add(time_ms)
         learner.learn(
-            Page("", str(number), "", shown, [PageClick(n, time_ms, True) for n in clicked]), time_ms, lambda _: {}
+            ClosedImpression("", str(number), "", shown, [JudgedClick(n, time_ms, True) for n in clicked]),
+            time_ms,
+            lambda _: {},
         )
     alerts = sum(len(model.monitor.changes) for model in learner.models.values())
     return {"clicked_pages": pages, "allowed": _BUDGET, "false_alerts": alerts}

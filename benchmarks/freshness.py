@@ -12,8 +12,8 @@ from aiokafka import TopicPartition
 from benchmarks.bench import beside, cpu_s, median_round, message, percentiles, publish
 from benchmarks.workload import workload
 from streams.kafka.clients import open_consumer
+from streams.kafka.messages import Message
 from streams.kafka.producer import open_producer
-from streams.kafka.wire import Message
 from tests.running import serving
 
 _A_SECOND = 1000

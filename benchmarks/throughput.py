@@ -7,9 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
-
-from benchmarks.bench import beside, cpu_s, median_round, publish, wait_until_done
+from benchmarks.bench import beside, cpu_s, median_round, publish, wait_until_done, with_children
 from benchmarks.workload import copies, workload
 from streams.settings import WorkerSettings
 from streams.wall import wall_ms
@@ -131,7 +129,7 @@ def _through_workers(cluster, events, count=1):
 
     def note_memory():
         quarter = min(4 * cluster.counts()["impressions"] // searches, 3)
-        peaks[quarter] = max(peaks[quarter], *(psutil.Process(w.pid).memory_info().rss // 10**6 for w in workers))
+        peaks[quarter] = max(peaks[quarter], *map(_megabytes, workers))
 
     wait_until_done(cluster, events, note_memory)
     pace = round(len(events) / (time.monotonic() - started))
@@ -139,6 +137,11 @@ def _through_workers(cluster, events, count=1):
         "events_a_second": pace,
         "peak_mb_by_quarter": peaks,
     }
+
+
+def _megabytes(worker):
+    """What its two processes share counts once."""
+    return sum(one.memory_full_info().pss for one in with_children(worker)) // 10**6
 
 
 def _compared(found):

@@ -1,21 +1,80 @@
-"""What one partition of queries keeps of an app as a whole."""
+"""What one partition of queries keeps of an app as a whole: its data quality, and a summary for the dashboard."""
 
+from collections.abc import Callable
 from typing import Final
 
 from msgspec import Struct, field
 
-from models.board import Board
+from models.drift.monitor import ShareChange
 from models.drift.quality import Alarm, QualityMonitor
 from models.events import NO_TIME
-from models.goals.quota import Quota
+from models.goals.history import ServedGoal
+from models.goals.view import GoalView
 from models.keys import record_id
-from models.options import MINUTE
-from models.pages import Page
+from models.options import DAY, HOUR, MINUTE
 from models.records import DriftAlert
+from models.sessions.traffic import Traffic
 
-_EXAMPLES_A_CLIENT: Final = 5
-_EXAMPLES_A_SESSION: Final = 12
-_ANOTHER_EXAMPLE_MS: Final = 30 * MINUTE
+LINES: Final = 50
+_MINUTES: Final = 120
+_SESSIONS: Final = 10
+_LONGEST_HOLD_MS: Final = 2 * MINUTE
+
+
+class QueryLine(Struct, gc=False):
+    query: str
+    sessions: int
+    goals: list[ServedGoal]
+    recent: int
+    """Its clicked sessions from `since` to `last`."""
+    since: int
+    last: int
+
+    def sessions_a_day(self, clock_ms: int) -> float:
+        return self.recent * DAY / (max(clock_ms, self.last) - self.since + MINUTE)
+
+    def bad_share(self) -> float:
+        return sum(goal.share for goal in self.goals if goal.problems)
+
+
+class AppSummary(Struct, array_like=True, gc=False):
+    """What the overview shows of one app. It is kept ready, so that no reader has to look through every query."""
+
+    lines: dict[str, QueryLine] = {}
+    """The busiest queries, and the busiest of those with a goal that is badly served."""
+    alerts: list[DriftAlert] = []
+    minutes: dict[int, tuple[int, int]] = {}
+    """Searches and clicks."""
+    sessions: dict[str, int] = {}
+    """Some that have clicked, and when."""
+
+    def add_traffic(self, traffic: Traffic) -> None:
+        minute_ms = traffic.time_ms - traffic.time_ms % MINUTE
+        searches, clicks = self.minutes.get(minute_ms, (0, 0))
+        self.minutes[minute_ms] = searches + traffic.searches, clicks + traffic.clicks
+        if len(self.minutes) > _MINUTES:
+            del self.minutes[min(self.minutes)]
+        if traffic.session:
+            self.sessions[traffic.session] = traffic.time_ms
+
+    def add_alert(self, alert: DriftAlert) -> None:
+        self.alerts = [alert, *self.alerts[: LINES - 1]]
+
+    def trim(self, clock_ms: int, retention_ms: int) -> None:
+        oldest_ms = clock_ms - retention_ms
+        lines = [line for line in self.lines.values() if line.last > oldest_ms]
+        lines.sort(key=lambda line: -line.sessions_a_day(clock_ms))
+        kept = lines[:LINES] + [line for line in lines[LINES:] if line.bad_share()][:LINES]
+        self.lines = {line.query: line for line in kept}
+        self.alerts = [alert for alert in self.alerts if alert.time > oldest_ms]
+        latest = sorted(self.sessions.items(), key=lambda pair: -pair[1])[:_SESSIONS]
+        self.sessions = {name: time_ms for name, time_ms in latest if time_ms > clock_ms - HOUR}
+
+    def drop_queries(self, matches: Callable[[str], bool]) -> None:
+        self.lines = {query: line for query, line in self.lines.items() if not matches(query)}
+        self.alerts = [alert for alert in self.alerts if not matches(alert.query)]
+
+
 _TROUBLES: Final = {
     "clicks_vanished": "Clicks fell from {usual:.2f} to {now:.2f} a search.",
     "clicks_orphaned": "{now:.0%} of clicks match no impression; {usual:.0%} is usual.",
@@ -23,24 +82,18 @@ _TROUBLES: Final = {
 }
 
 
-class AppState(Struct, array_like=True, gc=False):
+class AppState(Struct, tag=2, array_like=True, gc=False):
     app: str
     quality: QualityMonitor = field(default_factory=QualityMonitor)
-    board: Board = field(default_factory=Board)
-    quota: Quota = field(default_factory=Quota)
+    summary: AppSummary = field(default_factory=AppSummary)
     frozen: bool = False
     seen_ms: int = NO_TIME
-    """The latest event of any page."""
+    """The latest event of any closed impression, leaving out those that a wrong clock stamped."""
     imported_ms: int = NO_TIME
-    """Pages shown up to this time were learned elsewhere."""
+    """Impressions shown up to this time were learned elsewhere."""
 
     def is_paused(self, time_ms: int) -> bool:
         return self.frozen or (bool(self.quality.outages) and self.quality.in_outage(time_ms))
-
-    def may_teach_ranker(self, page: Page, time_ms: int) -> bool:
-        """Across all queries."""
-        burst = _EXAMPLES_A_CLIENT if page.client else _EXAMPLES_A_SESSION
-        return self.quota.take(page.client or page.user or page.session, burst, _ANOTHER_EXAMPLE_MS, time_ms)
 
 
 def quality_alert(app: str, alarm: Alarm, clock_ms: int) -> DriftAlert:
@@ -48,3 +101,30 @@ def quality_alert(app: str, alarm: Alarm, clock_ms: int) -> DriftAlert:
     detail = _TROUBLES[trouble].format(usual=alarm.usual, now=alarm.now) + " Learning is paused until that clears."
     alert_id = record_id("quality", app, alarm.outage.from_ms)
     return DriftAlert(alert_id, app, clock_ms, "", "data_quality", [], [], trouble, detail)
+
+
+class HeldAlerts(Struct, array_like=True, gc=False):
+    """Holds each drift alert back until the traffic behind it is known to be sound."""
+
+    held: list[tuple[int, DriftAlert]] = []
+    """Each with the time of the latest click behind it."""
+
+    def add(self, view: GoalView, change: ShareChange, clicked_ms: int, clock_ms: int) -> None:
+        alert_id = record_id("drift", view.app, view.query, clicked_ms)
+        self.held.append((clicked_ms, DriftAlert(alert_id, view.app, max(clicked_ms, clock_ms), view.query, *change)))
+
+    def release(self, app_of: Callable[[str], AppState], clock_ms: int, everything: bool = False) -> list[DriftAlert]:
+        """The alerts that may be published now. Those that an outage explains are dropped."""
+        released = []
+        waiting = []
+        for clicked_ms, alert in self.held:
+            quality = app_of(alert.app).quality
+            if quality.in_outage(clicked_ms):
+                continue
+            if everything or quality.healthy_until_ms >= clicked_ms or clock_ms >= clicked_ms + _LONGEST_HOLD_MS:
+                alert.time = max(alert.time, clock_ms)
+                released.append(alert)
+            else:
+                waiting.append((clicked_ms, alert))
+        self.held = waiting
+        return released

@@ -17,6 +17,11 @@ def normal_query(text: str) -> str:
     return " ".join(folded.split())
 
 
+def printable(text: str) -> str:
+    """Users' text with nothing in it that a terminal or a chat client would obey."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def digest(*parts: object) -> str:
     """A store key for these parts. Users' text never shows in it, and ("a:b", "c") is not ("a", "b:c")."""
     return blake2b(_pack(parts), digest_size=12).hexdigest()
@@ -29,6 +34,11 @@ def record_id(*parts: object) -> str:
 
 def fingerprint(*parts: object) -> int:
     return xxh3_64_intdigest(_pack(parts))
+
+
+def packed_size(value: object) -> int:
+    """The bytes that a value takes in the store."""
+    return len(_pack(value))
 
 
 def next_version(version: int, time_ms: int) -> int:

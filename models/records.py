@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Final, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 OUTPUTS: Final = ("feedback-sessions", "goal-updates", "rerank-signals", "drift-alerts", "rejects")
 
@@ -105,6 +105,8 @@ class RerankSignal(Record, gc=False):
     urls: dict[str, Count]
     domains: dict[str, Count]
     boosts: Boosts = Boosts()
+    truncated: bool | UnsetType = UNSET
+    """Present if the earliest results were left out, to fit a Kafka message."""
 
     def key(self) -> tuple[str, str]:
         return self.app, self.session

@@ -3,32 +3,34 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Final
 
 from filelock import FileLock, Timeout
 
-from models.pages import Page
+from models.impressions import ClosedImpression
 from models.records import Record, Source
+from models.watermarks import EndOfInput
 from streams.errors import GoalstreamError
 from streams.serving.service import Service
 from streams.settings import PipelineSettings
+from streams.stages.base import Stage, Task, TaskFactory
 from streams.stages.join import JoinStage
-from streams.stages.messages import ClosedPage
-from streams.stages.orders import Orders
 from streams.stages.queries import QueriesStage
 from streams.stages.ranker import RankerStage
 from streams.stages.route import RouteStage
 from streams.stages.sessions import SessionsStage
-from streams.stages.status import added_up
-from streams.stages.task import Wiring
-from streams.stages.topology import EMBEDDED
-from streams.stages.watermarks import Close
-from streams.stores.base import Address
-from streams.stores.sqlite import SqliteStore
+from streams.state.commands import Commands
+from streams.state.messages import RoutedImpression
+from streams.state.schema import EMBEDDED
+from streams.state.sqlite import SqliteStore
+from streams.state.status import added_up
+from streams.state.store import Address
 
 _RECORDS_BETWEEN_WEIGHTS: Final = 2000
-_QUERIES_BETWEEN_COMMITS: Final = 5000
+_UNCOMMITTED: Final = 5000
+"""How many changed queries or searches a replay keeps in memory before it writes them."""
 
 
 class InUseError(GoalstreamError):
@@ -66,112 +68,131 @@ class Pipeline:
     """
 
     def __init__(self, store: SqliteStore, settings: PipelineSettings, learns: bool = True) -> None:
-        """Unless it `learns`, pages go no further than `on_page`."""
+        """Unless it `learns`, closed impressions go no further than `on_closed`."""
         self.settings = settings
-        self.on_page: Callable[[Page], None] | None = None
-        self._learns = learns
-        self._weights_due = 0
         self.store = store
         self.service = Service(self._fetch, EMBEDDED, settings)
-        self._orders = Orders()
-        self._wiring = Wiring(store, EMBEDDED, settings, self._orders)
-        self._ahead_of_store = False
+        self.on_closed: Callable[[ClosedImpression], None] | None = None
+        self.needs_purge = True
+        """A reader may have kept erased data in the files, even during an earlier run."""
+        self._learns = learns
+        self._weights_due = 0
+        self._commands = Commands()
+        self._factory = TaskFactory(store, EMBEDDED, settings, self._commands)
+        self._is_ahead_of_store = False
         self._load()
 
     @property
     def counts(self) -> Counter[str]:
-        return added_up(task.stage.counts for task in (self.route, self.join, self.sessions, self.queries))
+        return added_up(task.stage.counts for task in self._tasks())
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        if self._ahead_of_store:
+        if self._is_ahead_of_store:
             self._load()
-        self._ahead_of_store = True
+        self._is_ahead_of_store = True
         with self.store.transaction():
-            obeyed = self._obey()
+            self._apply_commands()
             yield
             self.join.commit()
             self.sessions.commit()
             self.ranker.commit()
             self._commit_queries()
-        self._ahead_of_store = False
-        if obeyed:
-            self.store.scrub()
+        self._is_ahead_of_store = False
+        if self.needs_purge:
+            self.needs_purge = not self.store.purge()
 
-    def has_orders(self) -> bool:
-        """Whether the next transaction has new ones to obey."""
-        return bool(self.store.orders(self._orders.end))
+    def has_commands(self) -> bool:
+        """Whether the next transaction has new ones to apply."""
+        return bool(self.store.commands(self._commands.end))
 
     def take_pending(self) -> list[Record]:
-        """The outputs of orders."""
-        return self._pass_on()
+        """The outputs of commands."""
+        return self._all_output()
 
     def feed(self, records: Sequence[tuple[Source, bytes]], wall_ms: int) -> list[Record]:
         numbered = [(offset, source, raw) for offset, (source, raw) in enumerate(records, self.route.offset)]
         self.route.stage.process(numbered, wall_ms)
         self.route.offset += len(records)
-        return self._pass_on()
+        return self._all_output()
 
     def tick(self, wall_ms: int) -> list[Record]:
         """No input is waiting at this wall time."""
         self.route.stage.caught_up(wall_ms)
-        return self._pass_on()
+        return self._all_output()
 
     def close(self, through_ms: int, keep: Callable[[list[Record]], None] = lambda _: None) -> None:
         """The log ends here: closes what is open, and gives `keep` the outputs, a part at a time."""
-        self.route.stage.close(Close(self.route.offset + 1, through_ms))
-        keep(self._pass_on())
-        while self.sessions.stage.is_unfinished:
-            self.sessions.stage.go_on()
-            keep(self._pass_on())
+        self.route.stage.end_log(EndOfInput(self.route.offset + 1, through_ms))
+        for records in self._pass_on():
+            keep(records)
 
-    def _pass_on(self) -> list[Record]:
+    def _all_output(self) -> list[Record]:
+        records = list(chain.from_iterable(self._pass_on()))
+        if self.queries.stage.uncommitted > _UNCOMMITTED:
+            self._commit_queries()
+        return records
+
+    def _pass_on(self) -> Iterator[list[Record]]:
+        """Runs the route stage's output through the rest."""
         of_route = self.route.stage.take_output(broadcast=True)
         self.route.commit()  # The later stages read its text from the store.
-        self.join.stage.process(of_route.to("join"))
+        _exhaust(self.join.stage.process(of_route.to("join")))
         of_join = self.join.stage.take_output(broadcast=True)
-        self.sessions.stage.refresh()
-        self.sessions.stage.process([*of_join.to("sessions"), *of_route.to("sessions")])
-        of_sessions = self.sessions.stage.take_output(broadcast=True)
-        if self.on_page:
-            for closed in (closed for envelope in of_sessions.to("queries") for closed in envelope.records):
-                if isinstance(closed, ClosedPage):
-                    self.on_page(closed.page)
-        self.queries.stage.process(of_sessions.to("queries") if self._learns else ())
-        of_queries = self.queries.stage.take_output(broadcast=True)
-        self.ranker.stage.process(of_queries.to("ranker"))
-        if len(self.join.stage.changed) > _QUERIES_BETWEEN_COMMITS:
+        if len(self.join.stage.changed) > _UNCOMMITTED:
             self.join.commit()
+        yield of_route.records + of_join.records
+        self.sessions.stage.refresh()
+        for _ in self.sessions.stage.process([*of_join.to("sessions"), *of_route.to("sessions")]):
+            yield self._learn()
+        yield self._learn()
+
+    def _learn(self) -> list[Record]:
+        """Runs the sessions stage's output through the learning stages."""
+        of_sessions = self.sessions.stage.take_output(broadcast=True)
+        envelopes = of_sessions.to("queries")
+        if self.on_closed:
+            for routed in (routed for envelope in envelopes for routed in envelope.records):
+                if isinstance(routed, RoutedImpression):
+                    self.on_closed(routed.impression)
+        # Nothing is committed here, because the end of a log brings up to date only the queries that are in memory.
+        _exhaust(self.queries.stage.process(envelopes if self._learns else ()))
+        of_queries = self.queries.stage.take_output(broadcast=True)
+        for _ in self.ranker.stage.process(of_queries.to("ranker")):
+            self.ranker.commit()
         if self.ranker.stage.changed and self.route.offset >= self._weights_due:
             self.ranker.commit()  # The sessions stage reads the weights for its boosts from the store.
             self._weights_due = self.route.offset + _RECORDS_BETWEEN_WEIGHTS
-        # At the end of a log, the queries in memory are brought up to date, so none must leave it before.
-        if self.queries.stage.uncommitted > _QUERIES_BETWEEN_COMMITS and not self.sessions.stage.is_unfinished:
-            self._commit_queries()
-        return [*of_route.records, *of_join.records, *of_sessions.records, *of_queries.records]
+        return of_sessions.records + of_queries.records + self.ranker.stage.take_output().records
 
-    def _obey(self) -> bool:
-        for number, raw in self.store.orders(self._orders.end):
-            self._orders.add(number, raw)
-        obeyed = False
-        for task in (self.route, self.join, self.sessions, self.queries, self.ranker):
-            for _ in task.stage.obey():
+    def _apply_commands(self) -> None:
+        for number, raw in self.store.commands(self._commands.end):
+            self._commands.add(number, raw)
+        for task in self._tasks():
+            for _ in task.stage.apply_commands():
                 task.commit()
-                obeyed = True
-        return obeyed
+                self.needs_purge = True
 
     def _commit_queries(self) -> None:
         self.queries.commit()
         self.store.expire(self.queries.stage.clock_ms)
 
+    def _tasks(self) -> list[Task[Stage]]:
+        return [self.route, self.join, self.sessions, self.queries, self.ranker]
+
     def _load(self) -> None:
         route, join, sessions, queries, ranker = EMBEDDED.tasks()
         with self.store.transaction():
-            self.route = self._wiring.load(route, RouteStage)
-            self.join = self._wiring.load(join, JoinStage)
-            self.sessions = self._wiring.load(sessions, SessionsStage)
-            self.queries = self._wiring.load(queries, QueriesStage)
-            self.ranker = self._wiring.load(ranker, RankerStage)
+            self.route = self._factory.load(route, RouteStage)
+            self.join = self._factory.load(join, JoinStage)
+            self.sessions = self._factory.load(sessions, SessionsStage)
+            self.queries = self._factory.load(queries, QueriesStage)
+            self.ranker = self._factory.load(ranker, RankerStage)
 
     async def _fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
         return self.store.fetch(addresses)
+
+
+def _exhaust(steps: Iterator[None]) -> None:
+    for _ in steps:
+        pass

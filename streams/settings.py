@@ -6,7 +6,7 @@ from functools import cached_property
 from models.goals.settings import GoalSettings
 from models.options import DAY, HOUR, MINUTE, SECOND, setting
 from models.ranking.settings import RankingSettings
-from models.session.rules import SessionRules
+from models.sessions.rules import SessionRules
 from streams.errors import GoalstreamError
 
 
@@ -81,7 +81,7 @@ class KafkaSettings:
     rerank_signals_topic: str = setting("rerank-signals", "Output topic of re-rank signals.")
     drift_alerts_topic: str = setting("drift-alerts", "Output topic of drift alerts.")
     rejects_topic: str = setting("rejects", "Output topic of rejected records.")
-    orders_topic: str = setting("goalstream-orders", "Carries operators' orders, such as to forget a user.")
+    orders_topic: str = setting("goalstream-orders", "Carries operators' commands, such as to forget a user.")
     kafka_timeout_ms: int = setting(10 * SECOND, "How long to wait for Kafka at start-up.")
     kafka_security: str = setting(
         "plaintext", "Kafka's security protocol.", choices=("plaintext", "ssl", "sasl_plaintext", "sasl_ssl")
@@ -141,6 +141,12 @@ class AlertSettings:
 
 @dataclass(frozen=True, slots=True)
 class WorkerSettings:
+    role: str = setting(
+        "both",
+        "Run the live stages, the learning stages, or both in two processes.",
+        choices=("both", "live", "learning"),
+    )
+    change_settings: bool = setting(False, "Make this worker's settings the group's. Workers with others then exit.")
     start: str = setting("earliest", "Where a new group starts reading: earliest, latest or a time.")
     takeover_after_ms: int = setting(8 * SECOND, "A silent worker's partitions move to the others after this long.")
     accept_loss: bool = setting(False, "Go on, and only log it, when unread records or state are found to be gone.")

@@ -8,10 +8,12 @@ from typing import Final
 
 import aiohttp
 import msgspec
+from msgspec.structs import replace
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_exponential
 
+from models.keys import printable
 from models.options import HOUR
 from models.records import DriftAlert
 
@@ -43,6 +45,7 @@ class Webhook(Collector):
         """Returns when it has been delivered, refused, or tried for `GIVE_UP_MS`."""
         if alert.id in self._sent:
             return
+        alert = _without_control_codes(alert)
         # Escaped, or a query could mention a whole channel or hide a link.
         text = html.escape(as_text(alert), quote=False)
         body = {"text": text, "mrkdwn": False, "unfurl_links": False, "alert": msgspec.to_builtins(alert)}
@@ -78,6 +81,13 @@ def as_text(alert: DriftAlert) -> str:
         f"{new.label} {old.share:.0%} → {new.share:.0%}" for old, new in zip(alert.before, alert.after, strict=True)
     )
     return f'{_HEADINGS[alert.kind]} for "{alert.query}" in app {alert.app}: {", ".join(moves)}'
+
+
+def _without_control_codes(alert: DriftAlert) -> DriftAlert:
+    before, after = (
+        [replace(goal, label=printable(goal.label)) for goal in goals] for goals in (alert.before, alert.after)
+    )
+    return replace(alert, app=printable(alert.app), query=printable(alert.query), before=before, after=after)
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -52,9 +52,9 @@ class Outputs(defaultdict):
 
 
 class Embedded(ExitStack):
-    def __init__(self, settings=None, folder=None):
+    def __init__(self, settings=None, folder=None, learns=True):
         super().__init__()
-        self.pipeline = Pipeline(self.enter_context(open_store(folder)), settings or PipelineSettings())
+        self.pipeline = Pipeline(self.enter_context(open_store(folder)), settings or PipelineSettings(), learns)
         self.insights = Insights(self.pipeline.service)
         self.outputs = Outputs()
         self.wall_ms = at(3650 * DAY)
@@ -93,6 +93,9 @@ class Embedded(ExitStack):
 
     def goals(self, query, app="default"):
         return _answer(self.pipeline.service.goals(app, query))
+
+    def session(self, session, app="default"):
+        return _answer(self.pipeline.service.session(app, session))
 
     def history(self, query):
         return _answer(self.insights.history("default", query))

@@ -8,7 +8,8 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import trustme
@@ -19,6 +20,8 @@ POM = Path(__file__).with_name("kafka-pom.xml")
 INSTALL = "Debian or Ubuntu: `sudo apt install {apt}`; macOS: `brew install {brew}`"
 PASSWORD = "kafka-s3cret"
 """Of the Kafka user `limited`, who has no rights until a test gives it some."""
+_FIRST_PORT = 11_000 + os.getpid() % 200 * 100
+_PORTS = cycle(range(_FIRST_PORT, _FIRST_PORT + 100))
 
 
 class MissingProgramError(Exception):
@@ -26,11 +29,15 @@ class MissingProgramError(Exception):
 
 
 def free_ports(count):
-    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [probe.getsockname()[1] for probe in probes]
-    for probe in probes:
-        probe.close()
-    return ports
+    """They are below the range that clients' sockets are given, and each test process has a range of its own."""
+    return list(islice(filter(_is_free, _PORTS), count))
+
+
+def _is_free(port):
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
 
 
 def wait_until(condition, what, timeout_s=90):

@@ -10,7 +10,7 @@ import pytest
 
 from models.keys import normal_query
 from models.ranking.features import log_lift
-from models.session.session import Session
+from models.sessions.key_state import SessionKeyState
 from models.text.clusters import MicroClusters
 from models.text.vectors import term_weights
 from tests.events import DAY, HOUR, MIN, at, click, clock_to, convert, show, write_log
@@ -91,7 +91,7 @@ def test_null_sessions_never_form_one_session(live):
 @pytest.mark.parametrize("asked", [1736071200000, None])
 def test_mixed_time_formats(live, asked):
     times, pages = ["2025-01-05T10:00:04Z", "2025-01-05T10:00:05.000+0000", "2025-01-05T10:00:06"], []
-    live.pipeline.on_page = pages.append
+    live.pipeline.on_closed = pages.append
     live.send(
         ubi_query(0, timestamp=asked),
         *(ubi_event(0, "click", name, timestamp=t) for name, t in zip("abc", times, strict=True)),
@@ -213,9 +213,11 @@ def test_noise_is_not_shown_as_goals(live):
 
 
 def test_an_event_that_makes_a_handler_raise_is_set_aside(live, monkeypatch):
-    add = Session.add
+    add = SessionKeyState.add
     monkeypatch.setattr(
-        Session, "add", lambda self, event, effects: add(self, event, effects) if event.time_ms != at(1) else 1 / 0
+        SessionKeyState,
+        "add",
+        lambda self, event, effects: add(self, event, effects) if event.time_ms != at(1) else 1 / 0,
     )
     live.send(show(0), b"not JSON", click(1, "a"), click(2, "b")).finish()
     assert [reject["source"]["line"] for reject in live.outputs["rejects"]] == [2, 3]

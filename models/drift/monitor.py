@@ -18,8 +18,8 @@ from models.drift.trackers import (
 from models.goals.method import ClickPattern, GoalMethod
 from models.goals.results import ResultTable
 from models.goals.view import GoalView
+from models.impressions import FirstClick
 from models.options import DAY, HOUR, MINUTE
-from models.pages import FirstClick
 from models.records import DriftKind, Goal, GoalShare
 
 # A move is remembered for a little over a day, so that a daily rhythm alerts only on its first day. A quiet query

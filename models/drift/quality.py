@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from models.events import NEVER
 from models.options import DAY, MINUTE
 from models.records import Trouble
-from models.session.census import PERIOD_MS, Traffic
+from models.sessions.traffic import PERIOD_MS, Traffic
 
 # The usual rates are not tested against until they rest on this much traffic.
 _MIN_SEARCHES: Final = 100

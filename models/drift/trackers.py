@@ -13,10 +13,10 @@ from msgspec import Struct, field
 from models.drift.detector import DetectorState, GoalLikelihoods, ShareDetector
 from models.goals.method import MAX_WINDOW_IMPRESSIONS, ClickPattern, GoalMethod, ImpressionWindow, StoredWindow
 from models.goals.mixture.click_model import MixtureModel
-from models.goals.quota import Quota
 from models.goals.results import SHOWN_OFTEN, ResultTable
+from models.impressions import FirstClick
 from models.options import MINUTE
-from models.pages import FirstClick
+from models.quota import Quota
 from models.records import Goal
 
 # A goal with a smaller share than this is treated as absent.

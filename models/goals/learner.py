@@ -1,22 +1,18 @@
-"""Learns many queries' goals, from pages as they close."""
+"""Learns many queries' goals, from impressions as they close."""
 
 import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 
 from models.goals.mixture.click_model import ClickModelStats
-from models.goals.query import AppWide, FirstSight, QueryModel, QueryState
+from models.goals.query import AppWide, QueryModel, QueryState, RareQuery
 from models.goals.results import TextLookup
 from models.goals.settings import GoalSettings
-from models.pages import Page
+from models.impressions import ClosedImpression
 from models.ranking.encoders.base import Encoder
 
 QueryName = tuple[str, str]
 """An app and a query."""
-
-
-def teaches(page: Page) -> bool:
-    return bool(page.impression.query and page.impression.results and not page.impression.sorted_or_filtered)
 
 
 class GoalLearner:
@@ -36,28 +32,30 @@ class GoalLearner:
         self._retention_ms = retention_ms
         self._counts = Counter[str]() if counts is None else counts
         self.models: OrderedDict[QueryName, QueryModel] = OrderedDict()
-        self.first_sights: dict[QueryName, FirstSight] = {}
+        self.rare: dict[QueryName, RareQuery] = {}
         self.click_stats: defaultdict[str, ClickModelStats] = defaultdict(ClickModelStats)
         self.changed: set[QueryName] = set()
 
-    def load(self, name: QueryName, stored: FirstSight | QueryState) -> None:
-        if isinstance(stored, FirstSight):
-            self.first_sights[name] = stored
+    def load(self, name: QueryName, stored: RareQuery | QueryState) -> None:
+        if isinstance(stored, RareQuery):
+            self.rare[name] = stored
         else:
             self.models[name] = QueryModel(self._settings, self._app(name[0]), stored)
 
-    def learn(self, page: Page, time_ms: int, look_up: TextLookup, closed_ms: int = 0) -> QueryModel | None:
-        """Takes a page that teaches. Returns its query's model if the published goals have changed."""
-        name = page.app, page.impression.query
-        model = self._model(name, page, time_ms, look_up)
+    def learn(
+        self, closed: ClosedImpression, time_ms: int, look_up: TextLookup, closed_ms: int = 0
+    ) -> QueryModel | None:
+        """Takes a trainable impression. Returns its query's model if the published goals have changed."""
+        name = closed.app, closed.impression.query
+        model = self._model(name, closed, time_ms, look_up)
         if model is None:
             return None
         self.changed.add(name)
         self.models.move_to_end(name)
-        if not model.admits(page, time_ms):
+        if not model.admits(closed, time_ms):
             self._counts["capped_pages"] += 1
             return None
-        return model if model.learn(page, time_ms, look_up, closed_ms or time_ms) else None
+        return model if model.learn(closed, time_ms, look_up, closed_ms or time_ms) else None
 
     def finish(self) -> Iterator[QueryModel]:
         """A log has ended: brings every query up to date, and yields those whose published goals have changed."""
@@ -69,18 +67,22 @@ class GoalLearner:
     def _app(self, app: str) -> AppWide:
         return AppWide(self.click_stats[app], lambda: self._encoder_of(app), self._run_length)
 
-    def _model(self, name: QueryName, page: Page, time_ms: int, look_up: TextLookup) -> QueryModel | None:
+    def _model(self, name: QueryName, closed: ClosedImpression, time_ms: int, look_up: TextLookup) -> QueryModel | None:
         # A store drops expired state in its own time. What is learned must not depend on when.
         oldest_ms, model = time_ms - self._retention_ms, self.models.get(name)
         if model and model.state.last_ms > oldest_ms:
             return model
-        if not page.clicks:
+        if not closed.clicks:
             return None
         self.models.pop(name, None)
-        first = self.first_sights.pop(name, None)
-        if first is None or first.last_ms <= oldest_ms:
-            self.first_sights[name] = FirstSight.of(page, time_ms)
-            self.changed.add(name)
-            return None
-        self.models[name] = QueryModel.start(self._settings, self._app(page.app), first, page, look_up)
-        return self.models[name]
+        rare = self.rare.get(name)
+        if rare is None or rare.last_ms <= oldest_ms:
+            self.rare[name] = RareQuery.of(closed, time_ms)
+        elif rare.is_shared_with(closed):
+            self.models[name] = QueryModel.start(self._settings, self._app(closed.app), rare, closed, look_up)
+            del self.rare[name]
+            return self.models[name]
+        elif not rare.add(closed, time_ms):
+            self._counts["capped_pages"] += 1
+        self.changed.add(name)
+        return None

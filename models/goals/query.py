@@ -7,18 +7,18 @@ from typing import Final, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from models.board import QueryLine
+from models.apps import QueryLine
 from models.drift.monitor import DriftMonitor, MonitorState
 from models.goals.describe import describe, differ
 from models.goals.history import History, service_level
 from models.goals.method import NO_FEEDBACK, Feedback, MethodContext, open_method, pattern_of
 from models.goals.mixture.click_model import ClickModelStats
-from models.goals.quota import Quota
 from models.goals.results import ResultTable, TextLookup
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
+from models.impressions import ClosedImpression, PastImpression, has_clicked_for
 from models.keys import digest, fingerprint, next_version
-from models.pages import Page, PastPage, has_clicked_for
+from models.quota import SESSION_BURST, USER_BURST, Quota
 from models.ranking.encoders.base import Encoder
 
 _REMEMBERED_SESSIONS: Final = 2000
@@ -26,22 +26,50 @@ _CHECKS_A_MEMORY: Final = 16
 _EARLIER_RESULTS: Final = 10
 _HANDOVER_SESSIONS: Final = 200
 _RESUME_SESSIONS: Final = 40
+# Two named users are two people. It takes more where names are missing, as one person has many sessions.
+_USERS_FOR_TEXT: Final = 2
+_PEOPLE_FOR_TEXT: Final = 3
+_RARE_CLICKS: Final = 6
 
 
-class FirstSight(Struct, tag=0, array_like=True, gc=False):
-    """Most queries are clicked on once and never again. They get these few bytes, not a model."""
+class RareQuery(Struct, tag=0, array_like=True, gc=False):
+    """A query that too few people have clicked on. It gets these few bytes of hashes, and no model.
+
+    Most queries never get further. One that a single person typed may identify them, so its text is not kept.
+    """
 
     last_ms: int
     clicked: list[int]
+    """The results that were clicked on its first impression."""
+    people: list[int] = []
+    """Who made each impression that is kept."""
+    clicked_later: list[list[int]] = []
+    sessions: int = 1
 
     @classmethod
-    def of(cls, page: Page, time_ms: int) -> "FirstSight":
-        return cls(time_ms, [_short(page.impression.results[position]) for position in page.clicked_positions()[:6]])
+    def of(cls, closed: ClosedImpression, time_ms: int) -> "RareQuery":
+        return cls(time_ms, _clicked(closed), [_person(closed)])
+
+    def is_shared_with(self, closed: ClosedImpression) -> bool:
+        """Whether, with this impression, enough people have used the query for its text to be kept."""
+        people = {*self.people, _person(closed)}
+        return len(people) >= _PEOPLE_FOR_TEXT or sum(person < 0 for person in people) >= _USERS_FOR_TEXT
+
+    def add(self, closed: ClosedImpression, time_ms: int) -> bool:
+        """Returns whether the impression was within its sender's quota."""
+        self.sessions += 1
+        self.last_ms = max(self.last_ms, time_ms)
+        person = _person(closed)
+        if self.people.count(person) >= (USER_BURST if closed.user or closed.client else SESSION_BURST):
+            return False
+        self.people.append(person)
+        self.clicked_later.append(_clicked(closed))
+        return True
 
 
 class QueryState(Struct, tag=1, array_like=True):
     last_ms: int
-    faded_ms: int
+    decayed_ms: int
     results: ResultTable
     view: GoalView
     quota: Quota = field(default_factory=Quota)
@@ -51,14 +79,16 @@ class QueryState(Struct, tag=1, array_like=True):
     checked: int = 0
     """`learned` when the goals were last looked at."""
     recent: float = 0.0
-    """`learned`, faded."""
+    """`learned`, decayed."""
     goals_born: int = 0
     method: str = ""
     method_state: bytes = b""
     monitor: MonitorState = field(default_factory=MonitorState)
     history: History = field(default_factory=History)
     unclicked: Quota = field(default_factory=Quota)
-    """Pages without a click lower click rates, so they have a quota too."""
+    """Impressions without a click lower click rates, so they have a quota too."""
+    handover: int = 0
+    """After a change of method, the published goals stand until `learned` reaches this."""
 
     def for_serving(self, with_moves: bool = True) -> GoalView:
         """The published goals, with what changes too often to publish."""
@@ -88,68 +118,81 @@ class AppWide(NamedTuple):
     click_stats: ClickModelStats
     encoder: Callable[[], Encoder | None]
     run_length: Callable[[], float] = lambda: math.inf
-    """The clicked pages that should pass between false drift alerts."""
+    """The clicked impressions that should pass between false drift alerts."""
 
 
 class QueryModel:
     def __init__(self, settings: GoalSettings, app: AppWide, state: QueryState) -> None:
         self._settings = settings
         self.state = state
-        results, query = state.results, state.view.query
+        results = state.results
+        query = state.view.query
         context = MethodContext(
             lambda: results.vectors(query), app.click_stats, settings, lambda: results.embeddings(app.encoder())
         )
         if state.method != settings.goal_method:
             # Another method starts afresh. The published goals stand until it can take over their ids.
-            state.checked = state.learned + min(int(state.recent), _HANDOVER_SESSIONS)
-            state.method, state.method_state, state.recent = settings.goal_method, b"", 0.0
+            wanted = max(min(int(state.recent), _HANDOVER_SESSIONS), settings.min_query_sessions)
+            state.checked = state.handover = max(state.handover, state.learned + wanted * bool(state.method))
+            state.method = settings.goal_method
+            state.method_state = b""
+            state.recent = 0.0
         self.method = open_method(context, state.method_state)
         self.monitor = DriftMonitor(state.monitor, self.method, state.view, results, app.run_length)
 
     @classmethod
     def start(
-        cls, settings: GoalSettings, app: AppWide, first: FirstSight, page: Page, look_up: TextLookup
+        cls, settings: GoalSettings, app: AppWide, rare: RareQuery, closed: ClosedImpression, look_up: TextLookup
     ) -> "QueryModel":
-        """From a query's second clicked page, which gives back the text of what was clicked on the first."""
-        view = GoalView(page.app, page.impression.query)
-        model = cls(settings, app, QueryState(first.last_ms, first.last_ms, ResultTable(), view, sessions=1))
-        clicked = [n for n, result in enumerate(page.impression.results) if _short(result) in first.clicked]
-        model._learn(page, clicked, look_up, first.last_ms, first.last_ms)
+        """Learns the earlier clicks too. This impression gives back the text of the results that they were on."""
+        view = GoalView(closed.app, closed.impression.query)
+        model = cls(settings, app, QueryState(rare.last_ms, rare.last_ms, ResultTable(), view, sessions=rare.sessions))
+        shown = list(map(_short, closed.impression.results))
+        for hashes in (rare.clicked, *rare.clicked_later):
+            clicked = [position for position, result in enumerate(shown) if result in hashes]
+            model._learn(closed, clicked, look_up, rare.last_ms, rare.last_ms)
         return model
 
     def snapshot(self) -> QueryState:
-        self.state.method_state, self.state.monitor = self.method.snapshot(), self.monitor.snapshot()
+        self.state.method_state = self.method.snapshot()
+        self.state.monitor = self.monitor.snapshot()
         return self.state
 
-    def admits(self, page: Page, time_ms: int) -> bool:
-        """Counts a page, and says whether its client may teach this query any more."""
+    def admits(self, closed: ClosedImpression, time_ms: int) -> bool:
+        """Counts an impression, and says whether its client may teach this query any more."""
         state = self.state
-        state.sessions += bool(page.clicks)
-        return (state.quota if page.clicks else state.unclicked).admits((page.session, page.user, page.client), time_ms)
+        state.sessions += bool(closed.clicks)
+        return (state.quota if closed.clicks else state.unclicked).admits(
+            (closed.session, closed.user, closed.client), time_ms
+        )
 
-    def learn(self, page: Page, time_ms: int, look_up: TextLookup, closed_ms: int) -> bool:
-        """Takes a page that was shown at `time_ms`. Returns whether the published goals have changed."""
+    def learn(self, closed: ClosedImpression, time_ms: int, look_up: TextLookup, closed_ms: int) -> bool:
+        """Takes an impression that was shown at `time_ms`. Returns whether the published goals have changed."""
         state = self.state
         if time_ms > state.last_ms:
             state.last_ms = time_ms
-        if state.last_ms - state.faded_ms > self._settings.goal_half_life_ms / _CHECKS_A_MEMORY:
+        if state.last_ms - state.decayed_ms > self._settings.goal_half_life_ms / _CHECKS_A_MEMORY:
             before = state.recent
-            self._fade()
+            self._decay()
             if state.recent < before / 4:
                 # After a long pause the first few sessions outweigh the past, but are too few to overrule it.
                 state.checked = max(state.checked, state.learned + min(int(before), _RESUME_SESSIONS))
-        self._learn(page, page.clicked_positions(), look_up, time_ms, closed_ms)
-        # Looks get rarer as evidence grows, so that a busy query costs little.
+        self._learn(closed, closed.clicked_positions(), look_up, time_ms, closed_ms)
+        # Checks get rarer as evidence grows, so that a busy query costs little.
         since = state.learned - state.checked
         due = since > 0 and (since >= state.recent / _CHECKS_A_MEMORY or self.method.needs_refit)
         return due and self.check()
 
     def check(self, final: bool = False) -> bool:
         """Returns whether the published goals have changed. A `final` check publishes even a small change."""
-        state, view = self.state, self.state.view
+        state = self.state
+        view = state.view
         if state.learned < self._settings.min_query_sessions or (final and view.sessions == state.sessions):
             return False
-        self._fade()
+        if state.learned < state.handover:
+            # A new method has too little evidence to overrule the published goals, even at the end of a log.
+            return False
+        self._decay()
         state.checked = state.learned
         self.method.refresh(final)
         goals = describe(self.method.clusters(), view, state.results, self._settings, state.recent, self._new_goal_id)
@@ -159,43 +202,47 @@ class QueryModel:
         self.monitor.follow(view.goals)
         return changed
 
-    def _learn(self, page: Page, clicked: list[int], look_up: TextLookup, time_ms: int, closed_ms: int) -> None:
+    def _learn(
+        self, closed: ClosedImpression, clicked: list[int], look_up: TextLookup, time_ms: int, closed_ms: int
+    ) -> None:
         state = self.state
-        search = state.results.record(page.impression, clicked, look_up, self.method.context.click_stats.propensity())
-        self.method.learn_one(search, self._earlier(page.history) if clicked and page.history else NO_FEEDBACK)
+        search = state.results.record(closed.impression, clicked, look_up, self.method.context.click_stats.propensity())
+        self.method.learn_one(search, self._earlier(closed.history) if clicked and closed.history else NO_FEEDBACK)
         if clicked:
-            names = page.impression.results
-            satisfied = {names[c.position] for c in page.clicks if c.satisfied and c.position in clicked}
+            names = closed.impression.results
+            satisfied = {names[c.position] for c in closed.clicks if c.satisfied and c.position in clicked}
             state.results.credit(satisfied)
             if state.view.goals:
                 state.history.add(time_ms, state.view.goal_with_most([names[n] for n in clicked]), bool(satisfied))
             if (pattern := pattern_of(search))[1]:
-                self.monitor.update(pattern, closed_ms, self._is_repeat(page, time_ms))
+                self.monitor.update(pattern, closed_ms, self._is_repeat(closed, time_ms))
             state.learned += 1
             state.recent += 1
 
-    def _is_repeat(self, page: Page, time_ms: int) -> bool:
-        """One person's pages all show one wish, and would pass for a crowd's."""
-        if page.history and has_clicked_for(page.impression.query, page.history):
+    def _is_repeat(self, closed: ClosedImpression, time_ms: int) -> bool:
+        """One person's impressions all have the same goal, and drift tests must not take them for a crowd's."""
+        if closed.history and has_clicked_for(closed.impression.query, closed.history):
             return True
-        return bool(page.user or page.client) and self.state.quota.is_returning(
-            (page.session, page.user, page.client), time_ms
+        return bool(closed.user or closed.client) and self.state.quota.is_returning(
+            (closed.session, closed.user, closed.client), time_ms
         )
 
-    def _earlier(self, history: Sequence[PastPage]) -> Feedback:
-        slots, pooled = self.state.results.slots, self._settings.pseudo_document_scope == "session"
+    def _earlier(self, history: Sequence[PastImpression]) -> Feedback:
+        slots = self.state.results.slots
+        pooled = self._settings.pseudo_document_scope == "session"
         clicked = slots([name for past in history for name in past.clicked()])
         if not (clicked or pooled):
             return NO_FEEDBACK
         skipped = slots([name for past in history for name in past.skipped()]) if pooled else ()
         return Feedback(clicked[-_EARLIER_RESULTS:], skipped[-_EARLIER_RESULTS:])
 
-    def _fade(self) -> None:
+    def _decay(self) -> None:
         state = self.state
-        factor = 0.5 ** ((state.last_ms - state.faded_ms) / self._settings.goal_half_life_ms)
+        factor = 0.5 ** ((state.last_ms - state.decayed_ms) / self._settings.goal_half_life_ms)
         # A busy query need not remember as long as a quiet one.
         factor = min(factor, _REMEMBERED_SESSIONS / max(state.recent, 1))
-        state.faded_ms, state.recent = state.last_ms, state.recent * factor
+        state.decayed_ms = state.last_ms
+        state.recent *= factor
         state.results.decay(factor)
         self.method.decay(factor)
 
@@ -204,6 +251,16 @@ class QueryModel:
         state = self.state
         state.goals_born += 1
         return "g" + digest(state.view.app, state.view.query, state.last_ms, state.goals_born)[:11]
+
+
+def _clicked(closed: ClosedImpression) -> list[int]:
+    return [_short(closed.impression.results[position]) for position in closed.clicked_positions()[:_RARE_CLICKS]]
+
+
+def _person(closed: ClosedImpression) -> int:
+    """Sixteen bits tell a few people apart, and are too few to identify anybody. Named users are negative."""
+    person = fingerprint(closed.impression.query, closed.user or closed.client or closed.session) >> 48
+    return ~person if closed.user else person
 
 
 def _short(result_id: str) -> int:

@@ -24,10 +24,10 @@ from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
 from models.grouping.folders import assign, goal_folders, text_view
 from models.grouping.sorting import ORDERS, SortContext, sort_folders
+from models.impressions import ClosedImpression, JudgedClick
 from models.keys import normal_query
 from models.measures.metrics import Cap, adjusted_rand, cap, flat_effort, precision_and_recall, reading_effort
 from models.options import MINUTE
-from models.pages import Page, PageClick
 from models.ranking.encoders.base import Encoder
 from models.simulation.corpus import LabelledQuery
 from models.simulation.traffic import Audience
@@ -42,7 +42,7 @@ _GAMMAS = (0.7, 0.1, 0.35, 1.4, 3.0)
 
 
 class ImpressionWithText(NamedTuple):
-    closed: Page
+    closed: ClosedImpression
     texts: dict[int, Text]
     """The text of each result, by position."""
 
@@ -272,7 +272,9 @@ def _searches(labelled: LabelledQuery, audience: Audience, random: Random) -> It
             time_ms += MINUTE
             urls = [document.url for document in shown]
             impression = Impression(time_ms, "", query, urls, [NO_TEXT] * len(urls), [])
-            closed = Page("", str(time_ms), "", impression, [PageClick(n, time_ms, True) for n in clicked])
+            closed = ClosedImpression(
+                "", str(time_ms), "", impression, [JudgedClick(n, time_ms, True) for n in clicked]
+            )
             yield goal, ImpressionWithText(closed, {position: texts[url] for position, url in enumerate(urls)})
 
 

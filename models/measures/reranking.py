@@ -8,8 +8,8 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from models.arrays import Floats
+from models.impressions import ClosedImpression
 from models.measures.metrics import average_precision, ndcg, reciprocal_rank
-from models.pages import Page
 from models.ranking.controls import limited_order
 from models.ranking.examples import engine_ranks
 from models.ranking.features import Feature
@@ -43,7 +43,7 @@ class Comparison:
     count: int
 
 
-def impression_key(closed: Page) -> ImpressionKey:
+def impression_key(closed: ClosedImpression) -> ImpressionKey:
     return closed.app, closed.session, closed.impression.id, closed.impression.time_ms
 
 
@@ -63,9 +63,11 @@ def served_orders(
     return served
 
 
-def compare(impressions: Sequence[Page], served: Mapping[ImpressionKey, list[int]]) -> dict[str, Comparison]:
+def compare(
+    impressions: Sequence[ClosedImpression], served: Mapping[ImpressionKey, list[int]]
+) -> dict[str, Comparison]:
     """Compares the served orders with the engine's, on each measure that the impressions allow."""
-    sessions: defaultdict[tuple[str, str], list[Page]] = defaultdict(list)
+    sessions: defaultdict[tuple[str, str], list[ClosedImpression]] = defaultdict(list)
     for closed in sorted(impressions, key=lambda closed: closed.impression.time_ms):
         sessions[closed.app, closed.session].append(closed)
     totals: defaultdict[str, list[Floats]] = defaultdict(list)
@@ -84,7 +86,7 @@ def compare(impressions: Sequence[Page], served: Mapping[ImpressionKey, list[int
     return {measure: _bootstrap(np.array(totals[measure])) for measure in MEASURES if measure in totals}
 
 
-def _measures(session: list[Page], shown_as: list[list[int]]) -> Iterator[tuple[str, float]]:
+def _measures(session: list[ClosedImpression], shown_as: list[list[int]]) -> Iterator[tuple[str, float]]:
     """Each measure of one session, had its lists been in these orders.
 
     The last three are estimates. They assume that a user reads down to the first satisfying result, and repeats the

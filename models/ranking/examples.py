@@ -1,32 +1,41 @@
-"""Makes the ranker's examples from pages."""
+"""Makes the ranker's examples from impressions."""
 
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from models.arrays import Floats
 from models.events import Impression
-from models.pages import Page
+from models.impressions import ClosedImpression, RankerUse
+from models.quota import REFILL_MS, Quota
 from models.ranking.ranker import Example, result_key
 
-BURST: Final = 3000
+_APP_BURST: Final = 3000
+# One sender must not be able to steer the weights. An untrusted client gets fewer examples than a long session has.
+_CLIENT_BURST: Final = 5
+_SESSION_BURST: Final = 12
 MAX_RESULTS: Final = 100
 
 
-class Sampler(Struct, array_like=True, gc=False):
-    """A token bucket for each app, in event time. A quiet app's every page is an example; a busy one needs few."""
+class ExampleSampler(Struct, array_like=True, gc=False):
+    """Chooses what the ranker learns from. A quiet app's every impression is an example, and a busy one needs few."""
 
-    full_at_ms: dict[str, int] = {}
+    apps: Quota = field(default_factory=Quota)
+    senders: Quota = field(default_factory=Quota)
 
-    def has_room(self, app: str, time_ms: int, burst_ms: int) -> bool:
-        return self.full_at_ms.get(app, 0) - time_ms < burst_ms
-
-    def take(self, app: str, time_ms: int, every_ms: int) -> None:
-        self.full_at_ms[app] = max(self.full_at_ms.get(app, 0), time_ms) + every_ms
-
-    def forget_full(self, clock_ms: int) -> None:
-        self.full_at_ms = {app: at_ms for app, at_ms in self.full_at_ms.items() if at_ms > clock_ms - 86_400_000}
+    def choose(self, closed: ClosedImpression, time_ms: int, every_ms: int, partitions: int) -> RankerUse:
+        burst = max(_APP_BURST // partitions, 1)
+        is_wanted = self.apps.has_token(closed.app, burst, every_ms, time_ms)
+        if not (is_wanted or closed.impression.arm) or not closed.is_trainable():
+            return RankerUse.NOTHING
+        sender = f"{closed.app} {closed.client or closed.user or closed.session}"
+        if not self.senders.take(sender, _CLIENT_BURST if closed.client else _SESSION_BURST, REFILL_MS, time_ms):
+            return RankerUse.NOTHING
+        if not is_wanted:
+            return RankerUse.OUTCOME
+        self.apps.take(closed.app, burst, every_ms, time_ms)
+        return RankerUse.EXAMPLE
 
 
 def engine_ranks(impression: Impression) -> list[int]:
@@ -35,16 +44,19 @@ def engine_ranks(impression: Impression) -> list[int]:
     return [rank or impression.offset + position for position, rank in enumerate(told, 1)]
 
 
-def outcome(page: Page) -> Example:
-    good = sorted({click.position for click in page.clicks if click.satisfied})
+def outcome(closed: ClosedImpression) -> Example:
+    good = sorted({click.position for click in closed.clicks if click.satisfied})
     return Example(
-        page.app, "" if page.continued and not good else page.impression.arm, good, offset=page.impression.offset
+        closed.app,
+        "" if closed.continued and not good else closed.impression.arm,
+        good,
+        offset=closed.impression.offset,
     )
 
 
-def example(page: Page, propensity: Sequence[float], features: Callable[[], Floats]) -> Example:
-    """Of the top of a page."""
-    made, shown = outcome(page), page.impression
+def example(closed: ClosedImpression, propensity: Sequence[float], features: Callable[[], Floats]) -> Example:
+    """Of the top of an impression."""
+    made, shown = outcome(closed), closed.impression
     size = min(len(shown.results), MAX_RESULTS)
     made.good = [position for position in made.good if position < size]
     made.keys = list(map(result_key, shown.results[:size]))

@@ -9,7 +9,8 @@ import numpy as np
 
 from models.arrays import Floats
 from models.goals.view import SATISFIED_LOG_ODDS, UNSATISFIED_LOG_ODDS, GoalView
-from models.pages import PastPage
+from models.impressions import PastImpression
+from models.sessions.counters import Counters
 from models.text.terms import terms
 from models.text.vectors import dot, unit
 
@@ -63,7 +64,8 @@ class Situation:
     results: Sequence[str]
     engine_ranks: Sequence[int]
     domains: Callable[[], Sequence[str]]
-    history: Sequence[PastPage]
+    history: Sequence[PastImpression]
+    counters: Counters
     query: GoalView
 
 
@@ -72,8 +74,9 @@ def features(situation: Situation) -> Floats:
     matrix = np.zeros((len(situation.results), len(FEATURES)))
     matrix[:, COLUMN["engine_rank"]] = -np.log(situation.engine_ranks)
     row_of = {name: row for row, name in enumerate(situation.results)}
-    if situation.history:
+    if situation.counters.urls:
         _add_clicks(matrix, row_of, situation)
+    if situation.history:
         _add_exposure(matrix, row_of, situation.history)
         _add_goal(matrix, row_of, situation)
     _add_rates(matrix, row_of, situation.query)
@@ -101,27 +104,21 @@ def log_lift(clicks: float, examinations: float, usual_rate: float, prior: float
 
 
 def _add_clicks(matrix: Floats, row_of: dict[str, int], situation: Situation) -> None:
-    urls: dict[str, list[int]] = {}
-    domains: dict[str, list[int]] = {}
-    for past in situation.history:
-        for click in past.clicks:
-            urls.setdefault(past.impression.results[click.position], [0, 0])[not click.satisfied] += 1
-            if domain := past.impression.domains[click.position]:
-                domains.setdefault(domain, [0, 0])[not click.satisfied] += 1
-    if not urls:
-        return
+    urls = situation.counters.urls
+    domains = situation.counters.domains
     for name in urls.keys() & row_of.keys():
-        matrix[row_of[name], _URL_COUNTS] = url_features(*urls[name])
+        matrix[row_of[name], _URL_COUNTS] = url_features(urls[name].sat, urls[name].unsat)
     for row, domain in enumerate(situation.domains() if domains else ()):
         if domain in domains:
-            matrix[row, _DOMAIN_COUNTS] = domain_features(*domains[domain])
+            matrix[row, _DOMAIN_COUNTS] = domain_features(domains[domain].sat, domains[domain].unsat)
     # These are the same for every result, so they act through how far the engine's order is trusted.
-    sat, unsat = zip(*urls.values(), strict=True)
+    sat = [count.sat for count in urls.values()]
+    unsat = [count.unsat for count in urls.values()]
     of_page = np.log1p([sum(map(bool, sat)), sum(map(bool, unsat)), sum(sat), sum(unsat)])
     matrix[:, _PAGE_COUNTS] = matrix[:, [COLUMN["engine_rank"]]] * (0.2 * of_page)
 
 
-def _add_exposure(matrix: Floats, row_of: dict[str, int], history: Sequence[PastPage]) -> None:
+def _add_exposure(matrix: Floats, row_of: dict[str, int], history: Sequence[PastImpression]) -> None:
     seen: dict[int, list[float]] = {}
     for past in history:
         clicked = {click.position for click in past.clicks}

@@ -3,7 +3,8 @@ from typing import Any
 import click
 import msgspec
 
-from streams.cli.console import open_log, out, print_counts, printable, progress
+from models.keys import printable
+from streams.cli.console import open_log, out, print_counts, print_json, progress
 from streams.cli.options import build, settings_options
 from streams.offline.check import check as examine
 from streams.settings import PipelineSettings
@@ -19,7 +20,7 @@ def check(files: tuple[str, ...], as_json: bool, **values: Any) -> None:
     with open_log(files, settings) as log, progress("Checking", len(log)) as report:
         found = examine(log, settings, report)
     if as_json:
-        click.echo(msgspec.json.encode(found))
+        print_json(msgspec.json.encode(found))
         return
     print_counts(found.counts)
     out.print(f"\n{found.queries_with_enough_traffic:,} of {found.queries:,} queries have enough traffic for goals.")

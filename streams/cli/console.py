@@ -1,16 +1,20 @@
 """Terminal output: results on standard output, progress on standard error."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final
 
+import click
+import regex
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
+from models.keys import printable
 from streams.formats.files import Log
 from streams.offline.replay import Report
 from streams.settings import PipelineSettings
@@ -58,9 +62,11 @@ def open_log(files: Sequence[str], settings: PipelineSettings) -> Log:
         return Log(files, wall_ms() + settings.clock.future_after_ms, settings.formats, report)
 
 
-def printable(text: str) -> str:
-    """Users' text with nothing in it that a terminal would obey."""
-    return "".join(character if character.isprintable() else " " for character in text)
+def print_json(raw: bytes) -> None:
+    """Prints a line of JSON. It means the same with its control codes escaped, and no terminal obeys those."""
+    text = raw.decode(errors="backslashreplace").rstrip("\n")
+    text = regex.sub(r"[^\P{C}\n\t\r]|[\p{Zl}\p{Zp}]", lambda found: json.dumps(found[0])[1:-1], text)
+    click.echo(text.encode())
 
 
 def print_counts(summary: Mapping[str, Any]) -> None:

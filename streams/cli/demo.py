@@ -9,6 +9,7 @@ import msgspec
 from rich.table import Table
 from rich.text import Text
 
+from streams.api.server import Server
 from streams.cli.console import out, progress
 from streams.cli.goals import goals_table
 from streams.cli.options import FOLDER, build, require, settings_options
@@ -16,7 +17,6 @@ from streams.demo.live import KAFKA_APP, send_demo, serve_demo
 from streams.demo.report import Demo, demo_traffic, run_demo
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, ServerSettings
 from streams.wall import wall_ms
-from streams.web.server import Server
 
 
 @click.command()

@@ -1,7 +1,6 @@
 """Opens the deployment that an operator's command is for."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import Any, Final, NamedTuple
@@ -9,21 +8,20 @@ from typing import Any, Final, NamedTuple
 import click
 import msgspec
 
-from streams.cli.console import out
-from streams.cli.options import FOLDER, Command, build, given_more_directly, option, require, settings_options
+from streams.cli.options import FOLDER, Decorated, build, given_more_directly, option, require, settings_options
 from streams.cli.stores import open_state, service_on
+from streams.control.operator import CommandLog, Operator
 from streams.embedded import InUseError, Pipeline, open_store
-from streams.kafka.orders import KafkaDesk
+from streams.kafka.commands import KafkaCommandLog
 from streams.kafka.producer import open_producer
 from streams.kafka.topics import read_layout
-from streams.operations.operator import Desk, Operator
 from streams.serving.insights import Insights
 from streams.settings import KafkaSettings, PipelineSettings, RedisSettings
-from streams.stages.orders import Order
-from streams.stages.topology import Topology
-from streams.stores.base import Store
-from streams.stores.redis import RedisStore
-from streams.stores.sqlite import SqliteStore
+from streams.state.commands import Command
+from streams.state.redis import RedisStore
+from streams.state.schema import Topology
+from streams.state.sqlite import SqliteStore
+from streams.state.store import Store
 from streams.wall import wall_ms
 
 _WAIT_S: Final = 60
@@ -36,22 +34,25 @@ class Deployment(NamedTuple):
     operator: Operator
 
 
-class _FolderDesk:
-    """A server that has the folder finds the order within a second. If none has, it is applied here."""
+class _FolderCommandLog:
+    """A server that has the folder finds the command within a second. If none has, it is applied here."""
 
     def __init__(self, store: SqliteStore, folder: Path, settings: PipelineSettings) -> None:
         self._store = store
         self._folder = folder
         self._settings = settings
 
-    async def submit(self, order: Order) -> tuple[str, int]:
-        number = self._store.add_order(msgspec.json.encode(order))
+    async def submit(self, command: Command) -> tuple[str, int]:
+        number = self._store.add_command(msgspec.json.encode(command))
         with suppress(InUseError), open_store(self._folder) as store, Pipeline(store, self._settings).transaction():
             pass
         return "", number
 
+    async def purge(self) -> bool:
+        return self._store.purge()
 
-def deployment_options(command: Command) -> Command:
+
+def deployment_options(command: Decorated) -> Decorated:
     command = settings_options(KafkaSettings, RedisSettings, PipelineSettings)(command)
     return option("data", type=FOLDER, help="The folder of an embedded store.")(command)
 
@@ -68,31 +69,19 @@ def is_embedded(values: dict[str, Any]) -> bool:
 async def open_deployment(values: dict[str, Any], create: bool = False) -> AsyncIterator[Deployment]:
     settings = build(PipelineSettings, values)
 
-    async def opened(store: Store, topology: Topology, desk: Desk) -> Deployment:
+    async def opened(store: Store, topology: Topology, command_log: CommandLog) -> Deployment:
         insights = Insights(service_on(store, topology, settings))
         progress_ms = max(status.progress_ms for status in (await insights.health()).tasks.values())
-        wait_s = _WAIT_S if isinstance(desk, _FolderDesk) or progress_ms > wall_ms() - _ALIVE_MS else 0.1
-        return Deployment(store, topology, Operator(desk, insights, settings.clock.future_after_ms, wait_s))
+        wait_s = _WAIT_S if isinstance(command_log, _FolderCommandLog) or progress_ms > wall_ms() - _ALIVE_MS else 0.1
+        return Deployment(store, topology, Operator(command_log, insights, settings.clock.future_after_ms, wait_s))
 
     if is_embedded(values):
         with open_state(values, create=create) as (embedded, topology):
             assert isinstance(embedded, SqliteStore)
-            yield await opened(embedded, topology, _FolderDesk(embedded, values["data"], settings))
+            yield await opened(embedded, topology, _FolderCommandLog(embedded, values["data"], settings))
         return
     kafka = build(KafkaSettings, values)
     with closing(RedisStore(build(RedisSettings, values), settings.retention.longest_ms)) as store:
         layout = read_layout(kafka, store)
         async with open_producer(kafka) as producer:
-            yield await opened(store, layout.topology, KafkaDesk(producer, kafka, layout.orders_id))
-
-
-def give_order(values: dict[str, Any], order: Callable[[Operator], Awaitable[bool]]) -> None:
-    async def give() -> bool:
-        async with open_deployment(values) as deployment:
-            return await order(deployment.operator)
-
-    say_whether_applied(asyncio.run(give()))
-
-
-def say_whether_applied(applied: bool) -> None:
-    out.print("Done." if applied else "Recorded, but not yet applied everywhere: each worker applies it when it runs.")
+            yield await opened(store, layout.topology, KafkaCommandLog(producer, kafka, layout.commands_id))

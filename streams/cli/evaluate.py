@@ -34,9 +34,9 @@ from streams.encoders.library import built_in
 from streams.errors import GoalstreamError
 from streams.formats.labelled import is_labelled, read_labelled_queries
 from streams.offline.evaluation import clicked_impressions, export_recording, measure_drift, record_reranking
-from streams.serving.report import verdict
+from streams.serving.reports import verdict
 from streams.settings import PipelineSettings
-from streams.stores.trained import copies
+from streams.state.trained import copies
 
 Row = dict[str, Any]
 # These methods choose their number of goals by CAP, so γ matters to them.

@@ -9,11 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from models.goals.view import GoalView
-from models.keys import normal_query
+from models.keys import normal_query, printable
 from models.records import GoalUpdate
-from streams.cli.console import out, printable
+from streams.cli.console import out, print_json
 from streams.cli.stores import app_option, open_state, state_options
-from streams.serving.browse import busiest_queries, one_query
+from streams.serving.insights import busiest_queries, one_query
 
 
 @click.command()
@@ -29,7 +29,8 @@ def goals(words: tuple[str, ...], app: str, limit: int, as_json: bool, **values:
             view, known = one_query(store, topology, app, normal_query(printable(" ".join(words))))
         views = [view] if words else busiest_queries(store, topology, app, limit)
     if as_json:
-        click.echo(msgspec.json.Encoder().encode_lines([view.update() for view in views]), nl=False)
+        for one in views:
+            print_json(msgspec.json.encode(one.update()))
     elif words:
         _print_in_full(view, {name: result.title for name, result in known.items()})
     elif views:

@@ -7,16 +7,16 @@ from rich.text import Text
 from rich.tree import Tree
 
 from models.grouping.sorting import INNER_ORDERS, ORDERS
-from models.keys import normal_query
+from models.keys import normal_query, printable
 from models.text.terms import plain
-from streams.cli.console import out, printable
+from streams.cli.console import out, print_json
 from streams.cli.options import build, settings_options
 from streams.cli.stores import app_option, open_state, service_on, state_options
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native
 from streams.formats.files import read_records
-from streams.serving.browse import known_results
 from streams.serving.group import Group, GroupReply
+from streams.serving.insights import known_results
 from streams.serving.requests import GroupRequest
 from streams.settings import PipelineSettings
 
@@ -56,7 +56,7 @@ def group(query: str, file: str | None, as_json: bool, **values: Any) -> None:
         service = service_on(store, topology, build(PipelineSettings, values))
         reply = asyncio.run(service.group(GroupRequest(query, results, **choices)))
     if as_json:
-        click.echo(msgspec.json.encode(reply))
+        print_json(msgspec.json.encode(reply))
     else:
         _print(
             query, reply, {(name := native.sent_id(result)): native.text_of(result.title) or name for result in results}

@@ -1,23 +1,25 @@
-"""The entry point."""
+"""The entry point, and logging that holds no secrets and no users' text."""
 
 import gc
 import importlib
 import io
+import logging
 import os
+import re
 import sys
+import traceback
+from types import TracebackType
 from typing import Final
 
 import click
 
-from streams.cli.logs import set_up_logging
 from streams.errors import GoalstreamError
 
 _COMMANDS: Final = {
-    **{name: name for name in ("demo", "check", "replay", "serve", "goals", "group", "ranker", "evaluate", "train")},
-    **{name: name for name in ("worker", "topics", "send", "tail", "status")},
-    **dict.fromkeys(("forget", "freeze", "thaw", "reset", "goal"), "orders"),
-    **dict.fromkeys(("export", "import"), "backup"),
-    "schema": "schema",
+    **{name: name for name in ("demo", "check", "replay", "serve", "goals", "group", "evaluate", "train", "worker")},
+    **dict.fromkeys(("topics", "send", "tail"), "topics"),
+    **dict.fromkeys(("ranker", "forget", "freeze", "thaw", "reset", "goal", "export", "import"), "control"),
+    **{name: name for name in ("status", "schema")},
 }
 """Each with its module."""
 
@@ -60,3 +62,34 @@ def main() -> None:
         sys.exit(1)
     finally:
         gc.freeze()  # Or Python would spend seconds on freeing sessions one by one as it exits.
+
+
+class _Discreet(logging.Formatter):
+    """Libraries put records, requests and URLs in their messages' arguments, and any exception's text may quote one."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        ours = record.name.startswith("streams")
+        message = record.getMessage() if ours else f"{record.name}: {_without_values(record)}"
+        _, error, frames = record.exc_info or (None, None, None)
+        trace = f"\n{_trace(type(error), frames)}" if error else ""
+        return f"{self.formatTime(record)} {record.levelname} {message}{trace}"
+
+
+def set_up_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Discreet())
+    logging.basicConfig(handlers=[handler], level=logging.ERROR)
+    logging.getLogger("streams").setLevel(logging.INFO)
+    # These log every retry. What finally fails is raised, and printed once.
+    for library in ("kafka", "aiokafka"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    sys.excepthook = lambda kind, _, frames: print(_trace(kind, frames), file=sys.stderr)
+
+
+def _without_values(record: logging.LogRecord) -> str:
+    """Some messages come with their values already in them, in quotes."""
+    return re.split("[\n'\"]", record.msg)[0] if isinstance(record.msg, str) else type(record.msg).__name__
+
+
+def _trace(kind: type[BaseException], frames: TracebackType | None) -> str:
+    return f"Traceback (most recent call last):\n{''.join(traceback.format_tb(frames))}{kind.__name__}"

@@ -21,7 +21,7 @@ from streams.settings import (
 )
 
 T = TypeVar("T")
-Command = TypeVar("Command", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 GROUPS: Final = (PipelineSettings, KafkaSettings, RedisSettings, AlertSettings, WorkerSettings, ServerSettings)
 FOLDER: Final = click.Path(file_okay=False, path_type=Path)
@@ -40,13 +40,13 @@ class Duration(click.ParamType):
         return milliseconds
 
 
-def option(name: str, **details: Any) -> Callable[[Command], Command]:
+def option(name: str, **details: Any) -> Callable[[Decorated], Decorated]:
     """An option that a variable or the TOML file can also set."""
     return click.option(f"--{name}", envvar=f"GOALSTREAM_{name.upper().replace('-', '_')}", **details)
 
 
-def settings_options(*groups: type) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
+def settings_options(*groups: type) -> Callable[[Decorated], Decorated]:
+    def decorate(command: Decorated) -> Decorated:
         for field in reversed([field for group in groups for field in leaves(group)]):
             command = option(
                 option_name(field), help=field.metadata["about"], show_default=field.repr, **_typed(field)

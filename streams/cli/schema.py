@@ -2,7 +2,7 @@ import json
 
 import click
 
-from streams.web.schemas import SCHEMAS, json_schema, openapi
+from streams.api.openapi import SCHEMAS, json_schema, openapi
 
 
 @click.command()

@@ -3,10 +3,10 @@ from typing import Any
 
 import click
 
+from streams.api.server import Server
 from streams.cli.console import err
 from streams.cli.options import FOLDER, build, given_more_directly, option, require, settings_options
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, ServerSettings
-from streams.web.server import Server
 
 
 @click.command()

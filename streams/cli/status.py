@@ -7,20 +7,20 @@ from typing import Any
 import click
 
 from models.events import NO_TIME
-from streams.cli.console import out, print_counts, printable, table
+from models.keys import printable
+from streams.cli.console import out, print_counts, table
 from streams.cli.deployment import is_embedded
 from streams.cli.options import FOLDER, build, option, settings_options
 from streams.cli.stores import open_state, service_on
 from streams.formats.times import iso
 from streams.kafka.clients import open_consumer
-from streams.kafka.lag import lags
+from streams.kafka.reading import lags
 from streams.kafka.topics import read_layout
-from streams.serving.health import Health
 from streams.serving.insights import Insights
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, Retention
-from streams.stages.status import summary
-from streams.stages.topology import TaskId
-from streams.stores.redis import RedisStore
+from streams.state.redis import RedisStore
+from streams.state.schema import TaskId
+from streams.state.status import Health, summary
 from streams.wall import wall_ms
 
 Report = dict[str, Any]
@@ -63,7 +63,9 @@ async def _of_workers(values: dict[str, Any]) -> Report:
 
 
 def _report(health: Health, lag: dict[TaskId, int]) -> Report:
-    tasks, workers = [], dict[str, Report]()
+    tasks = []
+    workers: dict[str, Report] = {}
+    sizes: dict[str, dict[bool, int]] = {}
     for task, one in health.tasks.items():
         waited_s = round((wall_ms() - one.progress_ms) / 1000) if one.progress_ms else None
         row = {"task": str(task), "owner": one.owner or None, "lag": lag.get(task), "clock": _time(one.clock_ms)}
@@ -71,7 +73,11 @@ def _report(health: Health, lag: dict[TaskId, int]) -> Report:
         if one.owner:
             worker = workers.setdefault(one.owner, {"worker": one.owner, "tasks": 0, "memory_mb": 0})
             worker["tasks"] += 1
-            worker["memory_mb"] = max(worker["memory_mb"], _megabytes(one.owner_bytes))
+            # A worker's live and learning processes each report their own size.
+            of_processes = sizes.setdefault(one.owner, {})
+            is_learning = task.stage in ("queries", "ranker")
+            of_processes[is_learning] = max(of_processes.get(is_learning, 0), one.owner_bytes)
+            worker["memory_mb"] = _megabytes(sum(of_processes.values()))
     return {
         "clock": _time(health.clock_ms),
         "outages": sorted(app for app, outage in health.apps.items() if outage),

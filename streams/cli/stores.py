@@ -6,21 +6,21 @@ from typing import Any
 
 import click
 
-from streams.cli.options import FOLDER, Command, build, given_more_directly, option, settings_options
+from streams.cli.options import FOLDER, Decorated, build, given_more_directly, option, settings_options
 from streams.embedded import make_folder
 from streams.errors import GoalstreamError
 from streams.formats.native import DEFAULT_APP
 from streams.serving.service import Service
 from streams.settings import PipelineSettings, RedisSettings, Retention
-from streams.stages.topology import EMBEDDED, Topology
-from streams.stores.base import Address, Store
-from streams.stores.redis import RedisStore
-from streams.stores.sqlite import FILE_NAME, SqliteStore
+from streams.state.redis import RedisStore
+from streams.state.schema import EMBEDDED, Topology
+from streams.state.sqlite import FILE_NAME, SqliteStore
+from streams.state.store import Address, Store
 
 app_option = click.option("--app", default=DEFAULT_APP, show_default=True)
 
 
-def state_options(command: Command) -> Command:
+def state_options(command: Decorated) -> Decorated:
     command = settings_options(RedisSettings)(command)
     command = option("group", default="goalstream", show_default=True, help="The workers' consumer group.")(command)
     return option("data", type=FOLDER, help="The folder of an embedded store.")(command)

@@ -1,11 +1,19 @@
+"""The commands that work on Kafka alone: topics, send and tail."""
+
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import click
 
-from streams.cli.console import out
+from models.records import OUTPUTS
+from streams.cli.console import open_log, out, print_json, progress
 from streams.cli.options import build, option, require, settings_options
+from streams.formats.native import INPUTS
+from streams.kafka.reading import read_topic
+from streams.kafka.send import send as publish
 from streams.kafka.topics import create_topics
-from streams.settings import KafkaSettings
+from streams.settings import ClockSettings, FormatSettings, KafkaSettings, PipelineSettings
 
 
 @click.group()
@@ -24,3 +32,32 @@ def create(partitions: int, replication: int | None, **values: Any) -> None:
         out.print(f"{'created' if topic.created else 'exists '}  {topic.name} ({topic.partitions} partitions)")
         for warning in topic.warnings:
             click.echo(f"Warning: {topic.name}: {warning}.", err=True)
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@option("close", is_flag=True, help="Have the workers close what is open at the end of the log.")
+@settings_options(KafkaSettings, ClockSettings, FormatSettings)
+def send(files: tuple[str, ...], close: bool, **values: Any) -> None:
+    """Publish logs to the input topics, in time order."""
+    require(values, "kafka")
+    settings = PipelineSettings(formats=build(FormatSettings, values), clock=build(ClockSettings, values))
+    with open_log(files, settings) as log, progress("Sending", len(log)) as report:
+        sent = publish(log, build(KafkaSettings, values), settings, close, report)
+    for topic, count in sent.items():
+        out.print(f"{count:>11,}  to {topic}")
+
+
+@click.command()
+@click.argument("topic", type=click.Choice([*OUTPUTS, *INPUTS]), default="goal-updates")
+@click.option("--from-start", is_flag=True, help="Begin with the oldest record, not the next one.")
+@click.option("--no-follow", is_flag=True, help="Print what the topic holds now, from the start, and stop.")
+@click.option("--limit", type=click.IntRange(min=1), help="Stop after this many records.")
+@settings_options(KafkaSettings)
+def tail(topic: str, from_start: bool, no_follow: bool, limit: int | None, **values: Any) -> None:
+    """Print a topic's records as JSON lines, as they come."""
+    require(values, "kafka")
+    kafka = build(KafkaSettings, values)
+    with suppress(KeyboardInterrupt):
+        for value in islice(read_topic(kafka, kafka.topic(topic), from_start or no_follow, not no_follow), limit):
+            print_json(value)

@@ -8,18 +8,18 @@ from models.events import Text
 from models.grouping.categories.classifier import LabelledDocument
 from models.grouping.categories.training import MAX_CATEGORIES, cross_validate
 from models.grouping.categories.training import train as train_facet
-from models.keys import fingerprint
+from models.keys import fingerprint, printable
 from models.measures.goals import ImpressionWithText
 from models.ranking.encoders.base import EncoderInput
 from models.ranking.encoders.towers import ARCHITECTURES, TowerEncoder, stored, untrained
-from streams.cli.console import open_log, out, print_rejects, printable, progress, table
+from streams.cli.console import open_log, out, print_rejects, progress, table
 from streams.cli.options import build, settings_options
 from streams.cli.stores import app_option, open_state, state_options
 from streams.errors import GoalstreamError
 from streams.formats.labelled import read_labelled_documents
 from streams.offline.evaluation import clicked_impressions
 from streams.settings import PipelineSettings
-from streams.stores.trained import save_model
+from streams.state.trained import save_model
 from streams.wall import wall_ms
 
 _MIN_PAIRS = 20

@@ -3,16 +3,13 @@ from typing import Any
 import click
 
 from streams.cli.options import build, require, settings_options
-from streams.kafka.worker import run_worker
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, WorkerSettings
+from streams.worker import WorkerConfig, run_worker
 
 
 @click.command()
 @settings_options(KafkaSettings, RedisSettings, WorkerSettings, AlertSettings, PipelineSettings)
 def worker(**values: Any) -> None:
-    """Run a Faust worker. Start more to scale."""
+    """Run the Faust agents, in a live process and a learning process. Start more workers to scale."""
     require(values, "kafka", "redis")
-    kafka, redis = build(KafkaSettings, values), build(RedisSettings, values)
-    run_worker(
-        kafka, redis, build(WorkerSettings, values), build(AlertSettings, values), build(PipelineSettings, values)
-    )
+    run_worker(build(WorkerConfig, values))

@@ -12,6 +12,10 @@ from aiohttp import web
 from models.records import Source
 from models.simulation.corpus import DEMO_QUERIES
 from models.simulation.traffic import DemoTraffic
+from streams.api.events import Intake
+from streams.api.pages import file_route
+from streams.api.routes import as_json
+from streams.api.server import Backend, Server
 from streams.background import in_background
 from streams.demo.report import check_empty
 from streams.formats.native import DEFAULT_APP
@@ -21,11 +25,6 @@ from streams.kafka.topics import read_topics
 from streams.serving.insights import Insights
 from streams.settings import KafkaSettings, PipelineSettings
 from streams.wall import wall_ms
-from streams.web.api import Backend
-from streams.web.intake import Intake
-from streams.web.pages import file_route
-from streams.web.replies import as_json
-from streams.web.server import Server
 
 KAFKA_APP: Final = "demo"
 _STEP_S: Final = 0.5

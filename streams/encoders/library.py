@@ -6,8 +6,9 @@ from functools import cache
 from models.ranking.encoders.base import Encoder, Xcode
 from models.ranking.encoders.towers import ARCHITECTURES, MODEL_FORMAT, StoredTowers, TowerEncoder, restored, untrained
 from streams.errors import GoalstreamError
-from streams.stores.base import Address, Reader
-from streams.stores.trained import TrainedModels, decode_model, version_address
+from streams.state.schema import version_address
+from streams.state.store import Address, Reader
+from streams.state.trained import TrainedModels, decode_model
 
 
 class Encoders:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from models.session.searches import Piece
+from models.sessions.ubi import UbiRecord
 from streams.formats.native import EventIn
 from streams.formats.validate import Item, SessionEvent
 
@@ -14,7 +14,7 @@ class Translated:
     """The input that it travels on."""
     event: SessionEvent | Item | None = None
     search: str = ""
-    piece: Piece | None = None
+    ubi: UbiRecord | None = None
     """For the join stage, under the id `search`."""
     user: str = ""
     hint: Item | None = None

@@ -4,7 +4,7 @@ from typing import Any, Final
 
 from models.events import Click, Conversion, Text
 from models.keys import normal_query
-from models.session.searches import Asked, Met
+from models.sessions.ubi import UbiEvent, UbiQuery
 from models.urls import without_tracking
 from streams.errors import BadRecordError
 from streams.formats import native
@@ -37,11 +37,11 @@ def read_query(record: Fields, latest_ms: int, wall_ms: int) -> Translated:
     # An id that cannot be used keeps its place, so that those below keep their ranks.
     hits = tuple(dict.fromkeys(name or f"(no id at rank {rank})" for rank, name in enumerate(names, 1)))
     timed, client = record.get("timestamp") not in (None, ""), name_in(record, "client_id", "clientId")
+    user_id = name_in(record, "user_id")
     query = normal_query(name_in(record, "user_query", "userQuery"))
-    asked = Asked(time_in(record, "timestamp", latest_ms) if timed else wall_ms, query, hits, client, timed)
-    return Translated(
-        _app(record), "impressions", search=search, piece=asked, user=client, unusable_ids=names.count("")
-    )
+    found = UbiQuery(time_in(record, "timestamp", latest_ms) if timed else wall_ms, query, hits, client, timed, user_id)
+    user = user_id or client
+    return Translated(_app(record), "impressions", search=search, ubi=found, user=user, unusable_ids=names.count(""))
 
 
 def read_event(record: Fields, settings: FormatSettings, latest_ms: int) -> Translated:
@@ -50,7 +50,9 @@ def read_event(record: Fields, settings: FormatSettings, latest_ms: int) -> Tran
     if not (is_click or is_conversion or action == "impression"):
         return Translated(app, skipped=action)
     at_ms, search = time_in(record, "timestamp", latest_ms), name_in(record, "query_id")
-    user = name_in(record, "user_id", "client_id")
+    client = name_in(record, "client_id")
+    user_id = name_in(record, "user_id")
+    user = user_id or client
     session = name_in(record, "session_id", "event_attributes.session_id", "client_id") or search
     if not session:
         raise BadRecordError("the event needs `session_id`, `client_id` or `query_id`")
@@ -60,12 +62,12 @@ def read_event(record: Fields, settings: FormatSettings, latest_ms: int) -> Tran
     made = Translated(app, search=search, user=user, hint=_hint(app, result, record))
     if is_conversion:
         made.event = SessionEvent(app, session, user, Conversion(at_ms, result))
-        made.piece = Met(at_ms, session)
+        made.ubi = UbiEvent(at_ms, session, client=client, user=user_id)
     else:
         made.event = SessionEvent(app, session, user, Click(at_ms, search, result)) if is_click else None
-        made.piece = Met(at_ms, session, result, _ordinal(record), only_seen=not is_click)
+        made.ubi = UbiEvent(at_ms, session, result, _ordinal(record), not is_click, client, user_id)
     if not search:
-        made.piece, made.skipped = None, "" if made.event else "impression without query_id"
+        made.ubi, made.skipped = None, "" if made.event else "impression without query_id"
     return made
 
 

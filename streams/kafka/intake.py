@@ -8,8 +8,8 @@ from models.events import NO_TIME
 from models.records import Reject, Source
 from streams.background import WorkThread
 from streams.errors import GoalstreamError
+from streams.kafka.messages import Message, input_message, record_message
 from streams.kafka.producer import Producer
-from streams.kafka.wire import Message, input_message, record_message
 from streams.serving.service import Service
 from streams.settings import KafkaSettings, PipelineSettings
 from streams.wall import wall_ms

@@ -13,9 +13,8 @@ from aiokafka.errors import KafkaConnectionError, KafkaError, KafkaTimeoutError
 from xxhash import xxh32_intdigest
 
 from streams.errors import GoalstreamError
-from streams.kafka.clients import explained, stopped
-from streams.kafka.security import connection
-from streams.kafka.wire import Message
+from streams.kafka.clients import connection, explained, stopped
+from streams.kafka.messages import Message
 from streams.settings import KafkaSettings
 from streams.wall import wall_ms
 

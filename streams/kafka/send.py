@@ -1,5 +1,6 @@
 """Publishes a log to the input topics."""
 
+import secrets
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
@@ -7,12 +8,12 @@ from typing import Any, Final
 
 from kafka import KafkaProducer
 
+from models.watermarks import EndOfInput
 from streams.formats.files import Log
 from streams.formats.native import INPUTS
+from streams.kafka.messages import CONTROL_HEADER, Message, encode_end, input_message, record_message
 from streams.kafka.topics import client_options, explained, require_topics
-from streams.kafka.wire import CONTROL_HEADER, Message, encode_close, input_message, record_message
 from streams.settings import KafkaSettings, PipelineSettings
-from streams.stages.watermarks import Close
 from streams.wall import wall_ms
 
 _BATCH: Final = 1000
@@ -29,6 +30,8 @@ def send(
     inputs, rejects = [kafka.topic(name) for name in INPUTS], kafka.topic("rejects")
     partitions = require_topics(kafka, [*inputs, rejects])
     sent = Counter[str]()
+    # Each record names this run, so that the workers close its sessions and nobody else's.
+    log_id = secrets.randbits(62) + 1 if close else None
     options = {
         "linger_ms": 20,
         "batch_size": 512 * 1024,
@@ -44,24 +47,18 @@ def send(
         for batch in log.batches(_BATCH):
             now_ms, deliveries = wall_ms(), []
             for source, raw in batch:
+                source.log = log_id
                 checked = input_message(source, raw, kafka, settings, now_ms)
                 if checked is None:
                     continue
                 message = checked if isinstance(checked, Message) else record_message(checked, rejects)
-                deliveries.append(producer.send(message.topic, message.value, message.key))
+                deliveries.append(producer.send(message.topic, message.value, message.key, [*message.headers]))
                 sent[message.topic] += 1
             confirm(deliveries)
             progress(sent.total())
         if close:
-            value, headers = (
-                encode_close(Close(wall_ms(), log.last_ms, log.clock_limit_ms)),
-                [(CONTROL_HEADER, b"close")],
-            )
-            confirm(
-                [
-                    producer.send(t, value, headers=headers, partition=n)
-                    for t in inputs
-                    for n in range(partitions[t].partitions)
-                ]
-            )
+            value = encode_end(EndOfInput(wall_ms(), log.last_ms, log.clock_limit_ms, log_id or 0))
+            places = [(topic, number) for topic in inputs for number in range(partitions[topic].partitions)]
+            headers = [(CONTROL_HEADER, b"close")]
+            confirm([producer.send(topic, value, headers=headers, partition=number) for topic, number in places])
     return sent

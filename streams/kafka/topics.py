@@ -19,12 +19,12 @@ from kafka.errors import (
 
 from models.options import DAY
 from models.records import OUTPUTS
-from streams.errors import GoalstreamError, UnreachableError
+from streams.errors import GoalstreamError
 from streams.formats.native import INPUTS
-from streams.kafka.security import connection
+from streams.kafka.clients import connection, unreachable
 from streams.settings import KafkaSettings
-from streams.stages.topology import STAGES, TaskId, Topology
-from streams.stores.redis import RedisStore
+from streams.state.redis import RedisStore
+from streams.state.schema import STAGES, TaskId, Topology
 
 MAX_MESSAGE_BYTES: Final = 1_040_000
 """Of key, value and headers together. With its batch's framing, such a message fits a topic of Kafka's defaults."""
@@ -45,7 +45,7 @@ class TopicReport(NamedTuple):
     warnings: list[str]
 
 
-class Topic(NamedTuple):
+class TopicInfo(NamedTuple):
     partitions: int
     id: str
     """Changes if the topic is made anew. Brokers before 2.8 have none."""
@@ -53,11 +53,11 @@ class Topic(NamedTuple):
 
 
 class Layout(NamedTuple):
-    topics: dict[str, Topic]
+    topics: dict[str, TopicInfo]
     topology: Topology
     epoch: str
     """Of the state in Redis."""
-    orders_id: str
+    commands_id: str
 
 
 @contextmanager
@@ -69,12 +69,6 @@ def explained(settings: KafkaSettings) -> Iterator[None]:
         raise unreachable(settings) from None
     except KafkaError as error:
         raise GoalstreamError(f"Kafka at {settings.kafka} refused a request: {str(error)[:300]}") from None
-
-
-def unreachable(settings: KafkaSettings) -> UnreachableError:
-    # To a client, a failed handshake or login looks like a broker that hangs up.
-    hint = "" if settings.kafka_security == "plaintext" else ", or its certificate or the login is wrong"
-    return UnreachableError(f"cannot reach Kafka at {settings.kafka}{hint}")
 
 
 def client_options(settings: KafkaSettings) -> dict[str, Any]:
@@ -108,7 +102,7 @@ def create_topics(settings: KafkaSettings, partitions: int, replication: int | N
     return [reports[name] for name in names]
 
 
-def read_topics(settings: KafkaSettings) -> dict[str, Topic]:
+def read_topics(settings: KafkaSettings) -> dict[str, TopicInfo]:
     return require_topics(settings, _all_topics(settings))
 
 
@@ -121,23 +115,23 @@ def read_layout(settings: KafkaSettings, store: RedisStore, *, record: bool = Fa
 
 
 @contextmanager
-def topic_reader(settings: KafkaSettings) -> Iterator[Callable[[], dict[str, Topic]]]:
+def topic_reader(settings: KafkaSettings) -> Iterator[Callable[[], dict[str, TopicInfo]]]:
     """For reading them again and again, over one connection."""
     with _admin(settings) as admin:
         yield lambda: _require(admin, _all_topics(settings))
 
 
-def topology_of(topics: dict[str, Topic], settings: KafkaSettings) -> Topology:
+def topology_of(topics: dict[str, TopicInfo], settings: KafkaSettings) -> Topology:
     stages = {stage: topics[settings.stage_topic(stage)].partitions for stage in STAGES}
     return Topology({name: topics[name].partitions for name in map(settings.topic, INPUTS)}, **stages)
 
 
-def require_topics(settings: KafkaSettings, names: list[str]) -> dict[str, Topic]:
+def require_topics(settings: KafkaSettings, names: list[str]) -> dict[str, TopicInfo]:
     with _admin(settings) as admin:
         return _require(admin, names)
 
 
-def _require(admin: Any, names: list[str]) -> dict[str, Topic]:
+def _require(admin: Any, names: list[str]) -> dict[str, TopicInfo]:
     found = _describe(admin, names)
     if missing := [name for name in names if name not in found]:
         raise GoalstreamError(f"Kafka has no topic {', '.join(missing)}: run `goalstream topics create` first")
@@ -158,12 +152,12 @@ def _admin(settings: KafkaSettings) -> Iterator[Any]:
         yield admin
 
 
-def _describe(admin: Any, names: list[str]) -> dict[str, Topic]:
+def _describe(admin: Any, names: list[str]) -> dict[str, TopicInfo]:
     topics = admin.describe_topics(names)
     if denied := [topic["name"] for topic in topics if topic["error_code"] == TopicAuthorizationFailedError.errno]:
         raise GoalstreamError(f"this Kafka user has no rights to the topic {', '.join(denied)}")
     return {
-        topic["name"]: Topic(len(parts), str(topic.get("topic_id") or ""), len(parts[0]["replica_nodes"]))
+        topic["name"]: TopicInfo(len(parts), str(topic.get("topic_id") or ""), len(parts[0]["replica_nodes"]))
         for topic in topics
         if (parts := topic["partitions"])
     }
@@ -179,7 +173,7 @@ def _values(configs: dict[str, Any] | None) -> dict[str, str]:
     return {key: config["value"] for key, config in (configs or {}).items() if config["value"] is not None}
 
 
-def _check_configs(settings: KafkaSettings, name: str, topic: Topic, configs: dict[str, str]) -> Iterator[str]:
+def _check_configs(settings: KafkaSettings, name: str, topic: TopicInfo, configs: dict[str, str]) -> Iterator[str]:
     """Raises for a setting that would stop the workers, and yields a warning for one that could lose records."""
     if not configs:
         yield "its settings were not checked: this Kafka user may not describe them"

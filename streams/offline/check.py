@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Final
 
 from models.events import Click
-from models.goals.learner import teaches
+from models.impressions import ClosedImpression
 from models.options import DAY
-from models.pages import Page
 from models.ranking.settings import RankingSettings
 from models.records import Record, Reject, Source
 from streams.embedded import Pipeline, open_store
@@ -19,8 +18,8 @@ from streams.formats.files import Log
 from streams.formats.validate import SessionEvent
 from streams.offline.replay import replay
 from streams.settings import PipelineSettings
-from streams.stages.status import summary
 from streams.stages.texts import TextReader
+from streams.state.status import summary
 from streams.wall import wall_ms
 
 _RANKS: Final = 20
@@ -69,11 +68,11 @@ class _Observer:
         self.textless = ""
         self.rejects: dict[str, Problem] = {}
 
-    def on_impression(self, closed: Page) -> None:
+    def on_impression(self, closed: ClosedImpression) -> None:
         shown = closed.impression
         self.shown.update(range(shown.offset, min(shown.offset + len(shown.results), _RANKS)))
         self.clicked.update(shown.offset + position for position in closed.clicked_positions())
-        if teaches(closed):
+        if closed.is_trainable():
             self.sessions[closed.app, shown.query] += bool(closed.clicks)
         self.impressions += 1
         if self.impressions <= _TEXT_SAMPLE:
@@ -93,7 +92,7 @@ def check(log: Log, settings: PipelineSettings, progress: Callable[[int], None])
     with open_store(None) as store:
         pipeline = Pipeline(store, replace(settings, ranking=RankingSettings()), learns=False)
         observer = _Observer(TextReader(store))
-        pipeline.on_page = observer.on_impression
+        pipeline.on_closed = observer.on_impression
         counts = replay(log, pipeline, on_records=observer.on_records, progress=progress).counts
     lines = _example_lines(log, settings, pipeline.sessions.stage.first_orphans, observer.textless)
     findings = Findings(

@@ -13,10 +13,9 @@ import msgspec
 
 from models.arrays import Floats
 from models.events import NEVER, Impression, Text
-from models.goals.learner import teaches
+from models.impressions import ClosedImpression
 from models.measures.goals import ImpressionWithText
 from models.measures.reranking import RecordedStep, impression_key
-from models.pages import Page
 from models.ranking.examples import engine_ranks
 from models.ranking.features import Feature
 from models.ranking.ranker import Example
@@ -31,10 +30,10 @@ from streams.formats.outputs import explained
 from streams.formats.sheets import escape_formula
 from streams.formats.validate import SessionEvent
 from streams.offline.replay import Report, replay
-from streams.serving.rerank import Known, Listed, request_features
+from streams.serving.rerank import RerankInputs, RerankList, request_features
 from streams.settings import PipelineSettings
 from streams.stages.texts import TextReader
-from streams.stores.base import Write
+from streams.state.store import Write
 from streams.wall import wall_ms
 
 _BATCH: Final = 1000
@@ -49,8 +48,8 @@ def clicked_impressions(
     impressions: list[ImpressionWithText] = []
     known: dict[Text, Text] = {}
 
-    def keep(closed: Page) -> None:
-        if closed.clicks and teaches(closed):
+    def keep(closed: ClosedImpression) -> None:
+        if closed.clicks and closed.is_trainable():
             texts = reader.texts(closed.app, closed.impression, range(len(closed.impression.results)))
             impressions.append(
                 ImpressionWithText(closed, {position: known.setdefault(t, t) for position, t in texts.items()})
@@ -59,7 +58,7 @@ def clicked_impressions(
     with open_store(None) as store:
         reader = TextReader(store)
         pipeline = Pipeline(store, replace(settings, ranking=RankingSettings()), learns=False)
-        pipeline.on_page = keep
+        pipeline.on_closed = keep
         return impressions, replay(log, pipeline, progress=progress)
 
 
@@ -68,7 +67,7 @@ class Recording:
     """All that it takes to judge re-ranking on a log, with any set of features."""
 
     steps: list[RecordedStep] = field(default_factory=list)
-    impressions: list[Page] = field(default_factory=list)
+    impressions: list[ClosedImpression] = field(default_factory=list)
     propensity: dict[str, list[float]] = field(default_factory=dict)
     """Each app's chance that a rank is examined, as learned by the end of the log."""
     report: Report = field(default_factory=Report)
@@ -80,12 +79,14 @@ def record_reranking(
     """Replays a log from an empty store, which holds only the `trained` encoders."""
     recording = Recording()
 
-    def on_search(search: SessionEvent, listed: Listed, known: Known) -> None:
+    def on_search(search: SessionEvent, listed: RerankList, known: RerankInputs) -> None:
         assert isinstance(search.event, Impression)
         if listed.ranks and not is_sorted(listed.request.sort):
             name = search.app, search.session, search.event.id, search.event.time_ms
             recording.steps.append(
-                RecordedStep(search.app, request_features(listed, known, listed.history(known), settings.ranking), name)
+                RecordedStep(
+                    search.app, request_features(listed, known, listed.session_context(known), settings.ranking), name
+                )
             )
 
     def on_learned(example: Example, matrix: Floats) -> None:
@@ -95,7 +96,7 @@ def record_reranking(
         for write in trained:
             store.put(write)
         pipeline = Pipeline(store, settings)
-        pipeline.on_page = recording.impressions.append
+        pipeline.on_closed = recording.impressions.append
         pipeline.ranker.stage.on_learned = on_learned
         recording.report = replay(log, pipeline, on_search=on_search, progress=progress)
         recording.propensity = {

@@ -13,8 +13,8 @@ from streams.formats.files import Log
 from streams.formats.outputs import output_files
 from streams.formats.validate import SessionEvent
 from streams.offline.shadow import OnSearch, before_each_search
-from streams.serving.rerank import Known, Listed, rerank
-from streams.stages.status import summary
+from streams.serving.rerank import RerankInputs, RerankList, rerank
+from streams.state.status import summary
 from streams.wall import wall_ms
 
 SHADOW: Final = "shadow-rankings"
@@ -52,9 +52,9 @@ def replay(
             report.first_rejects += [record for record in records if isinstance(record, Reject)]
             del report.first_rejects[_REJECTS_SHOWN:]
 
-    def rank_in_shadow(search: SessionEvent, listed: Listed, known: Known) -> None:
+    def rank_in_shadow(search: SessionEvent, listed: RerankList, inputs: RerankInputs) -> None:
         assert isinstance(search.event, Impression)
-        reply = rerank(listed, known, pipeline.settings.ranking)
+        reply = rerank(listed, inputs, pipeline.settings.ranking)
         files.write_to(
             SHADOW, [{"impression": search.event.id, "results": [str(result.id) for result in reply.results]}]
         )

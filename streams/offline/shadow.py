@@ -1,25 +1,23 @@
 """Ranks each of a log's impressions as /v1/rerank would have, just before it was shown."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
-from models.events import NEVER, Impression
+from models.events import Impression
 from models.records import Source
 from streams.embedded import Pipeline
-from streams.encoders.library import Encoders
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native, recognise
 from streams.formats.validate import SessionEvent
 from streams.serving.requests import RerankRequest
-from streams.serving.rerank import Known, Listed
-from streams.stages.encodings import read_prepared
-from streams.stages.texts import TextReader
+from streams.serving.rerank import RerankInputs, RerankList
 from streams.wall import wall_ms
 
-Batch = list[tuple[Source, bytes]]
-OnSearch = Callable[[SessionEvent, Listed, Known], None]
+_Records = list[tuple[Source, bytes]]
+OnSearch = Callable[[SessionEvent, RerankList, RerankInputs], None]
 
 
-def before_each_search(batch: Batch, pipeline: Pipeline, on_search: OnSearch) -> Iterator[Batch]:
+def before_each_search(batch: _Records, pipeline: Pipeline, on_search: OnSearch) -> Iterator[_Records]:
     """Yields the batch in parts, and calls back for each impression when all before it has been fed, and no more."""
     start = 0
     for index, (_, raw) in enumerate(batch):
@@ -30,7 +28,7 @@ def before_each_search(batch: Batch, pipeline: Pipeline, on_search: OnSearch) ->
             )
         except BadRecordError:
             continue
-        if found and found.piece:
+        if found and found.ubi:
             raise GoalstreamError(
                 "a UBI query names no session, so its list cannot be ranked as a request would have been"
             )
@@ -40,8 +38,8 @@ def before_each_search(batch: Batch, pipeline: Pipeline, on_search: OnSearch) ->
             and isinstance(valid := found.event, SessionEvent)
         ):
             yield batch[start:index]
-            start, listed = index, Listed(_request(written))
-            on_search(valid, listed, _known(pipeline, valid, listed))
+            start, listed = index, RerankList(_request(written))
+            on_search(valid, listed, _inputs(pipeline, valid, listed))
     yield batch[start:]
 
 
@@ -52,19 +50,14 @@ def _request(shown: native.ImpressionIn) -> RerankRequest:
     return RerankRequest(shown.query, results, shown.session, shown.app, shown.time, shown.offset, shown.sort)
 
 
-def _known(pipeline: Pipeline, search: SessionEvent, listed: Listed) -> Known:
-    """From the stages' memory, which is ahead of the store."""
+def _inputs(pipeline: Pipeline, search: SessionEvent, listed: RerankList) -> RerankInputs:
     assert isinstance(search.event, Impression)
-    app, ranking, ranker = search.app, pipeline.settings.ranking, pipeline.ranker.stage.ranker(search.app)
-    known = Known(
-        pipeline.queries.stage.view(app, search.event.query),
-        "on",
-        pipeline.sessions.stage.session(app, search.session),
-        pipeline.sessions.stage.clock_ms,
-        ranker.view(),
-        ranker.popularity,
-        TextReader(pipeline.store).items(app, list(listed.results)),
-        Encoders(ranking.encoder).current(app, pipeline.store),
-    )
-    known.prepared = read_prepared(pipeline.store, known.wanted_encodings(listed), NEVER)
-    return known
+    ranker = pipeline.ranker.stage.ranker(search.app)
+    sessions = pipeline.sessions.stage
+    view = pipeline.queries.stage.view(search.app, search.event.query)
+    session = sessions.session(search.app, search.session)
+    in_memory = RerankInputs(view, "on", session, sessions.clock_ms, ranker.view(), ranker.popularity)
+    # The embedded store never waits, so the coroutine finishes in one step, without an event loop.
+    with suppress(StopIteration):
+        pipeline.service.rerank_inputs(listed, in_memory).send(None)
+    return in_memory

@@ -34,7 +34,7 @@ class GroupReply(Struct, omit_defaults=True, gc=False):
 
 
 @dataclass
-class Known:
+class GroupInputs:
     """What the store holds about a request."""
 
     view: GoalView
@@ -47,12 +47,14 @@ def ungrouped(listed: dict[str, ResultIn]) -> GroupReply:
     return GroupReply("none", [], [id_as_sent(result) for result in listed.values()], degraded=True)
 
 
-def group(request: GroupRequest, listed: dict[str, ResultIn], known: Known, settings: GoalSettings) -> GroupReply:
-    view = known.view
-    texts = texts_of(listed, known.catalogue)
-    if known.facet:
+def group(
+    request: GroupRequest, listed: dict[str, ResultIn], inputs: GroupInputs, settings: GoalSettings
+) -> GroupReply:
+    view = inputs.view
+    texts = texts_of(listed, inputs.catalogue)
+    if inputs.facet:
         urls = {name: result.url or "" for name, result in listed.items()}
-        basis, folders = "categories", category_folders(known.facet, texts, urls, bool(request.tree))
+        basis, folders = "categories", category_folders(inputs.facet, texts, urls, bool(request.tree))
     else:
         basis = "clicks" if view.goals else "text"
         goals = view if view.goals else text_view(view.query, texts, method_class(settings.goal_method).text_clusters)
@@ -60,8 +62,8 @@ def group(request: GroupRequest, listed: dict[str, ResultIn], known: Known, sett
         if request.tree:
             add_sub_goals(folders, view.query, texts, view.usage)
     clicks = dict(zip(view.usage.results, view.usage.clicks, strict=True))
-    facts = SortContext(view.query, texts, request.seed or 0, clicks, _session_clicks(folders, known))
-    merit = _merit(request.within, list(listed), known)
+    facts = SortContext(view.query, texts, request.seed or 0, clicks, _session_clicks(folders, inputs))
+    merit = _merit(request.within, list(listed), inputs)
 
     def as_sent(names: list[str]) -> list[str | int]:
         return [id_as_sent(listed[name]) for name in sorted(names, key=lambda name: -merit.get(name, 0.0))]
@@ -76,22 +78,22 @@ def group(request: GroupRequest, listed: dict[str, ResultIn], known: Known, sett
     )
 
 
-def _merit(within: str | None, names: list[str], known: Known) -> dict[str, float]:
+def _merit(within: str | None, names: list[str], inputs: GroupInputs) -> dict[str, float]:
     """What results are sorted by inside a group. Ties keep the engine's order."""
-    usage = known.view.usage
+    usage = inputs.view.usage
     if within == "visits":
         return usage.visit_rates()
     if within == "pagerank":
-        links = [(name, target, 1.0) for name, item in known.catalogue.items() for target in item.links]
+        links = [(name, target, 1.0) for name, item in inputs.catalogue.items() for target in item.links]
         return pagerank(names, links or usage.named_moves())
     return {}
 
 
-def _session_clicks(folders: list[Folder], known: Known) -> dict[str, tuple[int, int]]:
+def _session_clicks(folders: list[Folder], inputs: GroupInputs) -> dict[str, tuple[int, int]]:
     """A goal's results count even if this list does not show them."""
-    of_goal, found = {goal.id: goal.results for goal in known.view.goals}, {}
-    for folder in _with_children(folders) if known.session_clicks else ():
-        counts = [known.session_clicks.get(name, Count()) for name in {*folder.results, *of_goal.get(folder.id, ())}]
+    of_goal, found = {goal.id: goal.results for goal in inputs.view.goals}, {}
+    for folder in _with_children(folders) if inputs.session_clicks else ():
+        counts = [inputs.session_clicks.get(name, Count()) for name in {*folder.results, *of_goal.get(folder.id, ())}]
         found[folder.id] = sum(count.sat for count in counts), sum(count.unsat for count in counts)
     return found
 

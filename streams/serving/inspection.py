@@ -7,7 +7,7 @@ from msgspec import Struct
 from models.events import Click, Conversion, Dwell, Event, Impression, Text
 from models.ranking.examples import engine_ranks
 from models.records import RerankSignal
-from models.session.session import Session
+from models.sessions.key_state import SessionKeyState
 from streams.formats.native import ResultIn
 from streams.serving.requests import RerankRequest
 from streams.serving.rerank import RerankReply
@@ -15,7 +15,7 @@ from streams.serving.rerank import RerankReply
 _STEPS: Final = 200
 
 
-class Step(Struct, omit_defaults=True, gc=False):
+class TimelineStep(Struct, omit_defaults=True, gc=False):
     time: int
     type: str
     query: str | None = None
@@ -28,7 +28,7 @@ class Step(Struct, omit_defaults=True, gc=False):
 
 class Inspection(Struct, gc=False):
     signal: RerankSignal
-    timeline: list[Step] = []
+    timeline: list[TimelineStep] = []
     """Empty once the session has closed."""
     query: str = ""
     ranking: RerankReply | None = None
@@ -36,32 +36,32 @@ class Inspection(Struct, gc=False):
     titles: dict[str, str] = {}
 
 
-def timeline(session: Session) -> list[Step]:
-    joined = {id(one.click): (visit, one) for visit in session.timeline.visits for one in visit.clicks}
+def timeline(session: SessionKeyState) -> list[TimelineStep]:
+    joined = {id(one.click): (window, one) for window in session.timeline.windows for one in window.clicks}
     steps = []
     for event in sorted(session.timeline.events(), key=lambda event: event.time_ms)[-_STEPS:]:
         steps.append(step := _step(event))
         if isinstance(event, Click):
             step.verdict = "orphan"
         if id(event) in joined:
-            visit, one = joined[id(event)]
+            window, one = joined[id(event)]
             step.rank = one.impression.offset + one.position + 1
-            step.verdict = {True: "satisfied", False: "unsatisfied", None: "open"}[visit.satisfied(one)]
+            step.verdict = {True: "satisfied", False: "unsatisfied", None: "open"}[window.satisfied(one)]
     return steps
 
 
-def request_again(session: Session, shown: Impression, texts: list[Text]) -> RerankRequest:
+def request_again(session: SessionKeyState, shown: Impression, texts: list[Text]) -> RerankRequest:
     """The list goes back to the engine's order."""
     rows = sorted(zip(engine_ranks(shown), shown.results, shown.domains, texts, strict=True), key=lambda row: row[0])
     results = [
         ResultIn(name, name if domain is None else None, text.title, text.snippet, domain or None)
         for _, name, domain, text in rows
     ]
-    return RerankRequest(shown.query, results, session.state.id, session.state.app, offset=shown.offset, explain=True)
+    return RerankRequest(shown.query, results, session.header.id, session.header.app, offset=shown.offset, explain=True)
 
 
-def _step(event: Event) -> Step:
-    step = Step(event.time_ms, type(event).__name__.lower())
+def _step(event: Event) -> TimelineStep:
+    step = TimelineStep(event.time_ms, type(event).__name__.lower())
     if isinstance(event, Impression):
         step.query = event.query
     if isinstance(event, Click | Dwell | Conversion):

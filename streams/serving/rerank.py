@@ -8,20 +8,24 @@ from msgspec import Struct
 from models.arrays import Floats
 from models.events import NO_TIME, Text
 from models.goals.view import GoalView
-from models.pages import PastPage
+from models.impressions import PastImpression
 from models.ranking.controls import held_out, limited_order
 from models.ranking.encoders.base import Encoder, EncoderInput, Prepared
 from models.ranking.features import Situation
 from models.ranking.ranker import Popularity, RankerView, result_key, with_app_rates
 from models.ranking.semantic import SemanticInputs, all_features, feature_table
 from models.ranking.settings import RankingSettings
-from models.session.session import Session
+from models.sessions.counters import Counters
+from models.sessions.key_state import SessionKeyState
 from models.urls import without_tracking
 from streams.formats.native import ResultIn, app_of, is_sorted, result_id, text_of
 from streams.formats.times import time_ms
 from streams.formats.validate import domain
 from streams.serving.requests import RerankRequest, id_as_sent, texts_of
 from streams.stages.encodings import Wanted, wanted_encodings
+
+SessionContext = tuple[list[PastImpression], Counters]
+"""The session's earlier impressions, and its counters."""
 
 
 class Explained(Struct, gc=False):
@@ -45,12 +49,12 @@ class RerankReply(Struct, omit_defaults=True, gc=False):
 
 
 @dataclass
-class Known:
+class RerankInputs:
     """What the store holds about a request."""
 
     query: GoalView
     mode: str
-    session: Session | None = None
+    session: SessionKeyState | None = None
     clock_ms: int = NO_TIME
     ranker: RankerView = field(default_factory=RankerView)
     popularity: Popularity = field(default_factory=Popularity)
@@ -58,12 +62,12 @@ class Known:
     encoders: Sequence[Encoder] = ()
     prepared: Prepared = field(default_factory=dict)
 
-    def wanted_encodings(self, listed: "Listed") -> Wanted:
+    def wanted_encodings(self, listed: "RerankList") -> Wanted:
         results = listed.readables(self.catalogue) if any(encoder.slow for encoder in self.encoders) else ()
         return wanted_encodings(self.query.app, self.encoders, self.query.query, results)
 
 
-class Listed:
+class RerankList:
     """A request's results, each once, in the engine's order."""
 
     def __init__(self, request: RerankRequest) -> None:
@@ -75,9 +79,9 @@ class Listed:
             if self.results.setdefault(result_id(result, index), result) is result:
                 self.ranks.append((request.offset or 0) + index + 1)
 
-    def history(self, known: Known) -> Sequence[PastPage]:
-        at_ms = known.clock_ms if self.time_ms is None else self.time_ms
-        return known.session.history_for_request(at_ms) if known.session else ()
+    def session_context(self, inputs: RerankInputs) -> SessionContext:
+        at_ms = inputs.clock_ms if self.time_ms is None else self.time_ms
+        return inputs.session.for_request(at_ms) if inputs.session else ([], Counters())
 
     def readables(self, items: dict[str, Text]) -> list[EncoderInput]:
         texts = texts_of(self.results, items)
@@ -88,30 +92,33 @@ class Listed:
         return RerankReply(arm, [Ranked(id_as_sent(result), 1 / rank, rank) for result, rank in pairs], degraded)
 
 
-def request_features(listed: Listed, known: Known, history: Sequence[PastPage], settings: RankingSettings) -> Floats:
-    names, items, semantics = list(listed.results), known.catalogue, None
+def request_features(
+    listed: RerankList, inputs: RerankInputs, context: SessionContext, settings: RankingSettings
+) -> Floats:
+    names, items, semantics = list(listed.results), inputs.catalogue, None
 
     def domains() -> list[str]:
         return [domain(result) or items.get(name, Text()).domain for name, result in listed.results.items()]
 
-    if known.encoders:
-        memory = (known.session.state.encodings if known.session else None) or {}
+    if inputs.encoders:
+        memory = (inputs.session.header.encodings if inputs.session else None) or {}
         semantics = SemanticInputs(
-            known.encoders, listed.readables(items), memory, known.prepared, settings.unseen_text == "encode"
+            inputs.encoders, listed.readables(items), memory, inputs.prepared, settings.unseen_text == "encode"
         )
-    matrix = all_features(Situation(names, listed.ranks, domains, history, known.query), semantics)
-    return with_app_rates(matrix, known.popularity, list(map(result_key, names)))
+    matrix = all_features(Situation(names, listed.ranks, domains, *context, inputs.query), semantics)
+    return with_app_rates(matrix, inputs.popularity, list(map(result_key, names)))
 
 
-def rerank(listed: Listed, known: Known, settings: RankingSettings) -> RerankReply:
+def rerank(listed: RerankList, inputs: RerankInputs, settings: RankingSettings) -> RerankReply:
     request = listed.request
-    if known.mode == "off" or is_sorted(request.sort) or not listed.ranks:
+    if inputs.mode == "off" or is_sorted(request.sort) or not listed.ranks:
         return listed.in_engine_order("engine")
-    if known.mode == "on" and held_out(app_of(request.app), text_of(request.session), settings.holdout):
+    if inputs.mode == "on" and held_out(app_of(request.app), text_of(request.session), settings.holdout):
         return listed.in_engine_order("holdout")
-    table, history = feature_table(settings.encoder), listed.history(known)
-    matrix = request_features(listed, known, history, settings)
-    parts = matrix * known.ranker.serving_weights(table)
+    table = feature_table(settings.encoder)
+    history, counters = listed.session_context(inputs)
+    matrix = request_features(listed, inputs, (history, counters), settings)
+    parts = matrix * inputs.ranker.serving_weights(table)
     scores = parts.sum(1).round(9).tolist()
     reply = listed.in_engine_order("shadow")
     for row, ranked in enumerate(reply.results if request.explain else ()):
@@ -119,19 +126,19 @@ def rerank(listed: Listed, known: Known, settings: RankingSettings) -> RerankRep
         ranked.explain = {
             name: Explained(value, part) for name, value, part in columns if value or name == "engine_rank"
         }
-    order = limited_order(scores, settings.max_move, _fixed_places(listed, known.query.query, history))
-    if known.mode == "shadow":
+    order = limited_order(scores, settings.max_move, _fixed_places(listed, inputs.query.query, history))
+    if inputs.mode == "shadow":
         for place, row in enumerate(order):
             reply.results[row].shadow_rank = (request.offset or 0) + place + 1
         return reply
     for ranked, score in zip(reply.results, scores, strict=True):
         ranked.score = score
     return RerankReply(
-        "engine" if known.ranker.guard.trust == "engine" else "goalstream", [reply.results[row] for row in order]
+        "engine" if inputs.ranker.guard.trust == "engine" else "goalstream", [reply.results[row] for row in order]
     )
 
 
-def _fixed_places(listed: Listed, query: str, history: Sequence[PastPage]) -> dict[int, int]:
+def _fixed_places(listed: RerankList, query: str, history: Sequence[PastImpression]) -> dict[int, int]:
     """Results that earlier pages of this list have shown stay where they were, and pinned ones where they are."""
     request, row_of = listed.request, {name: row for row, name in enumerate(listed.results)}
     offset, places = request.offset or 0, dict[int, int]()

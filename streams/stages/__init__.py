@@ -1,1 +1,1 @@
-"""The pipeline's stages: synchronous objects that Faust and the embedded runner both drive."""
+"""The five stages. They know no transport, so Faust and the embedded pipeline drive them alike."""

@@ -1,67 +1,90 @@
-"""What every stage has in common."""
+"""What every stage has in common, and the task that ties one partition of a stage to the store."""
 
 import logging
 import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, Final, NamedTuple, TypeVar
-
-import msgspec
+from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from models.records import Record, Reject, Source
 from streams.errors import BadRecordError, GoalstreamError
+from streams.formats.validate import reject
 from streams.settings import PipelineSettings
-from streams.stages.messages import Envelope
-from streams.stages.orders import Import, Order, Orders
-from streams.stages.staging import Part, staged
-from streams.stages.status import Status
-from streams.stages.topology import TaskId, Topology
-from streams.stores.base import Changes, Reader
+from streams.state.commands import Command, Commands, Forget, Import
+from streams.state.messages import Addressed, Envelope, Routed
+from streams.state.migrations import FORMAT_VERSION, upgrade_checkpoint
+from streams.state.schema import (
+    MANIFEST_CODEC,
+    MAX_LISTED_APPS,
+    PART_CODEC,
+    Checkpoint,
+    Codec,
+    ImportPart,
+    Status,
+    TaskId,
+    Topology,
+    manifest_key,
+    pack,
+    part_key,
+    read_status,
+    status_address,
+)
+from streams.state.store import Address, Changes, Lease, Reader, Store, Write
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Checkpoint)
+R = TypeVar("R", bound=Routed)
 
-pack: Final = msgspec.msgpack.Encoder().encode
+_MAX_LINKED_SESSIONS: Final = 1000
+
 log: Final = logging.getLogger(__name__)
 
 
-class Start(NamedTuple):
+class TaskContext(NamedTuple):
     """What a stage is made from."""
 
     task: TaskId
     topology: Topology
     settings: PipelineSettings
     store: Reader
-    orders: Orders
-    state: bytes
+    commands: Commands
+    checkpoint: bytes
     status: Status
 
-    def decoded(self, kind: type[T]) -> T | None:
-        return msgspec.msgpack.decode(self.state, type=kind) if self.state else None
+    def restore(self, kind: type[T]) -> T:
+        """The task's last checkpoint, or an empty one."""
+        if not self.checkpoint:
+            return kind()
+        return Codec[T](kind).decode(upgrade_checkpoint(self.task.stage, self.checkpoint, self.status.format))
 
 
 class Output(NamedTuple):
     records: list[Record]
-    envelopes: list[tuple[str, int, Envelope[Any]]]
-    """Each with the stage and partition that it is for."""
+    envelopes: list[Addressed[Any]]
 
     def to(self, stage: str) -> list[Envelope[Any]]:
         return [envelope for name, _, envelope in self.envelopes if name == stage]
 
 
 class Stage(ABC):
-    """Records and marks in; records, envelopes and changed state out."""
+    """Takes records and watermarks, and gives records, envelopes and changed state.
 
-    def __init__(self, start: Start) -> None:
-        self.status = start.status
-        self.counts = Counter(start.status.counts)
+    Work that can be large is a generator. It yields whenever its output and changes should be taken and committed,
+    which bounds the size of a commit.
+    """
+
+    def __init__(self, context: TaskContext) -> None:
+        self.status = context.status
+        self.counts = Counter(context.status.counts)
         self.first_duplicate: Source | None = None
-        self.pause: Callable[[], None] = lambda: None
-        """Long work calls it now and then, so that a runner can put more urgent work first."""
-        self._name, self._partition = str(start.task), start.task.partition
-        self._topology, self._settings = start.topology, start.settings
-        self._store, self._orders = start.store, start.orders
+        self._name = str(context.task)
+        self._partition = context.task.partition
+        self._topology = context.topology
+        self._settings = context.settings
+        self._store = context.store
+        self._commands = context.commands
         self._records: list[Record] = []
 
     @property
@@ -72,85 +95,183 @@ class Stage(ABC):
     def take_changes(self) -> Changes:
         """What has changed since the last call."""
 
-    def take_output(self, broadcast: bool = False) -> Output:
-        """What has been made since the last call. With `broadcast`, every partition hears of a changed mark."""
-        records, self._records = self._records, []
-        return Output(records, self._take_envelopes(broadcast))
-
-    @property
-    def has_orders(self) -> bool:
-        return self._obeyed() < self._orders.end
-
-    def obey(self) -> Iterator[None]:
-        """Applies the orders that are new. Yields whenever its outputs and changes must be taken and committed."""
-        if not self.has_orders:
-            return
-        log_id, end = self._orders.log_id, self._orders.end
-        for imports, run in groupby(self._orders.since(self._obeyed()), lambda entry: isinstance(entry[1], Import)):
-            entries = list(run)
-            yield
-            if not imports:
-                self._obey([order for _, order in entries])
-            for _, order in entries:
-                if isinstance(order, Import):
-                    if (parts := staged(self._store, order, self._name)) is not None:
-                        yield from self._restore(order, parts)
-                    elif self._name == "ranker/0":
-                        log.warning(
-                            "An import is no longer in the store, and was passed over: repeat it if you need it"
-                        )
-            self.status.orders = log_id, entries[-1][0] + 1
-        self.status.orders = log_id, end
-        yield
-
-    @property
-    def is_unfinished(self) -> bool:
-        """Whether the last envelope has left work for `go_on`, so that what is done so far can be taken first."""
-        return False
-
-    def go_on(self) -> None:
-        return
-
-    def refresh(self) -> None:
-        """What it has read of other tasks' models may be out of date."""
-        return
-
-    def _obeyed(self) -> int:
-        log_id, offset = self.status.orders
-        return offset if log_id == self._orders.log_id else 0
-
-    def _obey(self, orders: Sequence[Order]) -> None:
-        return
-
-    def _restore(self, order: Import, parts: Iterator[Part]) -> Iterator[None]:
-        return iter(())
-
-    def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
+    def take_shared(self) -> list[Write]:
+        """What must be in the store before the stage's envelopes are sent."""
         return []
 
-    def _status(self) -> bytes:
-        self.status.clock_ms, self.status.counts = self.clock_ms, dict(self.counts)
+    def take_output(self, broadcast: bool = False) -> Output:
+        """What has been made since the last call. With `broadcast`, every partition hears of a changed watermark."""
+        output = Output(self._records, self._take_envelopes(broadcast))
+        self._records = []
+        return output
+
+    @property
+    def has_commands(self) -> bool:
+        return self._applied() < self._commands.end
+
+    def apply_commands(self) -> Iterator[None]:
+        """Applies the operators' commands that are new."""
+        if not self.has_commands:
+            return
+        log_id = self._commands.log_id
+        end = self._commands.end
+        for imports, run in groupby(self._commands.since(self._applied()), lambda entry: isinstance(entry[1], Import)):
+            offsets, commands = zip(*run, strict=True)
+            yield
+            if imports:
+                for command in commands:
+                    yield from self._import(command)
+            else:
+                self._apply(commands)
+                for command in commands:
+                    if isinstance(command, Forget) and command.subject == "session":
+                        self.status.linked_sessions.pop(command.key, None)
+            self.status.commands = log_id, offsets[-1] + 1
+        self.status.commands = log_id, end
+        yield
+
+    def refresh(self) -> None:
+        """What the stage has read of other tasks' models may be out of date."""
+        return
+
+    def reject(self, error: Exception, raw: bytes, source: Source, app: str) -> None:
+        """Sets a record aside in `rejects`. A fault of ours must not stop the rest, but a failing store must."""
+        if isinstance(error, GoalstreamError | MemoryError) and not isinstance(error, BadRecordError):
+            raise error
+        if not isinstance(error, BadRecordError):
+            self.counts["faults"] += 1
+            error = BadRecordError(describe_fault(error))
+        self._publish_reject(reject(error, raw, source, self.clock_ms, app))
+
+    def _publish_reject(self, rejected: Reject) -> None:
+        self.counts["rejected"] += 1
+        self.counts[f"rejected.{rejected.kind}"] += 1
+        self._records.append(rejected)
+
+    def _applied(self) -> int:
+        log_id, offset = self.status.commands
+        return offset if log_id == self._commands.log_id else 0
+
+    def _apply(self, commands: Sequence[Command]) -> None:
+        return
+
+    def _import(self, command: Import) -> Iterator[None]:
+        (manifest,) = self._store.fetch([Address("shared", key=manifest_key(command.id))])
+        if manifest:
+            count = MANIFEST_CODEC.decode(manifest).get(self._name, 0)
+            yield from self._restore(command, (self._import_part(command, number) for number in range(count)))
+        elif self._name == "ranker/0":
+            log.warning("An import is no longer in the store, and was passed over: repeat it if you need it")
+
+    def _import_part(self, command: Import, number: int) -> ImportPart:
+        (raw,) = self._store.fetch([Address("shared", key=part_key(command.id, self._name, number))])
+        if raw is None:
+            manifest = manifest_key(command.id)
+            raise GoalstreamError(f"part of an import has gone from the store: delete {manifest} and repeat it")
+        return PART_CODEC.decode(raw)
+
+    def _restore(self, command: Import, parts: Iterator[ImportPart]) -> Iterator[None]:
+        return iter(())
+
+    def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
+        return []
+
+    def _packed_status(self) -> bytes:
+        self.status.format = FORMAT_VERSION
+        self.status.clock_ms = self.clock_ms
+        self.status.counts = dict(self.counts)
         return pack(self.status)
 
-    def _fault(self, error: Exception) -> BadRecordError:
-        """A fault of ours on one record must not stop the rest. A store that fails is another matter."""
-        if isinstance(error, BadRecordError):
-            return error
-        if isinstance(error, GoalstreamError | MemoryError):
-            raise error
-        self.counts["faults"] += 1
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        return BadRecordError(f"goalstream failed on it: {type(error).__name__} in {where.name}, line {where.lineno}")
+    def _list_app(self, app: str, has_outage: bool = False) -> None:
+        listed = self.status.apps
+        if app in listed or len(listed) < MAX_LISTED_APPS:
+            listed[app] = has_outage
 
-    def _duplicate(self, source: Source) -> None:
+    def _link_session(self, key: str, through_ms: int) -> None:
+        """Other tasks know this session only by its id, so the operator is asked to forget that too."""
+        if len(self.status.linked_sessions) < _MAX_LINKED_SESSIONS and ("session", key) not in self._commands.forgotten:
+            self.status.linked_sessions[key] = through_ms
+
+    def _count_duplicate(self, source: Source) -> None:
         self.counts["duplicates"] += 1
         self.first_duplicate = self.first_duplicate or source
 
-    def _skip(self, why: str) -> None:
+    def _count_skipped(self, why: str) -> None:
         self.counts["skipped"] += 1
         self.counts[f"skipped.{why}"] += 1
 
-    def _reject(self, reject: Reject) -> None:
-        self.counts["rejected"] += 1
-        self.counts[f"rejected.{reject.kind}"] += 1
-        self._records.append(reject)
+
+class InnerStage(Stage, Generic[R, C]):
+    """A stage that earlier stages feed, through an internal topic."""
+
+    def __init__(self, context: TaskContext, checkpoint: type[C]) -> None:
+        super().__init__(context)
+        self._checkpoint = context.restore(checkpoint)
+        self._watermarks = self._checkpoint.watermarks
+        self._unseen = self._checkpoint.deduplicator.unseen
+
+    @property
+    def clock_ms(self) -> int:
+        return self._watermarks.clock_ms
+
+    @abstractmethod
+    def process(self, envelopes: Iterable[Envelope[R]]) -> Iterator[None]:
+        """After a yield, a new owner must be given the unfinished envelope again."""
+
+    def has_seen(self, source: str, record: R) -> bool:
+        return record.seq < self._checkpoint.deduplicator.next_seq.get(source, 0)
+
+    def set_aside(self, source: str, record: R, error: Exception) -> None:
+        """Rejects a record from the task `source`, so that it is never taken again."""
+        app, raw, origin = record.quote()
+        self.reject(error, raw, origin or Source(topic=source, offset=record.seq), app)
+        self._checkpoint.deduplicator.next_seq[source] = record.seq + 1
+
+    def _update_clock(self, envelope: Envelope[R]) -> bool:
+        """Takes the envelope's watermark. Returns whether a log has ended."""
+        idle_after_ms = self._settings.clock.idle_after_ms
+        return bool(envelope.watermark and self._watermarks.update(envelope.source, envelope.watermark, idle_after_ms))
+
+    def _next_seq(self) -> int:
+        self._checkpoint.sent += 1
+        return self._checkpoint.sent
+
+
+def describe_fault(error: BaseException) -> str:
+    """Names the place in our code. The exception's own message is left out, because it may quote a user."""
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return f"goalstream failed on it: {type(error).__name__} in {where.name}, line {where.lineno}"
+
+
+S = TypeVar("S", bound=Stage, covariant=True)
+
+
+class Task(Generic[S]):
+    """One partition of one stage, as loaded from the store."""
+
+    def __init__(self, stage: S, lease: Lease, store: Store) -> None:
+        self.stage = stage
+        self.lease = lease
+        self.offset = lease.offset or 0
+        """The next offset to read."""
+        self.store = store
+
+    def commit(self, outbox: bytes = b"") -> None:
+        self.stage.status.offset = self.offset
+        self.store.commit(self.lease, self.offset, self.stage.take_changes(), outbox)
+
+
+class TaskFactory:
+    """Claims and loads tasks, the same way for Faust and for the embedded pipeline."""
+
+    def __init__(self, store: Store, topology: Topology, settings: PipelineSettings, commands: Commands) -> None:
+        self._store = store
+        self.topology = topology
+        self._settings = settings
+        self._commands = commands
+
+    def load(self, task: TaskId, stage: Callable[[TaskContext], S]) -> Task[S]:
+        lease = self._store.claim(str(task))
+        status = read_status(self._store.fetch([status_address(task)])[0])
+        context = TaskContext(task, self.topology, self._settings, self._store, self._commands, lease.state, status)
+        return Task(stage(context), lease, self._store)

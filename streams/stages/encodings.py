@@ -1,18 +1,19 @@
-"""What slow encoders make of each text: written once by the route stage, and read wherever features are computed."""
+"""Encoders' vectors: those of slow encoders, which the route stage stores, and those that a session keeps."""
 
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-import msgspec
-
-from models.keys import record_id
+from models.events import Impression, Text
 from models.options import DAY
-from models.ranking.encoders.base import Encoder, EncoderInput, Prepared, Role
-from streams.stages.base import pack
-from streams.stores.base import Address, Reader, Write
+from models.ranking.encoders.base import Encoder, EncoderInput, Prepared, Role, embedding_key
+from models.sessions.key_state import SessionKeyState
+from streams.encoders.library import Encoders
+from streams.stages.texts import TextReader
+from streams.state.schema import ENCODING_CODEC, encoding_address, pack
+from streams.state.store import Address, Reader, Write
 
 _KEEP_MS: Final = 7 * DAY
-_STORED: Final = msgspec.msgpack.Decoder(tuple[int, bytes])
+_ENCODINGS_A_SESSION: Final = 64
 
 Wanted = dict[tuple[Encoder, EncoderInput, Role], Address]
 
@@ -23,7 +24,7 @@ def wanted_encodings(app: str, encoders: Sequence[Encoder], query: str, results:
         *((result, "result") for result in results),
     ]
     return {
-        (encoder, text, role): Address("shared", key=f"e:{record_id(app, encoder.version, text.sentence())}")
+        (encoder, text, role): encoding_address(app, encoder.version, text.sentence())
         for encoder in encoders
         if encoder.slow
         for text, role in texts
@@ -33,7 +34,7 @@ def wanted_encodings(app: str, encoders: Sequence[Encoder], query: str, results:
 
 def prepared(wanted: Wanted, stored: Sequence[bytes | None], before_ms: int) -> Prepared:
     """Learning must see only what a request at that time would have found."""
-    found = {name: _STORED.decode(raw) for name, raw in zip(wanted, stored, strict=True) if raw}
+    found = {name: ENCODING_CODEC.decode(raw) for name, raw in zip(wanted, stored, strict=True) if raw}
     return {name: vector for name, (since_ms, vector) in found.items() if since_ms < before_ms}
 
 
@@ -66,5 +67,43 @@ class EncodingWriter:
             new.items(), self._store.fetch(list(new.values())), strict=True
         ):
             if raw is None or not since_ms:
-                value = pack((since_ms, _STORED.decode(raw)[1] if raw else encoder.quantised(text, role)))
+                value = pack((since_ms, ENCODING_CODEC.decode(raw)[1] if raw else encoder.quantised(text, role)))
                 self._writes[address.key] = Write(address.key, value, time_ms, keep_ms)
+
+
+class SessionEncoder:
+    """Encodes a session's latest queries and clicked results, so that no request has to."""
+
+    def __init__(self, store: Reader, names: Sequence[str], texts: TextReader) -> None:
+        self._store = store
+        self._texts = texts
+        self._library = Encoders(names)
+        self._encoders: dict[str, list[Encoder]] = {}
+
+    def refresh(self) -> None:
+        self._encoders.clear()
+
+    def encode(self, session: SessionKeyState) -> None:
+        if not self._library.names or not (window := session.timeline.current()):
+            return
+        header = session.header
+        if header.app not in self._encoders:
+            self._encoders[header.app] = self._library.current(header.app, self._store)
+        known = header.encodings or {}
+        header.encodings = {}
+        for encoder in self._encoders[header.app]:
+            for opened in window.impressions[-_ENCODINGS_A_SESSION:]:
+                shown = opened.impression
+                key = embedding_key(encoder, "query", shown.query)
+                header.encodings[key] = known.get(key) or encoder.quantised(
+                    EncoderInput.of("", shown.query, ""), "query"
+                )
+                for joined in opened.clicks[:_ENCODINGS_A_SESSION]:
+                    key = embedding_key(encoder, "result", joined.click.result)
+                    header.encodings[key] = known.get(key) or self._of_result(
+                        encoder, header.app, shown, joined.position
+                    )
+
+    def _of_result(self, encoder: Encoder, app: str, shown: Impression, position: int) -> bytes:
+        text = self._texts.texts(app, shown, [position]).get(position, Text())
+        return encoder.quantised(EncoderInput.of(shown.results[position], text.title, text.snippet), "result")

@@ -1,126 +1,154 @@
 """The join stage: UBI's query records name no session, so they meet their events here first."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
-import msgspec
-
-from models.keys import digest
-from models.session.searches import Asked, Piece, Search
+from models.keys import name_key
+from models.records import Source
+from models.sessions.ubi import UbiEvent, UbiQuery, UbiRecord, UbiSearch
+from models.watermarks import Watermark
 from streams.errors import BadRecordError
-from streams.formats.validate import check_not_late, reject
-from streams.stages.base import Stage, Start, pack
-from streams.stages.messages import Envelope, Hop, Inbox, Routed, RoutedPiece
-from streams.stages.orders import Forget, Order
-from streams.stages.watermarks import Mark, Watermark
-from streams.stores.base import Changes
+from streams.formats.validate import check_not_late
+from streams.stages.base import InnerStage, TaskContext
+from streams.state.commands import Command, Forget
+from streams.state.messages import Addressed, Envelope, RepartitionWriter, RoutedEvent, RoutedUbiRecord
+from streams.state.schema import UBI_SEARCH_CODEC, Checkpoint, pack, session_key
+from streams.state.store import Changes
 
-_SEARCH: Final = msgspec.msgpack.Decoder(Search)
+_COMMIT_BYTES: Final = 8_000_000
 
-
-class _State(msgspec.Struct, array_like=True, gc=False):
-    inbox: Inbox
-    sent: int = 0
+_Name = tuple[str, str]
+"""An app and a query id."""
 
 
-class JoinStage(Stage):
-    """It holds nothing back: a list is sent on at once, and sent again as more of it becomes known."""
+class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
+    """It holds nothing back: an impression is sent on at once, and sent again as more of it becomes known."""
 
-    def __init__(self, start: Start) -> None:
-        super().__init__(start)
-        topology, residents = self._topology, self._store.residents(self._name)
-        self._state = start.decoded(_State) or _State(Inbox(Watermark()))
-        self._watermark = self._state.inbox.watermark
-        self._watermark.expect([str(source) for source in topology.route_tasks()])
-        self._hop: Hop[Routed] = Hop(self._name, topology.sessions)
-        self._searches = {(search.app, search.id): search for search in map(_SEARCH.decode, residents)}
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context, Checkpoint)
+        self._watermarks.expect([str(source) for source in self._topology.route_tasks()])
+        self._to_sessions = RepartitionWriter[RoutedEvent](self._name, "sessions", self._topology.sessions)
+        stored = map(UBI_SEARCH_CODEC.decode, self._store.open_state(self._name))
+        self._searches = {(search.app, search.id): search for search in stored}
         self._timers = sorted((search.last_ms(), name) for name, search in self._searches.items())
-        self.changed: set[tuple[str, str]] = set()
+        self.changed: set[_Name] = set()
 
-    @property
-    def clock_ms(self) -> int:
-        return self._watermark.clock_ms
-
-    def process(self, envelopes: Iterable[Envelope[RoutedPiece]]) -> None:
+    def process(self, envelopes: Iterable[Envelope[RoutedUbiRecord]]) -> Iterator[None]:
         for envelope in envelopes:
-            for routed in self._state.inbox.fresh(envelope):
-                self._apply(routed)
-            if envelope.mark:
-                self._watermark.update(envelope.source, envelope.mark, self._settings.clock.idle_after_ms)
-                self._forget_old()
+            # Each search is revised once for all of its records in the envelope, or many would cost their square.
+            grown: dict[_Name, Source] = {}
+            size = 0
+            for routed in self._unseen(envelope):
+                if size > _COMMIT_BYTES:
+                    self._revise(grown)
+                    size = 0
+                    yield
+                try:
+                    if search := self._add(routed):
+                        name = search.app, search.id
+                        size += 0 if name in grown else search.size * max(len(search.sent), 1)
+                        grown[name] = routed.source
+                except Exception as error:
+                    self.set_aside(envelope.source, routed, error)
+            self._revise(grown)
+            self._update_clock(envelope)
+            self._expire()
 
     def take_changes(self) -> Changes:
-        residents = {
-            digest(*name): pack(self._searches[name]) if name in self._searches else None for name in self.changed
-        }
+        searches = self._searches
+        changed = {session_key(*name): pack(searches[name]) if name in searches else None for name in self.changed}
         self.changed.clear()
-        return Changes(pack(self._state), self._status(), residents)
+        return Changes(pack(self._checkpoint), self._packed_status(), changed)
 
-    def _obey(self, orders: Sequence[Order]) -> None:
-        if any(isinstance(order, Forget) for order in orders):
-            for name, search in list(self._searches.items()):
-                pieces: list[Piece] = [*search.asked, *search.met]
-                if any(self._is_forgotten(search.app, search.user, piece) for piece in pieces):
-                    del self._searches[name]
-                    self.changed.add(name)
-
-    def _is_forgotten(self, app: str, user: str, piece: Piece) -> bool:
-        orders, time_ms = self._orders, piece.time_ms
-        if isinstance(piece, Asked):
-            return bool(
-                orders.forgets("query", app, piece.query, time_ms)
-                or orders.forgets_person(app, piece.client, user, time_ms)
-            )
-        return bool(orders.forgets_person(app, piece.session, user, time_ms))
-
-    def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
-        in_use = any(mark.joins for mark in self._watermark.marks.values())
-        return (
-            self._hop.take("sessions", Mark(self.clock_ms, close=self._watermark.closed), broadcast) if in_use else []
-        )
-
-    def _apply(self, routed: RoutedPiece) -> None:
-        """A click or conversion has also gone straight to its session, and is counted there."""
-        name, piece, rules = (routed.app, routed.search), routed.piece, self._settings.session
-        search = self._searches.get(name) or Search(*name)
-        is_whole_record = isinstance(piece, Asked) or piece.only_seen
-        if self._orders.forgotten and self._is_forgotten(routed.app, routed.user, piece):
-            if is_whole_record:
-                self._skip("(forgotten)")
-            if self._searches.pop(name, None):
-                self.changed.add(name)
-            return
-        if piece in search:
-            if is_whole_record:
-                self._duplicate(routed.source)
-            return
+    def _add(self, routed: RoutedUbiRecord) -> UbiSearch | None:
+        """Returns the search, if it has grown."""
+        name = routed.app, routed.search
+        record = routed.record
+        rules = self._settings.session
+        search = self._searches.get(name) or UbiSearch(*name)
+        # A click or conversion has also gone straight to its session, and is counted there.
+        is_counted_here = isinstance(record, UbiQuery) or record.only_seen
+        if self._is_forgotten(routed.app, record):
+            if is_counted_here:
+                self._count_skipped("(forgotten)")
+            self._drop(name)
+            return None
+        if record in search:
+            if is_counted_here:
+                self._count_duplicate(routed.source)
+            return None
         try:
-            check_not_late(piece.time_ms, self.clock_ms, rules.late_after_ms)
-            if len(search.asked) + len(search.met) >= rules.max_session_events:
-                raise BadRecordError(f"`query_id` has {rules.max_session_events:,} records, the limit", "too_large")
-        except BadRecordError as error:
-            if is_whole_record:
-                self._reject(reject(error, routed.raw, routed.source, self.clock_ms, routed.app))
-            return
-        self.counts["merged"] += is_whole_record
+            check_not_late(record.time_ms, self.clock_ms, rules.late_after_ms)
+            if refusal := search.refusal(record, rules):
+                raise BadRecordError(refusal, "too_large")
+        except BadRecordError:
+            if is_counted_here:
+                raise
+            return None
+        self.counts["merged"] += is_counted_here
         self._searches[name] = search
-        search.add(piece)
-        search.user = search.user or routed.user
-        heapq.heappush(self._timers, (search.last_ms(), name))
-        self.changed.add(name)
-        for session, revision in search.revisions(rules, self.clock_ms):
-            onward = Routed(
-                self._state.sent, self.clock_ms, routed.app, session, search.user, revision, routed.source, b""
-            )
-            self._hop.add(self._topology.session_partition(routed.app, session), onward)
-            self._state.sent += 1
+        search.add(record, routed.user)
+        return search
 
-    def _forget_old(self) -> None:
+    def _revise(self, grown: dict[_Name, Source]) -> None:
+        for name, source in grown.items():
+            if not (search := self._searches.get(name)):
+                continue
+            heapq.heappush(self._timers, (search.last_ms(), name))
+            self.changed.add(name)
+            for session, revision in search.revisions(self._settings.session, self.clock_ms):
+                user = search.user_of(session)
+                routed = RoutedEvent(self._next_seq(), self.clock_ms, search.app, session, user, revision, source, b"")
+                self._to_sessions.add(self._topology.session_partition(search.app, session), routed)
+        grown.clear()
+
+    def _expire(self) -> None:
         rules = self._settings.session
         oldest_ms = self.clock_ms - rules.session_timeout_ms - rules.late_after_ms
         while self._timers and self._timers[0][0] < oldest_ms:
             _, name = heapq.heappop(self._timers)
             if name in self._searches and self._searches[name].last_ms() < oldest_ms:
-                del self._searches[name]
-                self.changed.add(name)
+                self._drop(name)
+
+    def _drop(self, name: _Name) -> None:
+        if self._searches.pop(name, None):
+            self.changed.add(name)
+
+    def _apply(self, commands: Sequence[Command]) -> None:
+        if not any(isinstance(command, Forget) for command in commands):
+            return
+        clients: dict[_Name, int] = {}
+        for name, search in list(self._searches.items()):
+            for record in search.records():
+                # Events that version 1 stored name no user, and only their search does.
+                is_users = self._commands.forgets("user", search.app, search.user, record.time_ms)
+                if is_users or self._is_forgotten(search.app, record):
+                    self._drop(name)
+                if through_ms := self._user_forgotten_through(search.app, record):
+                    if isinstance(record, UbiEvent):
+                        self._link_session(name_key(search.app, record.session), through_ms)
+                    clients[search.app, record.client] = through_ms
+        # A user's unclicked queries name only their client, so that is forgotten too, unless other users share it.
+        shared = {
+            (one.app, record.client) for one in self._searches.values() for record in one.records() if record.user
+        }
+        for app, client in clients.keys() - shared:
+            if client:
+                self._link_session(name_key(app, client), clients[app, client])
+
+    def _is_forgotten(self, app: str, record: UbiRecord) -> bool:
+        commands = self._commands
+        return record.time_ms <= commands.forgotten_through_ms and bool(
+            self._user_forgotten_through(app, record)
+            or commands.forgets("session", app, record.session, record.time_ms)
+            or (isinstance(record, UbiQuery) and commands.forgets("query", app, record.query, record.time_ms))
+        )
+
+    def _user_forgotten_through(self, app: str, record: UbiRecord) -> int:
+        return max(self._commands.forgets("user", app, user, record.time_ms) for user in (record.user, record.client))
+
+    def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
+        if not any(watermark.joins for watermark in self._watermarks.sources.values()):
+            return []
+        return self._to_sessions.take(Watermark(self.clock_ms, end=self._watermarks.end), broadcast)

@@ -1,68 +1,68 @@
-"""The queries stage: makes the ranker's examples, feeds pages to the goal learner, and raises alerts."""
+"""The queries stage: learns goals from closed impressions, makes the ranker's examples, and raises alerts."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Final
 
-import msgspec
-
 from models.apps import AppState, quality_alert
 from models.arrays import Floats
-from models.drift.monitor import ImpressionRate
-from models.events import NEVER
-from models.goals.learner import GoalLearner, teaches
-from models.goals.query import QueryModel
+from models.events import NEVER, Text
+from models.goals.learner import GoalLearner
+from models.goals.query import QueryModel, QueryState
 from models.goals.view import GoalView
-from models.keys import name_key
-from models.pages import Page
-from models.ranking.encoders.base import Encoder
-from models.ranking.examples import BURST, Sampler, example, outcome
-from models.records import DriftAlert, Source
+from models.impressions import ClosedImpression, RankerUse
+from models.keys import app_scope, name_key
+from models.ranking.encoders.base import Encoder, EncoderInput
+from models.ranking.examples import engine_ranks, example, outcome
+from models.ranking.features import Situation
+from models.ranking.semantic import SemanticInputs, all_features
+from models.records import DriftAlert
+from models.sessions.counters import Counters
+from models.watermarks import Watermark
 from streams.encoders.library import Encoders
-from streams.formats.validate import reject
-from streams.stages.alerts import HeldAlerts
-from streams.stages.base import Stage, Start, pack
-from streams.stages.examples import page_features
-from streams.stages.messages import ClosedPage, Counted, Envelope, Glimpse, Hop, Inbox, Sampled, ToQueries
-from streams.stages.orders import Forget, Import, Order
-from streams.stages.query_orders import QueryOrders
-from streams.stages.query_states import QueryStates
-from streams.stages.staging import Part
+from streams.stages.base import InnerStage, TaskContext
+from streams.stages.encodings import read_prepared, wanted_encodings
+from streams.stages.query_cache import QueryCache
 from streams.stages.texts import TextReader
-from streams.stages.watermarks import Mark, Watermark
-from streams.stores.base import Changes
+from streams.state.commands import EVERY_APP, Command, EditGoal, Forget, Freeze, Import, Reset
+from streams.state.messages import (
+    Addressed,
+    Envelope,
+    RepartitionWriter,
+    RoutedExample,
+    RoutedFirstClick,
+    RoutedImpression,
+    RoutedTraffic,
+    ToQueries,
+)
+from streams.state.schema import (
+    GOALS_CODEC,
+    GOALS_PREFIX,
+    QUERY_CODEC,
+    QUERY_PREFIX,
+    ImportPart,
+    QueriesCheckpoint,
+    pack,
+)
+from streams.state.store import Changes
 
-_APPS_LISTED: Final = 100
+_KEYS_A_COMMIT: Final = 1000
+_UNCOMMITTED_QUERIES: Final = 5000
 
 
-class _State(msgspec.Struct, array_like=True, gc=False):
-    inbox: Inbox
-    sampler: Sampler = msgspec.field(default_factory=Sampler)
-    examples_sent: int = 0
-    pace: ImpressionRate = msgspec.field(default_factory=ImpressionRate)
-    alerts: HeldAlerts = msgspec.field(default_factory=HeldAlerts)
-
-
-class QueriesStage(Stage):
-    def __init__(self, start: Start) -> None:
-        super().__init__(start)
+class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context, QueriesCheckpoint)
         settings = self._settings
+        keep_ms = settings.retention.query_retention_ms
+        self._watermarks.expect([str(source) for source in self._topology.session_tasks()])
+        self._alerts = self._checkpoint.alerts
         self._texts = TextReader(self._store)
         self._goal_encoders = Encoders([name] if (name := settings.goals.goal_encoder) else [])
-        self._hop: Hop[Sampled] = Hop(self._name, self._topology.ranker)
-        self._state = start.decoded(_State) or _State(Inbox(Watermark()))
-        self._inbox = self._state.inbox
-        self._inbox.watermark.expect([str(source) for source in self._topology.session_tasks()])
-        self._burst_ms = BURST * settings.ranking.example_every_ms // self._topology.queries
-        keep_ms = settings.retention.query_retention_ms
+        self._to_ranker = RepartitionWriter[RoutedExample](self._name, "ranker", self._topology.ranker)
         self._learner = GoalLearner(settings.goals, keep_ms, self.counts, self._goal_encoder, self._run_length)
-        self._states = QueryStates(self._name, self._store, self._learner, keep_ms)
-        self._obeying = QueryOrders(self._states, self._orders, self._publish)
-
-    @property
-    def clock_ms(self) -> int:
-        return self._inbox.watermark.clock_ms
+        self._cache = QueryCache(self._name, self._store, self._learner, keep_ms, self.status)
 
     @property
     def uncommitted(self) -> int:
@@ -71,154 +71,81 @@ class QueriesStage(Stage):
 
     def view(self, app: str, query: str) -> GoalView:
         """What serving would read of a query, were it committed now."""
-        self._states.load([(app, query)])
+        self._cache.load([(app, query)])
         model = self._learner.models.get((app, query))
         return model.state.for_serving() if model else GoalView(app, query)
 
     def propensity(self, app: str) -> list[float]:
-        self._states.app(app)
+        self._cache.app(app)
         return self._learner.click_stats[app].propensity()
 
-    def process(self, envelopes: Iterable[Envelope[ToQueries]]) -> None:
+    def process(self, envelopes: Iterable[Envelope[ToQueries]]) -> Iterator[None]:
         self._texts.refresh()
-        watermark, alerts = self._inbox.watermark, self._state.alerts
-        fresh = [(envelope, self._inbox.fresh(envelope)) for envelope in envelopes]
-        self._states.load({name for _, records in fresh for record in records if (name := record.query_name())})
-        for envelope, records in fresh:
-            for record in records:
-                self.pause()
+        for envelope in envelopes:
+            # One round trip loads the queries of the whole envelope.
+            self._cache.load({name for record in envelope.records if (name := record.query_name())})
+            for record in self._unseen(envelope):
                 try:
-                    if type(record) is ClosedPage:
-                        self._take_page(record)
-                    elif type(record) is Glimpse:
-                        self._take_glimpse(record)
+                    if type(record) is RoutedImpression:
+                        self._take_impression(record)
+                    elif type(record) is RoutedFirstClick:
+                        self._take_first_click(record)
                     else:
                         self._take_traffic(record)
                 except Exception as error:
-                    app, about = record.about()
-                    source = Source(topic=envelope.source, offset=record.seq)
-                    self._records.append(reject(self._fault(error), about, source, record.clock_ms, app))
-                if alerts.held:
-                    self._announce(alerts.release(self._states, record.clock_ms))
-            if envelope.mark:
-                ended = watermark.update(envelope.source, envelope.mark, self._settings.clock.idle_after_ms)
-                for model in self._learner.finish() if ended else ():
-                    self._publish(model.state.view)
-                self._announce(alerts.release(self._states, self.clock_ms, everything=bool(ended)))
+                    self.set_aside(envelope.source, record, error)
+                if self._alerts.held:
+                    self._announce(self._alerts.release(self._cache.app, record.clock_ms))
+            has_ended = self._update_clock(envelope)
+            for model in self._learner.finish() if has_ended else ():
+                self._publish(model.state.view)
+            self._announce(self._alerts.release(self._cache.app, self.clock_ms, everything=has_ended))
+            if self.uncommitted > _UNCOMMITTED_QUERIES:
+                yield
 
     def take_changes(self) -> Changes:
-        self._state.sampler.forget_full(self.clock_ms)
-        return Changes(pack(self._state), self._status(), owned=self._states.take_writes(self.clock_ms))
+        return Changes(pack(self._checkpoint), self._packed_status(), owned=self._cache.take_writes(self.clock_ms))
 
-    def _obey(self, orders: Sequence[Order]) -> None:
-        for order in orders:
-            self._obeying.obey(order)
-        gone = {order.key for order in orders if isinstance(order, Forget) and order.subject == "query"}
-        alerts = self._state.alerts
-        alerts.held = [held for held in alerts.held if name_key(held[1].app, held[1].query) not in gone]
+    # Learning
 
-    def _restore(self, order: Import, parts: Iterator[Part]) -> Iterator[None]:
-        yield from self._obeying.restore(order, parts, self._store, self._name)
-        self._list(self._states.app(order.app))
-
-    def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
-        return self._hop.take("ranker", Mark(self.clock_ms, close=self._inbox.watermark.closed), broadcast)
-
-    def _take_page(self, closed: ClosedPage) -> None:
-        page, shown = closed.page, closed.page.impression
-        if not teaches(page):
+    def _take_impression(self, routed: RoutedImpression) -> None:
+        closed = routed.impression
+        shown = closed.impression
+        if not closed.is_trainable():
             return
-        # Its own time, so that a backlog fades as it would have live; but a wrong clock must age nothing.
-        now_ms = closed.clock_ms or NEVER
-        app, time_ms = self._states.apps[page.app], shown.time_ms if shown.time_ms < now_ms else now_ms
-        if not self._may_learn(app, shown.query, page.session, page.user, shown.time_ms):
+        app = self._cache.app(closed.app)
+        if not self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms):
             self.counts["paused_pages"] += app.is_paused(shown.time_ms)
             return
-        last_ms = page.clicks[-1].time_ms if page.clicks else shown.time_ms
-        app.seen_ms = max(app.seen_ms, shown.time_ms, last_ms)
-        sampled = self._state.sampler.has_room(page.app, time_ms, self._burst_ms)
-        if (sampled or shown.arm) and app.may_teach_ranker(page, time_ms):
-            self._send_example(page, time_ms, sampled)
-        if page.clicks:
-            self._state.pace.add(time_ms)
-        look_up = partial(self._texts.texts, page.app, shown)
-        if changed := self._learner.learn(page, time_ms, look_up, closed.due_ms if closed.due_ms < now_ms else now_ms):
-            self._publish(changed.state.view, closed.clock_ms)
-        if (model := self._learner.models.get((page.app, shown.query))) and model.monitor.changes:
-            self._hold_alerts(model, min(last_ms, now_ms), closed.clock_ms)
-
-    def _take_glimpse(self, glimpse: Glimpse) -> None:
-        click, name = glimpse.click, (glimpse.app, glimpse.query)
-        model, (session, user, _) = self._learner.models.get(name), click.who
-        if model and self._may_learn(self._states.apps[glimpse.app], glimpse.query, session, user, click.time_ms):
-            model.monitor.update_first_click(click)
-            self._learner.changed.add(name)
-            self._hold_alerts(model, click.time_ms, glimpse.clock_ms)
-
-    def _take_traffic(self, counted: Counted) -> None:
-        """Every task hears of all traffic, and pauses by itself. One of them speaks for the app."""
-        traffic = counted.traffic
-        app = self._states.app(traffic.app)
-        alarm = app.quality.update(traffic)
-        if self._topology.board_partition(app.app) == self._partition:
-            app.board.add_traffic(traffic)
-            self._list(app)
-            if alarm:
-                self._announce([quality_alert(app.app, alarm, counted.clock_ms)])
+        # It is learned at its own time, so that a backlog decays as it would have live. A wrong clock must age nothing.
+        now_ms = routed.clock_ms or NEVER
+        time_ms = shown.time_ms if shown.time_ms < now_ms else now_ms
+        last_ms = max(closed.clicks[-1].time_ms, shown.time_ms) if closed.clicks else shown.time_ms
+        # An import skips events up to `seen_ms`, so a time far ahead of the clock must not set it.
+        if app.seen_ms < last_ms <= now_ms + self._settings.session.session_timeout_ms:
+            app.seen_ms = last_ms
+        if closed.ranker_use:
+            self._send_example(closed)
+        if closed.clicks:
+            self._checkpoint.rate.add(time_ms)
+        look_up = partial(self._texts.texts, closed.app, shown)
+        if changed := self._learner.learn(closed, time_ms, look_up, min(routed.due_ms, now_ms)):
+            self._publish(changed.state.view, routed.clock_ms)
+        if (model := self._learner.models.get((closed.app, shown.query))) and model.monitor.changes:
+            self._hold_alerts(model, min(last_ms, now_ms), routed.clock_ms)
 
     def _may_learn(self, app: AppState, query: str, session: str, user: str, time_ms: int) -> bool:
-        orders = self._orders
         if time_ms <= app.imported_ms or app.is_paused(time_ms):
             return False
         if app.quality.outages and (model := self._learner.models.get((app.app, query))):
             outage = app.quality.outages[-1]
             if time_ms >= outage.until_ms:
                 model.monitor.allow_for_outage(outage.from_ms)
-        return not orders.forgotten or not (
-            orders.forgets("query", app.app, query, time_ms) or orders.forgets_person(app.app, session, user, time_ms)
+        commands = self._commands
+        return time_ms > commands.forgotten_through_ms or not (
+            commands.forgets("query", app.app, query, time_ms)
+            or commands.forgets_person(app.app, session, user, time_ms)
         )
-
-    def _list(self, app: AppState) -> None:
-        listed = self.status.apps
-        if app.app in listed or len(listed) < _APPS_LISTED:
-            listed[app.app] = app.quality.outage() is not None
-
-    def _run_length(self) -> float:
-        """Queries are spread evenly over the tasks, so this one's pace tells that of all."""
-        budget = self._settings.goals.false_alerts_a_day
-        return self._state.pace.per_day() * self._topology.queries / budget if budget else math.inf
-
-    def _hold_alerts(self, model: QueryModel, clicked_ms: int, clock_ms: int) -> None:
-        for change in model.monitor.changes:
-            self._state.alerts.add(model.state.view, change, clicked_ms, clock_ms)
-        model.monitor.changes.clear()
-
-    def _announce(self, alerts: Iterable[DriftAlert]) -> None:
-        for alert in alerts:
-            self._records.append(alert)
-            self.counts["quality_alerts" if alert.trouble else "drift_alerts"] += 1
-            self._states.app(alert.app).board.add_alert(alert)
-            self._states.load([name := (alert.app, alert.query)])
-            if model := self._learner.models.get(name):
-                model.state.history.mark(alert.time, alert.kind)
-                self._learner.changed.add(name)
-
-    def _send_example(self, page: Page, time_ms: int, sampled: bool) -> None:
-        """Before the query learns from the page: afterwards its click rates would give the answer away."""
-        app, state = page.app, self._state
-        if sampled:
-            state.sampler.take(app, time_ms, self._settings.ranking.example_every_ms)
-
-            def features() -> Floats:
-                model = self._learner.models.get((app, page.impression.query))
-                view = model.state.for_serving(with_moves=False) if model else GoalView(app, page.impression.query)
-                return page_features(page, view, self._store, self._texts, self._settings.ranking)
-
-            made = example(page, self._learner.click_stats[app].propensity(), features)
-        else:
-            made = outcome(page)
-        self._hop.add(self._topology.ranker_partition(app), Sampled(state.examples_sent, made))
-        state.examples_sent += 1
 
     def _goal_encoder(self, app: str) -> Encoder | None:
         return next(iter(self._goal_encoders.current(app, self._store)), None)
@@ -227,3 +154,175 @@ class QueriesStage(Stage):
         view.time_ms = max(self.clock_ms if clock_ms is None else clock_ms, view.time_ms)
         self.counts["goal_updates"] += 1
         self._records.append(view.update())
+
+    # The ranker's examples
+
+    def _send_example(self, closed: ClosedImpression) -> None:
+        """This comes before the query learns from the impression, or its click rates would give the answer away."""
+        if closed.ranker_use is RankerUse.EXAMPLE:
+            propensity = self._learner.click_stats[closed.app].propensity()
+            made = example(closed, propensity, partial(self._features, closed))
+        else:
+            made = outcome(closed)
+        self._to_ranker.add(self._topology.ranker_partition(closed.app), RoutedExample(self._next_seq(), made))
+
+    def _features(self, closed: ClosedImpression) -> Floats:
+        app = closed.app
+        shown = closed.impression
+        model = self._learner.models.get((app, shown.query))
+        view = model.state.for_serving(with_moves=False) if model else GoalView(app, shown.query)
+        domains = partial(self._texts.domains, app, shown)
+        counters = closed.counters or Counters()
+        situation = Situation(shown.results, engine_ranks(shown), domains, closed.history, counters, view)
+        return all_features(situation, self._semantic_inputs(closed) if self._settings.ranking.encoder else None)
+
+    def _semantic_inputs(self, closed: ClosedImpression) -> SemanticInputs:
+        ranking = self._settings.ranking
+        shown = closed.impression
+        encoders = Encoders(ranking.encoder).current(closed.app, self._store)
+        found = self._texts.texts(closed.app, shown, range(len(shown.results)))
+        texts = (found.get(position, Text()) for position in range(len(shown.results)))
+        results = [EncoderInput.of(name, t.title, t.snippet) for name, t in zip(shown.results, texts, strict=True)]
+        ready = read_prepared(self._store, wanted_encodings(closed.app, encoders, shown.query, results), shown.time_ms)
+        return SemanticInputs(encoders, results, closed.encodings or {}, ready, ranking.unseen_text == "encode")
+
+    def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
+        return self._to_ranker.take(Watermark(self.clock_ms, end=self._watermarks.end), broadcast)
+
+    # Drift and data quality
+
+    def _take_first_click(self, routed: RoutedFirstClick) -> None:
+        click = routed.click
+        session, user, _ = click.who
+        model = self._learner.models.get(routed.query_name())
+        if model and self._may_learn(self._cache.app(routed.app), routed.query, session, user, click.time_ms):
+            model.monitor.update_first_click(click)
+            self._learner.changed.add(routed.query_name())
+            self._hold_alerts(model, click.time_ms, routed.clock_ms)
+
+    def _take_traffic(self, routed: RoutedTraffic) -> None:
+        """Every task hears of all traffic, and pauses by itself. Only one of them reports on the app."""
+        traffic = routed.traffic
+        app = self._cache.app(traffic.app)
+        alarm = app.quality.update(traffic)
+        if self._topology.summary_partition(app.app) == self._partition:
+            app.summary.add_traffic(traffic)
+            self._list_app(app.app, app.quality.outage() is not None)
+            if alarm:
+                self._announce([quality_alert(app.app, alarm, routed.clock_ms)])
+
+    def _run_length(self) -> float:
+        """Queries are spread evenly over the tasks, so this task's rate tells that of all."""
+        budget = self._settings.goals.false_alerts_a_day
+        return self._checkpoint.rate.per_day() * self._topology.queries / budget if budget else math.inf
+
+    def _hold_alerts(self, model: QueryModel, clicked_ms: int, clock_ms: int) -> None:
+        for change in model.monitor.changes:
+            self._alerts.add(model.state.view, change, clicked_ms, clock_ms)
+        model.monitor.changes.clear()
+
+    def _announce(self, alerts: Iterable[DriftAlert]) -> None:
+        for alert in alerts:
+            name = alert.app, alert.query
+            self._records.append(alert)
+            self.counts["quality_alerts" if alert.trouble else "drift_alerts"] += 1
+            self._cache.app(alert.app).summary.add_alert(alert)
+            self._cache.load([name])
+            if model := self._learner.models.get(name):
+                model.state.history.mark(alert.time, alert.kind)
+                self._learner.changed.add(name)
+
+    # Operators' commands
+
+    def _apply(self, commands: Sequence[Command]) -> None:
+        for command in commands:
+            match command:
+                case Freeze():
+                    self._freeze(command)
+                case Forget(subject="user" | "session"):
+                    for app in self.status.apps:
+                        if command.app in (app, EVERY_APP):
+                            self._cache.app(app).summary.sessions.clear()
+                case Forget() | Reset() if command.app != EVERY_APP:
+                    self._delete_query(command)
+                case EditGoal() if state := self._cache.take_out(command.app, command.key):
+                    state.view.edit(command.goal, command.label, command.hidden)
+                    self._publish(state.view)
+                    self._cache.write_query(command.key, state)
+
+    def _freeze(self, command: Freeze) -> None:
+        if command.app == EVERY_APP:
+            self.status.freezes_new_apps = command.frozen
+        for app in self._cache.every_app() if command.app == EVERY_APP else [self._cache.app(command.app)]:
+            app.frozen = command.frozen
+
+    def _delete_query(self, command: Forget | Reset) -> None:
+        state = self._cache.take_out(command.app, command.key)
+        if state and isinstance(command, Reset):
+            self._retract(state.view)
+        self._cache.delete(command.key)
+        self._cache.app(command.app).summary.drop_queries(lambda query: name_key(command.app, query) == command.key)
+        self._alerts.held = [held for held in self._alerts.held if name_key(held[1].app, held[1].query) != command.key]
+
+    def _restore(self, command: Import, parts: Iterator[ImportPart]) -> Iterator[None]:
+        """An import that is cut short can be done again."""
+        app = command.app
+        self._cache.drop(lambda name: name[0] == app)
+        replaced = {
+            key.removeprefix(GOALS_PREFIX): GoalView(view.app, view.query, view.version, view.time_ms)
+            for key, raw in self._store.scan(self._name, GOALS_PREFIX + app_scope(app))
+            if (view := GOALS_CODEC.decode(raw)).version
+        }
+        imported = set()
+        for part in parts:
+            for key, raw in part:
+                if not key.startswith(QUERY_PREFIX):
+                    yield
+                    self._cache.drop_app(app)
+                    self._cache.write(key, raw, command.learned_ms)
+                elif self._import_query(query_key := key.removeprefix(QUERY_PREFIX), raw, replaced.get(query_key)):
+                    imported.add(query_key)
+            yield
+        if not command.merge:
+            yield from self._delete_others(app, imported, replaced)
+        state = self._cache.app(app)
+        state.imported_ms = command.learned_ms
+        state.seen_ms = max(state.seen_ms, command.learned_ms)
+        self._list_app(app, state.quality.outage() is not None)
+
+    def _import_query(self, key: str, raw: bytes, replaced: GoalView | None) -> bool:
+        """Returns false for a query that has been forgotten, which an import must not bring back."""
+        state = QUERY_CODEC.decode(raw)
+        if ("query", key) in self._commands.forgotten:
+            return False
+        if isinstance(state, QueryState):
+            view = state.view
+            if self._commands.forgets("query", view.app, view.query, 0):
+                return False
+            if view.version or replaced:
+                # Whoever reads goal-updates keeps the highest version, so a rollback must go forward.
+                view.version = max(view.version, (replaced or view).version) + 1
+                self._publish(view)
+            self._cache.write_query(key, state)
+        else:
+            self._cache.delete(key)
+            self._cache.write(QUERY_PREFIX + key, raw, state.last_ms)
+            if replaced:
+                self._retract(replaced)
+        return True
+
+    def _delete_others(self, app: str, kept: set[str], replaced: dict[str, GoalView]) -> Iterator[None]:
+        stored = [
+            key.removeprefix(QUERY_PREFIX) for key, _ in self._store.scan(self._name, QUERY_PREFIX + app_scope(app))
+        ]
+        for number, key in enumerate((key for key in stored if key not in kept), 1):
+            self._cache.delete(key)
+            if key in replaced:
+                self._retract(replaced[key])
+            if not number % _KEYS_A_COMMIT:
+                yield
+        self._cache.app(app).summary.drop_queries(lambda query: name_key(app, query) not in kept)
+
+    def _retract(self, view: GoalView) -> None:
+        if view.version:
+            self._publish(GoalView(view.app, view.query, view.version + 1, view.time_ms))

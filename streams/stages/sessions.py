@@ -1,29 +1,38 @@
-"""The sessions stage: joins clicks to impressions, keeps the counters, and sends pages on as they close."""
+"""The sessions stage: joins clicks to impressions, keeps the counters, and sends impressions on as they close."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
-import msgspec
+from msgspec import json
 
-from models.events import NEVER, Click, Conversion, Dwell, End, Erased, Event, Impression, Revision
-from models.pages import feedback_session
-from models.session.census import EVENTS_OF_A_KIND, Census, is_excessive
-from models.session.session import Effects, Session, SessionState, StoredSession
+from models.events import NEVER, NO_TIME, Click, Conversion, Dwell, End, Erased, Event, Impression, Revision
+from models.impressions import ClosedImpression, RankerUse, feedback_session
+from models.records import Source
+from models.sessions.key_state import Effects, SessionHeader, SessionKeyState
+from models.sessions.traffic import FirstClickSampler
+from models.watermarks import EndOfInput, Watermark
 from streams.errors import BadRecordError
-from streams.formats.validate import check_not_late, reject
-from streams.stages.base import Stage, Start, pack
-from streams.stages.erasure import ErasedSessions, Erasure
-from streams.stages.messages import ClosedPage, Envelope, Hop, Inbox, Routed, ToQueries
-from streams.stages.orders import Forget, Order
-from streams.stages.pulse import Pulse
-from streams.stages.signals import SignalWork
+from streams.formats.validate import check_not_late
+from streams.stages.base import InnerStage, TaskContext
+from streams.stages.encodings import SessionEncoder
+from streams.stages.signals import BoostReader
 from streams.stages.texts import TextReader
-from streams.stages.topology import session_key
-from streams.stages.watermarks import Close, Mark, Watermark
-from streams.stores.base import Changes
+from streams.state.commands import Command, Forget
+from streams.state.messages import (
+    Addressed,
+    Envelope,
+    RepartitionWriter,
+    RoutedEvent,
+    RoutedFirstClick,
+    RoutedImpression,
+    RoutedTraffic,
+    ToQueries,
+)
+from streams.state.migrations import FORMAT_VERSION
+from streams.state.schema import SESSION_CODEC, SessionsCheckpoint, pack, session_key
+from streams.state.store import Changes, CountersWrite
 
-STORED_SESSION: Final = msgspec.msgpack.Decoder(StoredSession)
 _COUNT_NAMES: Final = {
     Impression: "impressions",
     Click: "clicks",
@@ -31,263 +40,380 @@ _COUNT_NAMES: Final = {
     Conversion: "conversions",
     End: "ends",
 }
-
-_SESSIONS_A_STEP: Final = 500
+# Settling a session costs as much as it is long. A longer one than this is settled once an envelope, not once an event.
+_SHORT_SESSION_EVENTS: Final = 32
+# A commit is asked for once the sessions that have changed are this large, each counted with some overhead.
+_COMMIT_BYTES: Final = 8_000_000
+_SESSION_OVERHEAD_BYTES: Final = 2000
 
 _Name = tuple[str, str]
+"""An app and a session id."""
 
 
-class _State(msgspec.Struct, array_like=True, gc=False):
-    inbox: Inbox
-    sent: int = 0
-    census: Census = msgspec.field(default_factory=Census)
-    erased: ErasedSessions = {}
-    closing_ms: int | None = None
-    """A log has ended at this time, and some of its sessions are still to be closed."""
+class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
+    """What it sends to the queries stage depends only on the envelopes it has read, so a second reading repeats it."""
 
-
-class SessionsStage(Stage):
-    """Boosts aside, its output depends only on the envelopes it has read, so a second reading repeats it."""
-
-    def __init__(self, start: Start) -> None:
-        super().__init__(start)
-        settings, topology, store = self._settings, self._topology, self._store
-        self._rules = settings.session
-        self._idle_after_ms = settings.clock.idle_after_ms
-        self._state = start.decoded(_State) or _State(Inbox(Watermark()))
-        self._watermark = self._state.inbox.watermark
-        self._expect_sources(any(mark.joins for mark in self._watermark.marks.values()))
-        self._texts = TextReader(store)
-        self._work = SignalWork(store, topology, settings.ranking, self._texts)
-        self._encodes = bool(settings.ranking.encoder)
-        self._effects = Effects(self.counts, self._texts.domain_of)
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context, SessionsCheckpoint)
+        topology = self._topology
+        self._rules = self._settings.session
+        self._traffic = self._checkpoint.traffic
+        self._first_clicks = FirstClickSampler(topology.sessions)
+        self._texts = TextReader(self._store)
+        self._boosts = BoostReader(self._store, topology, self._settings.ranking)
+        self._encoder = SessionEncoder(self._store, self._settings.ranking.encoder, self._texts)
+        self._to_queries = RepartitionWriter[ToQueries](self._name, "queries", topology.queries)
+        self._effects = Effects(self.counts, self._texts.domain_of, self._ranker_use)
         self._effects.clock_ms = self.clock_ms
-        self._hop: Hop[ToQueries] = Hop(self._name, topology.queries)
-        self._census = self._state.census
-        self._pulse = Pulse(self._census, topology, self._hop, self._number)
-        self._erasure = Erasure(self._orders, self._rules, self._state.erased, self._erase)
-        self._sessions: dict[_Name, Session] = {}
+        self._expect_sources(any(watermark.joins for watermark in self._watermarks.sources.values()))
+        self._sessions: dict[_Name, SessionKeyState] = {}
         self._timers: list[tuple[int, _Name]] = []
         self._timer_ms: dict[_Name, int] = {}
-        self._changed: set[_Name] = set()
+        self._unsettled: dict[_Name, bool] = {}
+        """Long sessions that this envelope has changed, and whether it brought them an event out of order."""
+        self._unsignalled: dict[_Name, SessionKeyState] = {}
+        self._unsignalled_bytes = 0
+        self._uncommitted: set[_Name] = set()
         self._stored: set[_Name] = set()
-        self._to_close: list[tuple[int, _Name]] = []
-        for stored in map(STORED_SESSION.decode, store.residents(self._name)):
-            name = stored.state.app, stored.state.id
-            self._sessions[name] = session = Session(self._rules, stored.state, stored.events)
+        for stored in map(SESSION_CODEC.decode, self._store.open_state(self._name)):
+            name = stored.header.app, stored.header.id
+            self._sessions[name] = session = SessionKeyState(self._rules, stored.header, stored.events)
             self._stored.add(name)
+            self._list_app(name[0])
             self._schedule(name, session)
-
-    @property
-    def clock_ms(self) -> int:
-        return self._watermark.clock_ms
+        if self.status.format < FORMAT_VERSION:
+            self._uncommitted |= self._stored
 
     @property
     def first_orphans(self) -> dict[str, Click]:
-        """An example of each cause, since it was loaded."""
+        """An example of each cause, since the task was loaded."""
         return self._effects.first_orphans
 
-    def session(self, app: str, session_id: str) -> Session | None:
+    def session(self, app: str, session_id: str) -> SessionKeyState | None:
         return self._sessions.get((app, session_id))
 
-    def process(self, envelopes: Iterable[Envelope[Routed]]) -> None:
-        watermark = self._watermark
+    def process(self, envelopes: Iterable[Envelope[RoutedEvent]]) -> Iterator[None]:
+        watermarks = self._watermarks
         self._texts.refresh()
         for envelope in envelopes:
-            while self.is_unfinished:
-                self.go_on()
-            if not self._awaits_join and (
-                envelope.source.startswith("join/") or (envelope.mark and envelope.mark.joins)
-            ):
+            # The last owner may have stopped in the middle of closing sessions.
+            yield from self._close_due()
+            uses_join = envelope.source.startswith("join/") or (envelope.watermark and envelope.watermark.joins)
+            if uses_join and not self._awaits_join:
                 self._expect_sources(True)
-            room_ms = watermark.room(envelope.source)
-            for routed in self._state.inbox.fresh(envelope):
-                # Moving the clock record by record makes the result the same for any size of slice.
-                if (clock_ms := routed.clock_ms if routed.clock_ms < room_ms else room_ms) > watermark.clock_ms:
-                    watermark.clock_ms = clock_ms
-                    self._run_timers()
+            room_ms = watermarks.room(envelope.source)
+            for routed in self._unseen(envelope):
+                # Moving the clock record by record makes the result the same for any size of batch.
+                if (clock_ms := routed.clock_ms if routed.clock_ms < room_ms else room_ms) > watermarks.clock_ms:
+                    watermarks.clock_ms = clock_ms
+                    yield from self._close_due()
+                if self._unsignalled_bytes > _COMMIT_BYTES:
+                    self._send_signals()
+                    yield
                 try:
-                    self._apply(routed)
+                    self._take(routed)
                 except Exception as error:
-                    self._reject(reject(self._fault(error), routed.record(), routed.source, self.clock_ms, routed.app))
-            if envelope.mark:
-                close = watermark.update(envelope.source, envelope.mark, self._idle_after_ms)
-                self._run_timers()
-                if close:
-                    self._state.closing_ms = close.through_ms
-                    self.go_on()
-        self._send_signals()
-
-    @property
-    def is_unfinished(self) -> bool:
-        return self._state.closing_ms is not None
-
-    def go_on(self) -> None:
-        """Closes some more of what was open at the end of a log."""
-        state, sessions = self._state, self._sessions
-        assert state.closing_ms is not None
-        if not self._to_close:
-            self._to_close = sorted(((s.due_ms(), name) for name, s in sessions.items() if s.is_open()), reverse=True)
-        for _ in range(min(len(self._to_close), _SESSIONS_A_STEP)):
-            due_ms, name = self._to_close.pop()
-            if session := sessions.get(name):
-                session.close_through(state.closing_ms, self._effects)
-                self._changed.add(name)
-                self._send_pages(due_ms)
-        if not self._to_close:
-            state.closing_ms = None
+                    self.set_aside(envelope.source, routed, error)
+            self._settle_all()
+            self._checkpoint.is_closing |= self._update_clock(envelope)
+            yield from self._close_due()
         self._send_signals()
 
     def refresh(self) -> None:
-        self._work.refresh()
+        self._boosts.refresh()
+        self._encoder.refresh()
 
     def take_changes(self) -> Changes:
-        residents: dict[str, bytes | None] = {}
-        for name in self._changed:
+        changes = Changes(b"", self._packed_status())
+        # Every change renews the counters' life, and a session changes at least when it times out.
+        keep_ms = self._rules.session_timeout_ms + self._rules.late_after_ms
+        for name in self._uncommitted:
             if session := self._sessions.get(name):
-                residents[session_key(*name)] = pack(session.snapshot())
+                header = session.header
+                changes.open_state[session_key(*name)] = pack(session.snapshot())
                 self._stored.add(name)
+                if header.counters:
+                    changes.counters.append(CountersWrite(*name, header.version, header.counters, keep_ms))
             else:
-                residents[session_key(*name)] = None
+                changes.open_state[session_key(*name)] = None
+                changes.counters.append(CountersWrite(*name, 0, None, 0))
                 self._stored.discard(name)
-        self._changed.clear()
-        self._erasure.expire(self.clock_ms)
-        return Changes(pack(self._state), self._status(), residents)
+        self._uncommitted.clear()
+        erased = self._checkpoint.erased
+        self._checkpoint.erased = {key: times for key, times in erased.items() if times[1] > self.clock_ms}
+        changes.checkpoint = pack(self._checkpoint)
+        return changes
 
-    def _take_envelopes(self, broadcast: bool) -> list[tuple[str, int, Envelope[Any]]]:
-        closed = Close() if self.is_unfinished else self._watermark.closed
-        return self._hop.take("queries", Mark(self.clock_ms, close=closed), broadcast)
+    # Taking events
 
-    def _expect_sources(self, awaits_join: bool) -> None:
-        """The join stage costs a little delay, so it is waited for only once there are records that need it."""
-        self._awaits_join = awaits_join
-        joins = self._topology.join_tasks() if awaits_join else []
-        self._watermark.expect([str(source) for source in (*self._topology.route_tasks(), *joins)])
-
-    def _obey(self, orders: Sequence[Order]) -> None:
-        if any(isinstance(order, Forget) for order in orders):
-            for name, session in list(self._sessions.items()):
-                if self._erasure.sweep(session, self.clock_ms):
-                    self._changed.add(name)
-
-    def _erase(self, name: _Name) -> None:
-        self._census.leave_out(*name)
-        if session := self._sessions.get(name):
-            self._census.recount_strays(name[0], session.timeline.strays(), [])
-            self._timer_ms.pop(name, None)
-            self._forget(name)
-
-    def _open(self, routed: Routed, time_ms: int) -> Session:
-        client = routed.source.client or ""
-        state = SessionState(routed.app, routed.session, routed.user, client=client)
-        state.in_census = self._census.admits(client or routed.user, time_ms)
-        session = self._sessions[routed.app, routed.session] = Session(self._rules, state)
-        return session
-
-    def _apply(self, routed: Routed) -> None:
+    def _take(self, routed: RoutedEvent) -> None:
         event = routed.event
-        if (self._orders.forgotten or self._state.erased or type(event) is Erased) and self._erasure.stops(routed):
+        if (self._commands.forgotten or self._checkpoint.erased or type(event) is Erased) and self._is_erased(routed):
             if type(event) is not Revision:
-                self._skip("(forgotten)")
+                self._count_skipped("(forgotten)")
         elif type(event) is Revision:
             self._revise(routed, event)
         elif type(event) is not Erased:
             self._add(routed, event)
 
-    def _revise(self, routed: Routed, revision: Revision) -> None:
-        name, clock_ms = (routed.app, routed.session), self.clock_ms
-        shown_ms = min((shown.time_ms for shown in revision.impressions), default=clock_ms)
+    def _add(self, routed: RoutedEvent, event: Event) -> None:
+        name = routed.app, routed.session
+        clock_ms = self._watermarks.clock_ms
+        session = self._sessions.get(name)
+        kind = type(event)
+        in_order = session is None or event.time_ms > session.timeline.latest_ms
+        if session and (not in_order or session.header.closed_events) and session.absorb_repeat(event):
+            self._count_duplicate(routed.source)
+            self._note_event(name, session, routed)
+            return
+        if event.time_ms < clock_ms - self._rules.late_after_ms:
+            if kind is Click:
+                sender = routed.source.client or routed.user or routed.session
+                self._traffic.count_rejected_click(routed.app, sender, clock_ms)
+            check_not_late(event.time_ms, clock_ms, self._rules.late_after_ms)
+        if session and kind is not End:
+            self._check_room(session)
+        session = session or self._open(routed, event.time_ms)
+        self.counts[_COUNT_NAMES[kind]] += 1
+        session.add(event, self._effects)
+        if session.header.counts_as_traffic:
+            self._traffic.count(session, event, clock_ms)
+        self._note_event(name, session, routed)
+
+    def _revise(self, routed: RoutedEvent, revision: Revision) -> None:
+        name = routed.app, routed.session
+        shown_ms = min((shown.time_ms for shown in revision.impressions), default=self.clock_ms)
         session = self._sessions.get(name) or self._open(routed, shown_ms)
-        strays, before = session.timeline.strays(), session.timeline.events()
-        session.revise(revision, self._effects)
-        if session.state.in_census:
-            self._census.recount_lists(routed.app, before, session.timeline.events())
-            self._pulse.note(session, strays, clock_ms)
-        self._changed.add(name)
+        if revision.impressions and session.is_full():
+            # The join stage has counted the record behind this revision as merged.
+            self.counts["merged"] -= 1
+            self._check_room(session)
+        removed, added = session.revise(revision, self.clock_ms)
+        self.counts["impressions"] += len(added) - len(removed)
+        self.counts["merged"] -= len(added) - len(removed)
+        if session.header.counts_as_traffic:
+            self._traffic.recount_searches(routed.app, removed, added)
+        self._note_event(name, session, routed)
+
+    def _check_room(self, session: SessionKeyState) -> None:
+        if session.is_full():
+            held = f"{session.timeline.length:,} events open, of {session.timeline.size:,} bytes"
+            raise BadRecordError(f"`session` has {held}, which is the limit", "too_large")
+
+    def _open(self, routed: RoutedEvent, time_ms: int) -> SessionKeyState:
+        header = SessionHeader(routed.app, routed.session, routed.user)
+        header.counts_as_traffic = self._traffic.admits(routed.source.client or routed.user, time_ms)
+        session = self._sessions[routed.app, routed.session] = SessionKeyState(self._rules, header)
+        if routed.app not in self.status.apps:
+            self._list_app(routed.app)
+        return session
+
+    def _note_event(self, name: _Name, session: SessionKeyState, routed: RoutedEvent) -> None:
+        header = session.header
+        if routed.user and routed.user != header.user:
+            session.name_user(routed.user, is_latest=type(routed.event) is not Revision)
+        header.client = routed.source.client or header.client
+        header.log = routed.source.log
+        self._note_change(name, session)
+        if session.timeline.length <= _SHORT_SESSION_EVENTS:
+            self._settle(name, session)
+        else:
+            self._unsettled[name] = self._unsettled.get(name) or session.timeline.is_stale
+
+    def _note_change(self, name: _Name, session: SessionKeyState) -> None:
+        if name not in self._unsignalled:
+            self._unsignalled[name] = session
+            self._unsignalled_bytes += session.timeline.size + _SESSION_OVERHEAD_BYTES
+            self._uncommitted.add(name)
+
+    def _settle(self, name: _Name, session: SessionKeyState) -> None:
+        """Does all that follows from a session's new events, but for its signal."""
+        timeline = session.timeline
+        if timeline.is_stale:
+            session.lay_out()
+        if session.header.counts_as_traffic:
+            if timeline.has_strays:
+                self._traffic.recount_strays(session, timeline.strays())
+            if shown := session.take_first_click():
+                self._send_first_click(session, shown.query)
         self._schedule(name, session)
 
-    def _add(self, routed: Routed, event: Event) -> None:
-        name, clock_ms, time_ms = (routed.app, routed.session), self._watermark.clock_ms, event.time_ms
-        session, kind = self._sessions.get(name), type(event)
-        in_order = session is None or time_ms > session.timeline.latest_ms
-        if session and (not in_order or session.state.closed_events) and session.absorb_repeat(event, self._effects):
-            self._duplicate(routed.source)
-            self._changed.add(name)
-            return
-        if time_ms < clock_ms - self._rules.late_after_ms:
-            if kind is Click:
-                self._pulse.note_too_late(routed, clock_ms)
-            check_not_late(time_ms, clock_ms, self._rules.late_after_ms)
-        session = session or self._open(routed, time_ms)
-        state, timeline, limit = session.state, session.timeline, self._rules.max_session_events
-        if timeline.at_most >= limit and len(timeline) >= limit and kind is not End:
-            raise BadRecordError(f"`session` has {len(timeline):,} events open, the limit", "too_large")
-        self.counts[_COUNT_NAMES[kind]] += 1
-        state.user, state.client = routed.user or state.user, routed.source.client or state.client
-        strays = timeline.strays() if timeline.has_strayed else ()
-        session.add(event, self._effects)
-        if state.in_census:
-            if timeline.at_most <= EVENTS_OF_A_KIND or not is_excessive(timeline, event):
-                self._census.count(state, event, clock_ms)
-            # A list in time order leaves no click stray, and has none yet.
-            if strays or not (in_order and kind is Impression):
-                self._pulse.note(session, strays, clock_ms)
-        if self._encodes:
-            self._work.encode(session)
-        self._changed.add(name)
-        # A joined click in time order can only put closing off.
-        if not (in_order and kind is Click and not timeline.waiting):
-            self._schedule(name, session)
+    def _settle_all(self) -> None:
+        for name in self._unsettled:
+            self._settle(name, self._sessions[name])
+        self._unsettled.clear()
 
-    def _schedule(self, name: _Name, session: Session) -> None:
-        """A timer that has become too early is left to ring: that is cheaper than moving it at every event."""
+    # Closing sessions
+
+    def _schedule(self, name: _Name, session: SessionKeyState) -> None:
+        """A timer that has become too early is left to fire, which is cheaper than moving it at every event."""
         due_ms = session.due_ms()
         if due_ms < self._timer_ms.get(name, NEVER):
             self._timer_ms[name] = due_ms
             heapq.heappush(self._timers, (due_ms, name))
 
-    def _run_timers(self) -> None:
+    def _close_due(self) -> Iterator[None]:
         timers = self._timers
-        clock_ms = self._effects.clock_ms = self._watermark.clock_ms
-        if self._census.due_ms <= clock_ms:
-            self._pulse.report(clock_ms)
+        clock_ms = self._effects.clock_ms = self._watermarks.clock_ms
+        if self._traffic.due_ms <= clock_ms:
+            self._send_traffic(clock_ms)
         while timers and timers[0][0] <= clock_ms:
-            rang_ms, name = heapq.heappop(timers)
-            if self._timer_ms.get(name) != rang_ms:
-                continue
-            del self._timer_ms[name]
-            session = self._sessions[name]
-            if session.due_ms() <= rang_ms:
-                if not session.is_open():
-                    self._forget(name)
-                    continue
-                session.close_due(rang_ms, self._effects)
-                self._changed.add(name)
-                self._send_pages(rang_ms)
+            due_ms, name = heapq.heappop(timers)
+            if self._timer_ms.get(name) == due_ms:
+                del self._timer_ms[name]
+                self._on_timer(name, due_ms)
+                if self._unsignalled_bytes > _COMMIT_BYTES:
+                    self._send_signals()
+                    yield
+        if self._checkpoint.is_closing:
+            yield from self._close_log()
+
+    def _on_timer(self, name: _Name, due_ms: int) -> None:
+        if self._unsettled.get(name):
+            return  # Settling will set its timer again.
+        session = self._sessions[name]
+        session.lay_out()
+        if session.due_ms() <= due_ms:
+            if not session.is_open():
+                self._send_signal(self._unsignalled.pop(name, session))
+                self._drop(name)
+                return
+            self._close(name, session, due_ms)
+        if name in self._sessions:
             self._schedule(name, session)
 
-    def _forget(self, name: _Name) -> None:
-        del self._sessions[name]
+    def _close_log(self) -> Iterator[None]:
+        end = self._watermarks.end
+        of_log = (pair for pair in self._sessions.items() if not end.log or pair[1].header.log == end.log)
+        for due_ms, name in sorted((session.due_ms(), name) for name, session in of_log if session.is_open()):
+            if session := self._sessions.get(name):
+                self._close(name, session, due_ms, end.through_ms)
+            if self._unsignalled_bytes > _COMMIT_BYTES:
+                self._send_signals()
+                yield
+        self._checkpoint.is_closing = False
+
+    def _close(self, name: _Name, session: SessionKeyState, due_ms: int, log_end_ms: int | None = None) -> None:
+        self._note_change(name, session)
+        try:
+            session.lay_out()
+            self._encoder.encode(session)
+            if log_end_ms is None:
+                session.close_due(due_ms, self._effects)
+            else:
+                session.close_through(log_end_ms, self._effects)
+        except Exception as error:
+            # No one record is to blame, and the session would fail again, so all of it is set aside.
+            quoted = json.encode({"session": name[1], "events": session.timeline.events()})
+            self.reject(error, quoted, Source(topic=self._name), name[0])
+            self._drop(name)
+        self._send_closed(due_ms)
+
+    def _drop(self, name: _Name) -> None:
+        for held in (self._sessions, self._timer_ms, self._unsettled, self._unsignalled):
+            held.pop(name, None)
         if name in self._stored:
-            self._changed.add(name)
+            self._uncommitted.add(name)
         else:
-            self._changed.discard(name)
+            self._uncommitted.discard(name)
 
-    def _send_pages(self, due_ms: int) -> None:
-        clock_ms = max(self._watermark.clock_ms, 0)
-        for page in self._effects.pages:
-            if page.clicks:
+    def _ranker_use(self, closed: ClosedImpression) -> RankerUse:
+        time_ms = min(closed.impression.time_ms, self.clock_ms if self.clock_ms > 0 else NEVER)
+        every_ms = self._settings.ranking.example_every_ms
+        return self._checkpoint.sampler.choose(closed, time_ms, every_ms, self._topology.sessions)
+
+    # Sending
+
+    def _send_closed(self, due_ms: int) -> None:
+        clock_ms = max(self._watermarks.clock_ms, 0)
+        for closed in self._effects.closed:
+            if closed.clicks:
                 self.counts["feedback_sessions"] += 1
-                self._records.append(feedback_session(page, clock_ms))
-            partition = self._topology.query_partition(page.app, page.impression.query)
-            self._hop.add(partition, ClosedPage(self._number(), clock_ms, page, due_ms))
-        self._effects.pages.clear()
+                self._records.append(feedback_session(closed, clock_ms))
+            partition = self._topology.query_partition(closed.app, closed.impression.query)
+            self._to_queries.add(partition, RoutedImpression(self._next_seq(), clock_ms, closed, due_ms))
+        self._effects.closed.clear()
 
-    def _number(self) -> int:
-        self._state.sent += 1
-        return self._state.sent
+    def _send_first_click(self, session: SessionKeyState, query: str) -> None:
+        # The number is spent whether or not the click is sent, because the sampler's memory is not stored.
+        seq = self._next_seq()
+        if click := self._first_clicks.sample(session, self.clock_ms):
+            app = session.header.app
+            routed = RoutedFirstClick(seq, self.clock_ms, app, query, click)
+            self._to_queries.add(self._topology.query_partition(app, query), routed)
+
+    def _send_traffic(self, clock_ms: int) -> None:
+        for traffic in self._traffic.finished(clock_ms):
+            routed = RoutedTraffic(self._next_seq(), clock_ms, traffic)
+            for partition in range(self._topology.queries):
+                self._to_queries.add(partition, routed)
 
     def _send_signals(self) -> None:
-        self._work.boost(self._effects.signals)
-        self._records += self._effects.signals
-        self._effects.signals.clear()
+        """One for each session whose counters have changed in this batch."""
+        for session in self._unsignalled.values():
+            self._send_signal(session)
+        self._unsignalled.clear()
+        self._unsignalled_bytes = 0
+
+    def _send_signal(self, session: SessionKeyState) -> None:
+        session.lay_out()
+        session.update_counters(self._texts.domain_of)
+        self._encoder.encode(session)
+        if signal := session.take_signal(self._watermarks.clock_ms):
+            self._boosts.add_to(signal)
+            self._records.append(signal)
+
+    def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
+        end = EndOfInput() if self._checkpoint.is_closing else self._watermarks.end
+        return self._to_queries.take(Watermark(self.clock_ms, end=end), broadcast)
+
+    def _expect_sources(self, awaits_join: bool) -> None:
+        """The join stage costs a little delay, so it is waited for only once there are records that need it."""
+        self._awaits_join = awaits_join
+        joins = self._topology.join_tasks() if awaits_join else []
+        self._watermarks.expect([str(source) for source in (*self._topology.route_tasks(), *joins)])
+
+    # Erasing
+
+    def _apply(self, commands: Sequence[Command]) -> None:
+        if not any(isinstance(command, Forget) for command in commands):
+            return
+        for name, session in list(self._sessions.items()):
+            events = session.timeline.events()
+            first_ms = min((event.time_ms for event in events), default=0)
+            people = (self._commands.forgets_person(*name, user, first_ms) for user in session.header.users())
+            if through_ms := max(people):
+                self._erase(name, max(session.timeline.latest_ms, self.clock_ms), through_ms)
+            elif self._blank_queries(name[0], events):
+                session.header.encodings = None
+                self._uncommitted.add(name)
+
+    def _is_erased(self, routed: RoutedEvent) -> bool:
+        """Whether this event belongs to a session that is forgotten. Its other events may not name the user."""
+        name = routed.app, routed.session
+        event = routed.event
+        if isinstance(event, Erased):
+            self._erase(name, event.time_ms, event.through_ms)
+            return True
+        events: Sequence[Event] = event.impressions if isinstance(event, Revision) else [event]
+        time_ms = min((one.time_ms for one in events), default=NEVER)
+        if time_ms > self._commands.forgotten_through_ms and not self._checkpoint.erased:
+            return False
+        if through_ms := self._commands.forgets_person(*name, routed.user, time_ms):
+            self._erase(name, time_ms, through_ms)
+        self._blank_queries(routed.app, events)
+        return time_ms <= self._checkpoint.erased.get(session_key(*name), (NO_TIME, 0))[0]
+
+    def _erase(self, name: _Name, time_ms: int, through_ms: int) -> None:
+        until_ms = time_ms + self._rules.session_timeout_ms + self._rules.late_after_ms
+        self._checkpoint.erased[session_key(*name)] = through_ms, until_ms
+        if session := self._sessions.get(name):
+            self._traffic.leave_out(session)
+            self._drop(name)
+
+    def _blank_queries(self, app: str, events: Sequence[Event]) -> bool:
+        impressions = (event for event in events if isinstance(event, Impression))
+        forgotten = [shown for shown in impressions if self._commands.forgets("query", app, shown.query, shown.time_ms)]
+        for shown in forgotten:
+            shown.query = ""
+        return bool(forgotten)

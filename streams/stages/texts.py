@@ -4,36 +4,15 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Final
 
-import msgspec
-
 from models.events import NO_TEXT, Impression, Text
-from models.keys import digest, name_key
 from models.urls import registrable_domain
 from streams.formats.native import ResultIn
 from streams.formats.validate import Item, readable
 from streams.settings import Retention
-from streams.stages.base import pack
-from streams.stores.base import Address, Reader, Write
+from streams.state.schema import TEXT_CODEC, catalogue_address, item_address, pack, text_address
+from streams.state.store import Reader, Write
 
-_TEXT: Final = msgspec.msgpack.Decoder(Text)
 _REMEMBERED_TEXTS: Final = 100_000
-
-
-def item_address(app: str, item: str) -> Address:
-    return Address("shared", key=f"i:{name_key(app, item)}")
-
-
-def read_text(stored: bytes | None) -> Text | None:
-    return _TEXT.decode(stored) if stored else None
-
-
-def text_address(text_hash: int) -> Address:
-    return Address("shared", key=f"t:{text_hash:x}")
-
-
-def catalogue_address(app: str) -> Address:
-    """Set if the app has any items."""
-    return Address("shared", key=f"c:{digest(app)}")
 
 
 class TextWriter:
@@ -70,6 +49,9 @@ class TextWriter:
             self._writes[key] = Write(key, pack(item.text), wall_ms, keep_ms, if_absent)
         self._write(catalogue_address(item.app).key, b"1", wall_ms, keep_ms)
 
+    def remove_item(self, app: str, item: str) -> None:
+        self._write(item_address(app, item).key, b"", 0, 0)
+
     def take_writes(self) -> list[Write]:
         writes, self._writes = self._writes, {}
         return list(writes.values())
@@ -102,7 +84,7 @@ class TextReader:
         stored = (
             self._store.fetch([item_address(app, name) for name in names]) if names and self._catalogued(app) else []
         )
-        return {name: text for name, raw in zip(names, stored, strict=False) if (text := read_text(raw))}
+        return {name: text for name, raw in zip(names, stored, strict=False) if (text := TEXT_CODEC.read(raw))}
 
     def domains(self, app: str, impression: Impression) -> list[str]:
         pairs = list(zip(impression.results, impression.domains, strict=True))
@@ -118,7 +100,9 @@ class TextReader:
             elif self._catalogued(app):
                 addresses[position] = item_address(app, impression.results[position])
         stored = self._store.fetch(list(addresses.values())) if addresses else []
-        return {position: text for position, raw in zip(addresses, stored, strict=True) if (text := read_text(raw))}
+        return {
+            position: text for position, raw in zip(addresses, stored, strict=True) if (text := TEXT_CODEC.read(raw))
+        }
 
     def _catalogued(self, app: str) -> bool:
         if app not in self._has_catalogue:

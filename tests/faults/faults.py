@@ -5,10 +5,12 @@ import signal
 import time
 from contextlib import closing, contextmanager, suppress
 
+import psutil
 import redis
 from kafka import KafkaProducer
 
-from streams.stages.topology import STAGES
+from streams.state.schema import STAGES
+from tests.system.cluster import signal_all
 
 POISON = [b"\xff\xfe\x00", b"[" * 50_000, None, b'{"type":"click","time":1e400}', b"null", b"x" * 1_000_001, b"{}"]
 
@@ -22,8 +24,16 @@ def kill_a_worker(run):
     run.takeovers_s.append(time.monotonic() - killed)
 
 
+def kill_a_learning_process(run):
+    """The live process must exit with it, so that the supervisor starts both again."""
+    victim = run.pick()
+    (learning,) = psutil.Process(victim.pid).children()
+    learning.kill()
+    assert victim.wait(60) == 1
+
+
 def kill_between_commit_and_send(run):
-    (victim := run.pick()).send_signal(signal.SIGUSR1)
+    signal_all(victim := run.pick(), signal.SIGUSR1)
     run.cluster.wait_until(lambda: victim.poll() is not None, "the worker to die")
 
 
@@ -79,12 +89,12 @@ def restore_an_older_snapshot(run):
 
 def feed_poison(run):
     settings = run.cluster.settings
-    with closing(
-        KafkaProducer(bootstrap_servers=settings.servers, max_request_size=2_000_000, metrics_enabled=False)
-    ) as producer:
+    with closing(KafkaProducer(bootstrap_servers=settings.servers, metrics_enabled=False)) as producer:
         for value in POISON:
             inside = run.random.choice([*map(settings.stage_topic, STAGES), settings.topic("orders")])
-            for topic in (settings.topic(run.random.choice(["impressions", "clicks", "items"])), inside):
+            # On the items topic, a record without a value is a tombstone.
+            outside = settings.topic(run.random.choice(["impressions", "clicks", "items"][: 2 + bool(value)]))
+            for topic in (outside, inside):
                 producer.send(topic, value, b"poison").get()
     run.poisoned += len(POISON)
 
@@ -98,15 +108,21 @@ def snapshot(run):
 
 @contextmanager
 def _frozen(process):
-    process.send_signal(signal.SIGSTOP)
+    parent = psutil.Process(process.pid)
+    processes = [parent, *parent.children()]
+    for one in processes:
+        one.suspend()
     try:
         yield
     finally:
-        process.send_signal(signal.SIGCONT)
+        for one in processes:
+            with suppress(psutil.NoSuchProcess):
+                one.resume()
 
 
 FAULTS = [
     kill_a_worker,
+    kill_a_learning_process,
     kill_between_commit_and_send,
     freeze_a_worker,
     three_workers_and_back,

@@ -5,8 +5,7 @@ from contextlib import suppress
 from random import Random
 
 from streams.errors import GoalstreamError
-from streams.stages.query_states import STORED_QUERY
-from streams.stages.topology import EMBEDDED, QUERY_PREFIX
+from streams.state.schema import EMBEDDED, QUERY_CODEC, QUERY_PREFIX
 from streams.wall import wall_ms
 from tests.faults.faults import FAULTS, snapshot
 from tests.faults.load import Load
@@ -73,11 +72,11 @@ class Run:
 def learned_pages(store, topology):
     """By query. A page learned twice, or never, would show here."""
     stored = (pair for task in topology.query_tasks() for pair in store.scan(str(task), QUERY_PREFIX))
-    return {key: getattr(STORED_QUERY.decode(raw), "sessions", 1) for key, raw in stored}
+    return {key: getattr(QUERY_CODEC.decode(raw), "sessions", 1) for key, raw in stored}
 
 
 def run(folder, count, seed, takeover_s):
-    """Every kind of fault comes once in each ten, in an order that the seed decides."""
+    """Every kind of fault comes once in each round, in an order that the seed decides."""
     events = untidy_traffic(_SESSIONS_A_FAULT * (count + 2), seed)
     with Embedded() as clean:
         clean.send(*events).finish()

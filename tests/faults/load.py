@@ -8,9 +8,9 @@ from contextlib import closing
 
 from kafka import KafkaProducer
 
+from models.watermarks import EndOfInput
 from streams.formats.native import INPUTS
-from streams.kafka.wire import CONTROL_HEADER, encode_close
-from streams.stages.watermarks import Close
+from streams.kafka.messages import CONTROL_HEADER, encode_end
 
 _EVENTS_A_SECOND = 100
 
@@ -36,7 +36,7 @@ class Load(threading.Thread):
                     partition = zlib.crc32(json.dumps(event).encode()) % partitions
                     deliveries.append(producer.send(topic, json.dumps(event).encode(), partition=partition))
                     self.sent += 1
-                close, headers = encode_close(Close(1, self.events[-1]["time"])), [(CONTROL_HEADER, b"close")]
+                close, headers = encode_end(EndOfInput(1, self.events[-1]["time"])), [(CONTROL_HEADER, b"close")]
                 for topic in map(settings.topic, INPUTS):
                     deliveries += [producer.send(topic, close, headers=headers, partition=n) for n in range(partitions)]
                 for delivery in deliveries:

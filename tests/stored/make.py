@@ -12,8 +12,8 @@ import msgspec
 import redis
 
 from streams.settings import RedisSettings
-from streams.stores.base import FORMAT_VERSION
-from streams.stores.redis import RedisStore
+from streams.state.migrations import FORMAT_VERSION
+from streams.state.redis import RedisStore
 from tests.events import click, convert, dwell, show
 from tests.partitioned import TOPOLOGY, as_a_backlog
 from tests.rewrites import ubi_query

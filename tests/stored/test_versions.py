@@ -7,15 +7,15 @@ import msgspec
 import pytest
 import redis
 
-from streams.kafka.assignment import STAGE_CLASSES
-from streams.kafka.wire import Wire
+from streams.runtime.assignment import STAGE_CLASSES
+from streams.runtime.envelopes import EnvelopeCodec
 from streams.settings import KafkaSettings, PipelineSettings, RedisSettings
-from streams.stages.orders import Orders
-from streams.stages.query_states import STORED_QUERY
+from streams.stages.base import TaskFactory
 from streams.stages.route import RouteStage
-from streams.stages.task import Wiring
-from streams.stores.base import FORMAT_VERSION
-from streams.stores.redis import RedisStore
+from streams.state.commands import Commands
+from streams.state.migrations import FORMAT_VERSION
+from streams.state.redis import RedisStore
+from streams.state.schema import QUERY_CODEC
 from tests.events import click, show
 from tests.partitioned import TOPOLOGY
 from tests.running import Embedded, goalstream
@@ -59,14 +59,14 @@ def test_redis_and_the_internal_topics_open(stored, redis_url, unique):
             client.hset(name, mapping=value) if isinstance(value, dict) else client.set(name, value)
     with closing(RedisStore(RedisSettings(redis_url, unique), 60_000)) as store:
         assert store.check_layout(TOPOLOGY.stateful_partitions(), record=False).epoch
-        wiring = Wiring(store, TOPOLOGY, PipelineSettings(), Orders())
+        wiring = TaskFactory(store, TOPOLOGY, PipelineSettings(), Commands())
         stages = {task: wiring.load(task, STAGE_CLASSES.get(task.stage, RouteStage)).stage for task in TOPOLOGY.tasks()}
         assert sum(stage.counts["impressions"] for stage in stages.values()) == 703
         assert stages[TOPOLOGY.session_tasks()[TOPOLOGY.session_partition("default", "open")]].session(
             "default", "open"
         )
-        assert STORED_QUERY.decode(store.fetch([TOPOLOGY.query_address("default", "jaguar")])[0]).view.goals
-    wire = Wire(KafkaSettings(), "00")
-    assert [bool(wire.envelope(topic.rpartition("-")[2], value).records) for topic, value in envelopes.items()] == [
+        assert QUERY_CODEC.decode(store.fetch([TOPOLOGY.query_address("default", "jaguar")])[0]).view.goals
+    codec = EnvelopeCodec(KafkaSettings(), "00")
+    assert [bool(codec.decode(topic.rpartition("-")[2], value).records) for topic, value in envelopes.items()] == [
         True
     ] * 4

@@ -1,21 +1,30 @@
 """One deployment on the test servers: its own topics, consumer group and Redis keys."""
 
 import json
+import os
+import signal
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import redis
 
 from models.records import OUTPUTS
-from streams.kafka.tail import tail
+from streams.kafka.reading import read_topic
 from streams.kafka.topics import create_topics, read_topics, topology_of
 from streams.settings import KafkaSettings, RedisSettings
-from streams.stages.status import added_up, read_status
-from streams.stores.base import Address
-from streams.stores.redis import RedisStore
+from streams.state.redis import RedisStore
+from streams.state.schema import read_status
+from streams.state.status import added_up
+from streams.state.store import Address
 from tests.running import GOALSTREAM, Outputs, goalstream
 from tests.servers import wait_until
+
+
+def signal_all(worker, number):
+    """Signals both of a worker's processes."""
+    with suppress(ProcessLookupError):
+        os.killpg(worker.pid, number)
 
 
 class Cluster(ExitStack):
@@ -34,10 +43,12 @@ class Cluster(ExitStack):
         log = self.folder / f"worker-{len(self.workers)}.log"
         with log.open("w") as output:
             command = [*program, "worker", *self.both, "--takeover-after", "4s", *options]
-            worker = subprocess.Popen(command, stdout=output, stderr=output, cwd=Path(__file__).parents[2])
+            worker = subprocess.Popen(
+                command, stdout=output, stderr=output, cwd=Path(__file__).parents[2], process_group=0
+            )
         worker.log = log
         self.callback(worker.wait)
-        self.callback(worker.kill)
+        self.callback(signal_all, worker, signal.SIGKILL)
         self.workers.append(worker)
         return worker
 
@@ -83,5 +94,5 @@ class Cluster(ExitStack):
     def outputs(self, names=OUTPUTS):
         outputs = Outputs()
         for name in names:
-            outputs[name] = list(map(json.loads, tail(self.settings, self.settings.topic(name), True, False)))
+            outputs[name] = list(map(json.loads, read_topic(self.settings, self.settings.topic(name), True, False)))
         return outputs

@@ -10,9 +10,9 @@ from kafka import KafkaAdminClient
 from kafka.admin import ConfigResource
 
 from streams.errors import GoalstreamError
+from streams.kafka.messages import Message
 from streams.kafka.producer import open_producer
 from streams.kafka.topics import MAX_MESSAGE_BYTES, create_topics
-from streams.kafka.wire import Message
 from streams.settings import KafkaSettings
 from tests.events import show
 from tests.running import goalstream, serving

@@ -1,9 +1,10 @@
 import pytest
 
+from tests.faults.faults import FAULTS
 from tests.faults.harness import run
 
 
 @pytest.mark.timeout(500)
 def test_one_fault_of_each_kind_changes_no_result(kafka, redis_url, tmp_path):
     """It starts servers of its own; the fixtures only say whether they can run here."""
-    assert len(run(tmp_path, 10, seed=1, takeover_s=3)["faults"]) == 10
+    assert len(run(tmp_path, len(FAULTS), seed=1, takeover_s=3)["faults"]) == len(FAULTS)

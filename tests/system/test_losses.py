@@ -95,7 +95,7 @@ def test_a_redis_that_evicts_or_is_flushed(kafka_address, unique, tmp_path):
 
 
 def test_state_of_a_newer_format_is_refused_untouched(cluster):
-    cluster.redis.set(f"{cluster.name}:layout", layout := b'{"format": 2, "partitions": "in a new way"}')
+    cluster.redis.set(f"{cluster.name}:layout", layout := b'{"format": 99, "partitions": "in a new way"}')
     for command in (["worker"], ["serve"], ["freeze"], ["export", cluster.folder / "backup"]):
-        assert "format version 2" in goalstream(*command, *cluster.both, check=False).stderr
+        assert "format version 99" in goalstream(*command, *cluster.both, check=False).stderr
     assert [cluster.redis.get(key) for key in cluster.redis.keys(f"{cluster.name}:*")] == [layout]

@@ -1,4 +1,4 @@
-"""Orders, backups and alerts, through Kafka and Redis."""
+"""Commands, backups and alerts, through Kafka and Redis."""
 
 import json
 import re
@@ -35,7 +35,7 @@ def test_what_is_forgotten_does_not_come_back_when_kafka_is_read_again(cluster, 
     cluster.wait_for(records=len(events), goal_updates=1)
     assert "private query" in stored(cluster)
     for order in (["--user", "private"], ["--session", "private-2"], ["--query", "Private Query"]):
-        assert goalstream("forget", *order, *cluster.both).stdout == "Done.\n"
+        assert goalstream("forget", *order, *cluster.both).stdout.startswith("Done.\n")
     assert ("private" in stored(cluster), "bystander" in stored(cluster)) == (False, True)
     assert all(cluster.redis.pttl(key) > 0 for key in cluster.redis.keys(f"{cluster.name}*"))
     worker.kill()

@@ -81,7 +81,10 @@ def test_the_whole_pipeline(kafka, guarded_redis, unique, tmp_path, security, me
         with serving(tmp_path, *cluster.both, *limited) as call:
             call("/v1/events", [show(0, query="private", user="private"), click(1, "a", dwell_s=1)])
             cluster.wait_until(lambda: call("/v1/sessions/s")[1]["urls"], "the click")
-            assert call("/v1/admin/forget", {"user": "private"}) == (200, {"applied": True})
+            assert call("/v1/admin/forget", {"user": "private"}) == (
+                200,
+                {"applied": True, "apps": ["default"], "every_app": True},
+            )
             assert "goalstream_kafka_up 1" in call("/metrics")[1]
         assert json.loads(goalstream("status", "--json", *cluster.both, *limited).stdout)["counts"]["clicks"] == 1
     logs = worker.log.read_text() + (tmp_path / "serve.log").read_text()

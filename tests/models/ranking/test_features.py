@@ -5,16 +5,20 @@ import pytest
 from models.events import Impression
 from models.goals.results import Usage
 from models.goals.view import GoalView
-from models.pages import PageClick, PastPage
+from models.impressions import JudgedClick, PastImpression
 from models.ranking.features import FEATURES, Situation, features, log_lift
+from models.sessions.counters import Counters
 
 
 def test_the_features_of_one_result_by_hand():
     shown = Impression(0, "i", "q", ["x", "a", "b"], [0] * 3, ["d", "d", "e"])
-    clicks = [PageClick(1, 1, False), PageClick(1, 2, False), PageClick(0, 3, True)]
-    history = [PastPage(shown, clicks), PastPage(shown, [PageClick(2, 4, True)])]
+    clicks = [JudgedClick(1, 1, False), JudgedClick(1, 2, False), JudgedClick(0, 3, True)]
+    history = [PastImpression(shown, clicks), PastImpression(shown, [JudgedClick(2, 4, True)])]
     query = GoalView("", "q", usage=Usage(["a", "z"], [6, 3.9], [1, 3.9], [9, 40]))
-    row = features(Situation(["new", "a"], [11, 12], lambda: ["", "d"], history, query))[1]
+    counters = Counters()
+    for click in (click for past in history for click in past.clicks):
+        counters.add(shown, click.position, click.satisfied)
+    row = features(Situation(["new", "a"], [11, 12], lambda: ["", "d"], history, counters, query))[1]
     ln, position = math.log, -math.log(12)
     assert {name: value for name, value in zip(FEATURES, row, strict=True) if value} == pytest.approx(
         {

@@ -2,7 +2,7 @@ import json
 from random import Random
 
 from models.events import NO_TIME
-from streams.stages.watermarks import Close, Mark, Watermark
+from models.watermarks import EndOfInput, Watermark, WatermarkTracker
 from tests.events import DAY, HOUR, MIN, at, click, clock_to, show
 from tests.partitioned import as_a_backlog
 
@@ -58,7 +58,7 @@ def test_everything_expires_when_traffic_stops(live):
 
     assert rows() == (20, 20)
     live.wait(4 * HOUR)
-    assert rows() == (0, 12 + 8 + 4)
+    assert rows() == (0, 12 + 4), "no query has had enough people for goals"
     live.wait(90 * DAY)
     assert rows() == (0, 3), "only the app's ranker is left"
     live.wait(365 * DAY)
@@ -66,13 +66,13 @@ def test_everything_expires_when_traffic_stops(live):
 
 
 def watermark(*sources):
-    clock = Watermark()
+    clock = WatermarkTracker()
     clock.expect(list(sources))
     return clock
 
 
 def tell(clock, source, **mark):
-    clock.update(source, Mark(**mark), IDLE_MS)
+    clock.update(source, Watermark(**mark), IDLE_MS)
     return clock.clock_ms
 
 
@@ -112,8 +112,8 @@ def test_two_lone_events_on_two_partitions_start_the_clock():
 
 
 def test_a_log_ends_once_when_every_source_has_reached_its_end():
-    clock, close = watermark("a", "b"), Close(1, through_ms=800, clock_ms=700)
-    ends = [clock.update(source, Mark(close=close), IDLE_MS) for source in "aba"]
+    clock, close = watermark("a", "b"), EndOfInput(1, through_ms=800, clock_ms=700)
+    ends = [clock.update(source, Watermark(end=close), IDLE_MS) for source in "aba"]
     assert (ends, clock.clock_ms) == ([None, close, None], 700)
 
 

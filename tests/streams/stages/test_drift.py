@@ -10,9 +10,9 @@ import pytest
 from models.drift.monitor import ImpressionRate
 from models.goals.history import MAX_PERIODS, History
 from models.goals.settings import METHODS, GoalSettings
-from streams.serving.history import GoalInPeriod, HistoryReply, PeriodReply, as_csv
+from streams.api.openapi import json_schema
+from streams.serving.reports import GoalInPeriod, HistoryReply, PeriodReply, as_csv
 from streams.settings import PipelineSettings
-from streams.web.schemas import json_schema
 from tests.events import DAY, HOUR, click, show
 from tests.running import Embedded
 from tests.streams.stages.test_goals import CARS, CATS, EVERYTHING, GUITARS

@@ -8,7 +8,7 @@ from models.goals.settings import GoalSettings
 from models.simulation.corpus import DEMO_QUERIES
 from models.simulation.traffic import simulate
 from streams.settings import PipelineSettings
-from streams.stages.topology import EMBEDDED
+from streams.state.schema import EMBEDDED
 from tests.events import DAY, T0, click, clock_to, show
 from tests.running import Embedded
 

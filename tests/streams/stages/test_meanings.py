@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from models.session.rules import SessionRules
+from models.sessions.rules import SessionRules
 from streams.settings import PipelineSettings
 from tests.events import MIN, at, click, clock_to, convert, dwell, end, show
 from tests.running import Embedded

@@ -1,4 +1,4 @@
-"""Seeded properties: slicing, restarts, partitioning and repeats change no feedback session or counter."""
+"""Seeded properties: batching, restarts, partitioning and repeats change no feedback session or counter."""
 
 import json
 from itertools import pairwise
@@ -22,7 +22,7 @@ def in_one_go(events):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_slices_and_restarts_change_no_output(tmp_path, seed):
+def test_batches_and_restarts_change_no_output(tmp_path, seed):
     events, random, outputs = untidy_traffic(300, seed), Random(seed), Outputs()
     cuts = [0, *sorted(random.sample(range(len(events)), 25)), len(events)]
     for start, stop in pairwise(cuts):
@@ -32,8 +32,9 @@ def test_slices_and_restarts_change_no_output(tmp_path, seed):
     with Embedded() as whole:
         whole.send(*events)
     assert whole.outputs["goal-updates"]
-    for signal in outputs["rerank-signals"] + whole.outputs["rerank-signals"]:
-        del signal["boosts"]  # They follow the weights as of the last slice.
+    assert outputs.counters() == whole.outputs.counters()
+    # A batch publishes only the latest state of each session.
+    assert len(outputs.pop("rerank-signals")) > len(whole.outputs.pop("rerank-signals"))
     assert outputs == whole.outputs
 
 

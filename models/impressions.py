@@ -1,0 +1,124 @@
+"""Closed impressions: result lists that take no more clicks, with the clicks that they took."""
+
+from collections.abc import Sequence, Sized
+from enum import IntEnum
+from typing import Protocol
+
+from msgspec import Struct
+
+from models.events import Impression
+from models.keys import record_id
+from models.records import FeedbackResult, FeedbackSession
+from models.sessions.counters import Counters
+
+Who = tuple[str, str, str]
+"""A session, its user, and its client if that is not trusted. The last two may be empty."""
+
+
+class FirstClick(Struct, array_like=True, gc=False):
+    """The first click on an impression that is still open."""
+
+    who: Who
+    time_ms: int
+    results: list[str]
+    position: int
+
+
+class JudgedClick(Struct, array_like=True, gc=False):
+    position: int
+    """Index into the impression's results."""
+    time_ms: int
+    satisfied: bool
+    dwell_ms: int = 0
+
+
+class PastImpression(Struct, array_like=True, gc=False):
+    impression: Impression
+    clicks: list[JudgedClick]
+
+    def clicked(self) -> list[str]:
+        return [self.impression.results[click.position] for click in self.clicks]
+
+    def skipped(self) -> list[str]:
+        """The results above the lowest click that were passed over."""
+        clicked = {click.position for click in self.clicks}
+        return [name for n, name in enumerate(self.impression.results[: max(clicked, default=0)]) if n not in clicked]
+
+
+class RankerUse(IntEnum):
+    """What the ranker takes from a closed impression."""
+
+    NOTHING = 0
+    OUTCOME = 1
+    """Only its outcome, to compare the arms of an experiment."""
+    EXAMPLE = 2
+
+
+class ClosedImpression(Struct, array_like=True, gc=False):
+    app: str
+    session: str
+    user: str
+    impression: Impression
+    clicks: list[JudgedClick]
+    history: Sequence[PastImpression] = ()
+    """The session's earlier impressions, oldest first, as they stood when this one was shown.
+
+    Only the ranker's examples carry them whole. The rest carry what `SessionWindow.click_history` gives.
+    """
+    encodings: dict[int, bytes] | None = None
+    continued: bool = False
+    """The user went on to the list's next page, so a lack of clicks here is no failed search."""
+    client: str = ""
+    ranker_use: RankerUse = RankerUse.NOTHING
+    counters: Counters | None = None
+    """In an example, the session's counters as they stood when this impression was shown."""
+
+    def is_trainable(self) -> bool:
+        shown = self.impression
+        return bool(shown.query and shown.results and not shown.sorted_or_filtered)
+
+    def clicked_positions(self) -> list[int]:
+        """Each clicked position once, in the order of first clicks."""
+        positions = []
+        for click in self.clicks:
+            if click.position not in positions:
+                positions.append(click.position)
+        return positions
+
+
+class _Clicked(Protocol):
+    @property
+    def impression(self) -> Impression: ...
+
+    @property
+    def clicks(self) -> Sized: ...
+
+
+def has_clicked_for(query: str, earlier: Sequence[_Clicked]) -> bool:
+    """Whether a session has already shown what it wants from a query."""
+    return any(closed.clicks and closed.impression.query == query for closed in earlier)
+
+
+def feedback_session(closed: ClosedImpression, clock_ms: int) -> FeedbackSession:
+    """The results of a clicked impression, down to the lowest one clicked."""
+    shown, order = closed.impression, 0
+    results: list[FeedbackResult] = []
+    for click in closed.clicks:
+        if click.position >= len(results):
+            results += map(FeedbackResult, (shown.as_sent or shown.results)[len(results) : click.position + 1])
+        result = results[click.position]
+        if not result.clicked:
+            result.clicked, result.click_order = True, (order := order + 1)
+        if click.satisfied:
+            result.satisfied = True
+    return FeedbackSession(
+        record_id("feedback", closed.app, closed.session, shown.id, shown.time_ms),
+        closed.app,
+        clock_ms,
+        shown.id,
+        closed.session,
+        shown.query,
+        shown.offset,
+        shown.sorted_or_filtered,
+        results,
+    )

@@ -1,0 +1,160 @@
+"""Puts searches together from UBI's query and event records, which share only a query id."""
+
+from typing import Final
+
+from msgspec import Struct
+
+from models.events import NO_TEXT, Impression, Revision
+from models.keys import packed_size
+from models.sessions.rules import SessionRules
+
+_MAX_REBUILT: Final = 1000
+_NO_ORDINAL: Final = 10**9
+# Real sites do reuse ids: the Chorus sample has up to 6 queries under one.
+_MAX_QUERIES: Final = 64
+_MAX_BYTES: Final = 500_000
+# All that is known under an id may go to each of its sessions, so the product of the two is limited as well.
+_MAX_FAN_OUT_BYTES: Final = 4_000_000
+_QUERY_OVERHEAD_BYTES: Final = 4000
+
+
+class UbiQuery(Struct, tag=10, array_like=True, frozen=True, gc=False):
+    """A query record. It names only its client."""
+
+    time_ms: int
+    query: str
+    hits: tuple[str, ...]
+    client: str
+    timed: bool = True
+    """If not, `time_ms` is when it arrived."""
+    user: str = ""
+    """Its `user_id`, if it has one."""
+
+    @property
+    def session(self) -> str:
+        """The session that holds its impression until an event names the real one."""
+        return self.client
+
+
+class UbiEvent(Struct, tag=11, array_like=True, frozen=True, gc=False):
+    """An event about a search. It names the session and, if a result was seen or clicked, shows that it was listed."""
+
+    time_ms: int
+    session: str
+    result: str = ""
+    ordinal: int = _NO_ORDINAL
+    only_seen: bool = False
+    client: str = ""
+    user: str = ""
+    """Its `user_id`, if it has one."""
+
+
+UbiRecord = UbiQuery | UbiEvent
+
+
+class UbiSearch(Struct, array_like=True, gc=False):
+    """What is known under one query id. Its impressions depend only on which records it has, not on their order."""
+
+    app: str
+    id: str
+    queries: list[UbiQuery] = []
+    events: list[UbiEvent] = []
+    user: str = ""
+    """The first user that its records named."""
+    sent: dict[str, list[Impression]] = {}
+    """What each session was last sent."""
+    size: int = 0
+    """Of its records, in bytes."""
+
+    def __contains__(self, record: UbiRecord) -> bool:
+        return record in (self.queries if isinstance(record, UbiQuery) else self.events)
+
+    def records(self) -> list[UbiRecord]:
+        return [*self.queries, *self.events]
+
+    def refusal(self, record: UbiRecord, rules: SessionRules) -> str | None:
+        """Why there is no room for this record, if there is none."""
+        if len(self.queries) + len(self.events) >= rules.max_session_events:
+            return f"`query_id` has {rules.max_session_events:,} records, the limit"
+        if self.size >= _MAX_BYTES:
+            return f"`query_id` has {_MAX_BYTES:,} bytes of records, the limit"
+        queries = len(self.queries) + isinstance(record, UbiQuery)
+        if queries > _MAX_QUERIES or self._fans_out_too_far(queries, record):
+            return "`query_id` is shared by too many searches: give each search an id of its own"
+        return None
+
+    def add(self, record: UbiRecord, user: str) -> None:
+        if isinstance(record, UbiQuery):
+            self.queries.append(record)
+        else:
+            self.events.append(record)
+        self.size += packed_size(record)
+        self.user = self.user or user
+
+    def user_of(self, session: str) -> str:
+        """Where sessions share an id, each must go by its own client, or forgetting one would erase them all."""
+        return next((event.client for event in self.events if event.session == session and event.client), self.user)
+
+    def last_ms(self) -> int:
+        records: list[UbiRecord] = [*self.events, *(query for query in self.queries if query.timed or not self.events)]
+        return max(record.time_ms for record in records)
+
+    def revisions(self, rules: SessionRules, clock_ms: int) -> list[tuple[str, Revision]]:
+        """One for each session whose impressions have changed.
+
+        Until an event names its session, an impression goes to a session that is named after its client.
+        """
+        lists: dict[str, list[Impression]] = {session: [] for session in self.sent}
+        for query, impression in self._impressions(rules):
+            sessions = {event.session for event in self._events_of(query, impression.time_ms, rules)}
+            if not sessions and (query.timed or query.time_ms - clock_ms < rules.late_after_ms):
+                impression.provisional = True
+                sessions = {query.client or self.id}
+            for session in sessions:
+                lists.setdefault(session, []).append(impression)
+        changed = sorted(session for session, impressions in lists.items() if impressions != self.sent.get(session))
+        self.sent = {session: impressions for session, impressions in lists.items() if impressions}
+        return [(session, Revision(self.id, lists[session])) for session in changed]
+
+    def _fans_out_too_far(self, queries: int, record: UbiRecord) -> bool:
+        sessions = {event.session for event in self.events}
+        if isinstance(record, UbiEvent):
+            sessions.add(record.session)
+        size = self.size + packed_size(record) + queries * _QUERY_OVERHEAD_BYTES
+        return size * len(sessions) > _MAX_FAN_OUT_BYTES
+
+    def _impressions(self, rules: SessionRules) -> list[tuple[UbiQuery, Impression]]:
+        """One for each hit list. A query's empty records, such as facet requests, add none to a filled one."""
+        first_event_ms = min((event.time_ms for event in self.events), default=None)
+        timed = [(one.time_ms if one.timed or first_event_ms is None else first_event_ms, one) for one in self.queries]
+        timed.sort(key=lambda pair: (pair[0], pair[1].query, pair[1].hits, pair[1].client))
+        filled = {one.query for one in self.queries if one.hits}
+        found: dict[object, tuple[UbiQuery, Impression]] = {}
+        for time_ms, record in timed:
+            key = (record.query, time_ms) if record.hits else record.query
+            if (record.hits or record.query not in filled) and key not in found:
+                results = list(record.hits)
+                if not results:
+                    later = (at_ms for at_ms, other in timed if at_ms > time_ms and other.query != record.query)
+                    results = _rebuilt(self._events_of(record, time_ms, rules), next(later, None))
+                count = len(results)
+                found[key] = (
+                    record,
+                    Impression(time_ms, self.id, record.query, results, [NO_TEXT] * count, [""] * count),
+                )
+        return list(found.values())
+
+    def _events_of(self, query: UbiQuery, time_ms: int, rules: SessionRules) -> list[UbiEvent]:
+        """The events near a query's time. Where clients share an id, one client's query is not shown to another."""
+        others = {one.client for one in self.queries} - {query.client, ""} if query.client else ()
+        timeout_ms = rules.session_timeout_ms
+        return [one for one in self.events if abs(one.time_ms - time_ms) < timeout_ms and one.client not in others]
+
+
+def _rebuilt(events: list[UbiEvent], until_ms: int | None) -> list[str]:
+    """With no hit list, the results that were seen or clicked are the only record of what was shown."""
+    events = [event for event in events if event.result and (until_ms is None or event.time_ms < until_ms)]
+    # Trackers number clicks and impressions differently, so a click only places what was never reported as seen.
+    seen = {event.result for event in events if event.only_seen}
+    placed = sorted((one.ordinal, one.time_ms, one.result) for one in events if one.only_seen or one.result not in seen)
+    return list(dict.fromkeys(result for _, _, result in placed))[:_MAX_REBUILT]

@@ -1,0 +1,299 @@
+"""A session window: one use of a session id, from its first event to its end or timeout."""
+
+from collections.abc import Callable
+from typing import Final
+
+from msgspec import Struct
+
+from models.events import NEVER, Click, Conversion, Dwell, Event, Impression
+from models.impressions import JudgedClick, PastImpression
+from models.sessions.counters import Counters
+from models.sessions.rules import SessionRules
+from models.urls import registrable_domain
+
+HISTORY: Final = 8
+"""How many of a window's earlier impressions the models look back on."""
+# Some trackers give every list the same id. A click searches only this many of them, which bounds its cost.
+_IMPRESSIONS_SEARCHED: Final = 20
+
+DomainLookup = Callable[[str, str], str]
+"""From an app and a result id to the catalogue's domain for it, or ""."""
+_Target = tuple[str, str]
+"""An impression id and a result id."""
+
+
+class JoinedClick(Struct, gc=False):
+    click: Click
+    impression: Impression
+    position: int
+    next_ms: int = NEVER
+    """When the user next searched or clicked."""
+    reports: tuple[Dwell, ...] = ()
+
+
+class OpenImpression(Struct, gc=False):
+    """An impression in a window, and the clicks that it has taken so far."""
+
+    impression: Impression
+    clicks: list[JoinedClick]
+    number: int
+    """How many impressions came before it."""
+    namesake: "OpenImpression | None" = None
+    """The previous impression with the same id."""
+    closes_ms: int = NEVER
+    next: Impression | None = None
+    is_closed: bool = False
+    """It has been sent on, and stays only as history."""
+
+    def is_continued(self) -> bool:
+        shown = self.impression
+        return self.next is not None and self.next.query == shown.query and self.next.offset > shown.offset
+
+    def is_typing(self, pause_ms: int) -> bool:
+        if self.next is None or self.next.time_ms - self.impression.time_ms > pause_ms or self.clicks:
+            return False
+        query = self.impression.query
+        later = self.next.query
+        return query != later and (later.startswith(query[:-1]) or query.startswith(later))
+
+
+class _Outcomes:
+    """Dwell reports and conversions. Most windows have none, so a window makes this only when it needs it."""
+
+    __slots__ = ("converted_ms", "indexed", "latest_clicks", "unmatched")
+
+    def __init__(self) -> None:
+        self.converted_ms: dict[str, int] = {}
+        """The time of each result's first conversion."""
+        self.unmatched: dict[_Target, list[Dwell]] = {}
+        """Reports that wait for their click."""
+        self.latest_clicks: dict[_Target, JoinedClick] = {}
+        self.indexed = 0
+        """How many of the window's clicks `latest_clicks` covers."""
+
+
+class SessionWindow:
+    """Takes events in time order. Every `closes_ms` is the first moment that no longer belongs."""
+
+    __slots__ = (
+        "_by_id",
+        "_closed",
+        "_counted",
+        "_counters",
+        "_outcomes",
+        "_with_domains",
+        "clicks",
+        "closes_ms",
+        "events",
+        "impressions",
+        "orphans",
+        "repeats",
+        "rules",
+    )
+
+    def __init__(self, rules: SessionRules) -> None:
+        self.rules = rules
+        self.closes_ms = 0
+        self.events: list[Event] = []
+        self.impressions: list[OpenImpression] = []
+        self.clicks: list[JoinedClick] = []
+        self.orphans: tuple[tuple[str, Click], ...] = ()
+        self.repeats = 0
+        self._by_id: dict[str, OpenImpression] = {}
+        self._outcomes: _Outcomes | None = None
+        self._counters: Counters | None = None
+        self._counted = 0
+        self._with_domains = 0
+        self._closed = 0
+
+    def find(self, impression_id: str, result: str | None = None) -> OpenImpression | None:
+        """The latest impression under this id that shows the result, or else the latest under this id."""
+        latest = self._by_id.get(impression_id)
+        if latest is None or latest.namesake is None or result is None:
+            return latest
+        candidate: OpenImpression | None = latest
+        for _ in range(_IMPRESSIONS_SEARCHED):
+            if candidate is None or result in candidate.impression.results:
+                return candidate or latest
+            candidate = candidate.namesake
+        return latest
+
+    def unclosed(self) -> list[OpenImpression]:
+        """The impressions from the first that is still open."""
+        while self._closed < len(self.impressions) and self.impressions[self._closed].is_closed:
+            self._closed += 1
+        return self.impressions[self._closed :] if self._closed else self.impressions
+
+    def show(self, impression: Impression) -> None:
+        time_ms = impression.time_ms
+        namesake = self._by_id.get(impression.id)
+        if namesake and _is_resend(impression, namesake):
+            self.repeats += 1
+            return
+        if self.impressions:
+            previous = self.impressions[-1]
+            previous.next = impression
+            previous.closes_ms = time_ms + self.rules.impression_timeout_ms
+        self._move_on(time_ms, time_ms)
+        opened = OpenImpression(impression, [], len(self.impressions), namesake)
+        self.impressions.append(opened)
+        self._by_id[impression.id] = opened
+
+    def click(self, click: Click, opened: OpenImpression) -> bool:
+        """Returns whether the click has joined the impression."""
+        self.events.append(click)
+        shown = opened.impression
+        # A browser's clock can stamp a click before the impression that it was made on.
+        time_ms = click.time_ms if click.time_ms > shown.time_ms else shown.time_ms
+        if time_ms >= opened.closes_ms:
+            self.orphans += (("impression_closed", click),)
+            return False
+        try:
+            joined = JoinedClick(click, shown, shown.results.index(click.result))
+        except ValueError:
+            self.orphans += (("result_not_shown", click),)
+            return False
+        # The click drops its own copies of the ids, to save memory.
+        click.impression = shown.id
+        click.result = shown.results[joined.position]
+        self._move_on(click.time_ms, time_ms)
+        if opened.closes_ms != NEVER:
+            opened.closes_ms = time_ms + self.rules.impression_timeout_ms
+        opened.clicks.append(joined)
+        self.clicks.append(joined)
+        if self._outcomes:
+            joined.reports = tuple(self._outcomes.unmatched.pop((shown.id, click.result), ()))
+        return True
+
+    def report_dwell(self, dwell: Dwell) -> None:
+        """A report belongs to the latest click on its result, or waits for the first."""
+        outcomes = self._note_outcome(dwell.time_ms)
+        for joined in self.clicks[outcomes.indexed :]:
+            outcomes.latest_clicks[joined.click.impression, joined.click.result] = joined
+        outcomes.indexed = len(self.clicks)
+        target = dwell.impression, dwell.result
+        if latest := outcomes.latest_clicks.get(target):
+            latest.reports += (dwell,)
+        else:
+            outcomes.unmatched.setdefault(target, []).append(dwell)
+
+    def convert(self, conversion: Conversion) -> None:
+        self._note_outcome(conversion.time_ms).converted_ms.setdefault(conversion.result, conversion.time_ms)
+
+    def satisfied(self, joined: JoinedClick, before_ms: int = NEVER) -> bool | None:
+        """The verdict from events before a moment, or None if nothing had ended the dwell by then."""
+        if self._outcomes and self._outcomes.converted_ms.get(joined.click.result, NEVER) < before_ms:
+            return True
+        dwell_ms = _dwell(joined, before_ms)
+        return None if dwell_ms is None else dwell_ms >= self.rules.satisfied_dwell_ms
+
+    def final_clicks(self, opened: OpenImpression) -> list[JudgedClick]:
+        """The clicks as they stood when the impression closed. Later events may have arrived, and must not count."""
+        if not opened.clicks:
+            return []
+        closed_ms = opened.closes_ms if opened.closes_ms < self.closes_ms else self.closes_ms
+        return [self._judged(joined, closed_ms, self.rules.satisfied_dwell_ms) for joined in opened.clicks]
+
+    def history(self, time_ms: int, count: int) -> list[PastImpression]:
+        """The last of the first `count` impressions, as a search at this time finds them."""
+        return [
+            PastImpression(opened.impression, self._judged_by_search(opened.clicks, time_ms))
+            for opened in self.impressions[max(count - HISTORY, 0) : count]
+            if not opened.is_typing(self.rules.typing_pause_ms)
+        ]
+
+    def click_history(self, time_ms: int, count: int) -> list[PastImpression]:
+        """The part of `history` that goals are learned from: clicked impressions, down to their lowest click."""
+        history = []
+        for opened in self.impressions[max(count - HISTORY, 0) : count]:
+            if opened.clicks and (clicks := self._judged_by_search(opened.clicks, time_ms)):
+                shown = opened.impression
+                results = shown.results[: max([click.position for click in clicks]) + 1]
+                history.append(PastImpression(Impression(shown.time_ms, "", shown.query, results, [], []), clicks))
+        return history
+
+    def counters(self) -> Counters:
+        """The window's table of judged clicks, brought up to date in place. Only the latest click can be unjudged."""
+        if self._counters is None:
+            self._counters = Counters(self.impressions[0].impression.time_ms)
+        for joined in self.clicks[self._counted :]:
+            if (satisfied := self.satisfied(joined)) is None:
+                break
+            self._counters.add(joined.impression, joined.position, satisfied)
+            self._counted += 1
+        return self._counters
+
+    def with_running_click(self, counters: Counters, time_ms: int) -> Counters:
+        """The table once an event at this time has ended the latest click's dwell, if that was still running."""
+        if not self.clicks or self.satisfied(last := self.clicks[-1]) is not None:
+            return counters
+        ended = counters.copy()
+        ended.add(last.impression, last.position, time_ms - last.click.time_ms >= self.rules.satisfied_dwell_ms)
+        return ended
+
+    def counters_before(self, time_ms: int) -> Counters:
+        """The table as a search at this time found it. The ranker must not be trained on what came afterwards."""
+        counters = Counters()
+        for joined in self.clicks:
+            if (since_ms := time_ms - joined.click.time_ms) > 0:
+                counters.add(joined.impression, joined.position, self._judged(joined, time_ms, since_ms).satisfied)
+        return counters
+
+    def find_domains(self, app: str, domain_of: DomainLookup, again: bool = False) -> None:
+        """Fills in the domains of clicked results. With `again`, it asks once more for those the catalogue lacked."""
+        for joined in self.clicks if again else self.clicks[self._with_domains :]:
+            domains = joined.impression.domains
+            if domains[joined.position] is None:
+                domains[joined.position] = registrable_domain(joined.click.result)
+            elif not domains[joined.position] and (found := domain_of(app, joined.click.result)):
+                domains[joined.position] = found
+                self._count_again()
+        self._with_domains = len(self.clicks)
+
+    def _note_outcome(self, time_ms: int) -> _Outcomes:
+        self.closes_ms = time_ms + self.rules.session_timeout_ms
+        self._count_again()
+        self._outcomes = self._outcomes or _Outcomes()
+        return self._outcomes
+
+    def _count_again(self) -> None:
+        """An earlier click's verdict or domain may have changed."""
+        self._counters = None
+        self._counted = 0
+
+    def _judged_by_search(self, clicks: list[JoinedClick], time_ms: int) -> list[JudgedClick]:
+        """A search ends any dwell that is still running."""
+        return [
+            self._judged(one, time_ms, time_ms - one.click.time_ms) for one in clicks if one.click.time_ms < time_ms
+        ]
+
+    def _judged(self, joined: JoinedClick, before_ms: int, running_ms: int) -> JudgedClick:
+        """`running_ms` stands for a dwell that nothing had ended."""
+        dwell_ms = _dwell(joined, before_ms)
+        dwell_ms = running_ms if dwell_ms is None else dwell_ms
+        satisfied = dwell_ms >= self.rules.satisfied_dwell_ms or bool(
+            self._outcomes and self.satisfied(joined, before_ms)
+        )
+        return JudgedClick(joined.position, joined.click.time_ms, satisfied, dwell_ms if dwell_ms > 0 else 0)
+
+    def _move_on(self, stamped_ms: int, time_ms: int) -> None:
+        """The user has searched or clicked, which ends the previous click's dwell and keeps the window open."""
+        if self.clicks and self.clicks[-1].next_ms == NEVER:
+            self.clicks[-1].next_ms = stamped_ms
+        if (closes_ms := time_ms + self.rules.session_timeout_ms) > self.closes_ms:
+            self.closes_ms = closes_ms
+
+
+def _is_resend(impression: Impression, earlier: OpenImpression) -> bool:
+    """Some trackers stamp an impression again when they retry it."""
+    shown = earlier.impression
+    is_same = shown.query == impression.query and shown.results == impression.results
+    return is_same and impression.time_ms < earlier.closes_ms
+
+
+def _dwell(joined: JoinedClick, before_ms: int) -> int | None:
+    dwell_ms = joined.click.dwell_ms
+    for report in joined.reports:
+        if report.time_ms < before_ms:
+            dwell_ms = max(report.dwell_ms, dwell_ms or 0)
+    return joined.next_ms - joined.click.time_ms if dwell_ms is None and joined.next_ms < before_ms else dwell_ms

@@ -1,0 +1,45 @@
+"""What anybody may fetch: the dashboard's files, the browser script and the API's description."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Final
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from streams.api.access import SCRIPT
+from streams.api.openapi import SCHEMAS, json_schema, openapi
+from streams.api.routes import as_json
+
+_HERE: Final = Path(__file__).parent
+# Plotly styles its charts inline.
+_POLICY: Final = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+
+
+def page_routes() -> list[web.RouteDef]:
+    chart_library = Path(str(files("plotly")), "package_data", "plotly.min.js")
+    return [
+        file_route("/", _HERE / "dashboard" / "index.html"),
+        *(file_route(f"/dashboard/{path.name}", path) for path in (_HERE / "dashboard").iterdir()),
+        file_route("/dashboard/plotly.min.js", chart_library),
+        file_route(SCRIPT, _HERE / "goalstream.js", "max-age=3600"),
+        web.get("/openapi.json", _description),
+        web.get("/schemas/{name}.json", _description),
+    ]
+
+
+def file_route(route: str, path: Path, caching: str = "no-cache") -> web.RouteDef:
+    headers = {"Cache-Control": caching, "Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer"}
+
+    async def send(_: web.Request) -> web.FileResponse:
+        return web.FileResponse(path, headers=headers)
+
+    handler: Handler = send
+    return web.get(route, handler)
+
+
+async def _description(request: web.Request) -> web.Response:
+    name = request.match_info.get("name")
+    if name and name not in SCHEMAS:
+        raise web.HTTPNotFound
+    return as_json(json_schema(name) if name else openapi())

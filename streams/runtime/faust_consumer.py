@@ -1,0 +1,211 @@
+"""Sets Faust up, and holds every override of its and aiokafka's private methods. Both are pinned for this file's sake.
+
+Faust spends about 100 µs on each event that it delivers, so here an event is all that one fetch gave a stage: a list
+of batches. Positions come from the store, not from the consumer group, whose offsets only inform lag monitors.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any, Final, cast
+
+import faust
+from aiokafka import ConsumerRecord
+from aiokafka.consumer.fetcher import PartitionRecords
+from aiokafka.errors import IllegalStateError
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP
+from mode.threads import WorkerThread
+
+from streams.kafka.clients import tls_context
+from streams.runtime.task_runner import Batch
+from streams.settings import KafkaSettings
+
+# Faust's fixed wait of 1.5 s would stall busy partitions behind a fetch for quiet ones.
+_FETCH_WAIT_S: Final = 0.025
+# aiokafka starts no fetch while records this young wait. One for the quiet partitions would hold up the next.
+_PICK_UP_S: Final = 0.005
+# Faust can drop an event, and then no agent reports it as done.
+_LONGEST_BATCH_S: Final = 5
+
+
+class _DaemonThread(WorkerThread):
+    """A consumer that cannot reach Kafka may never finish stopping, and must not keep the process alive."""
+
+    def start(self) -> None:
+        self.daemon = True
+        super().start()
+
+
+class _Thread(driver.AIOKafkaConsumerThread):
+    """Batches and seeks on the consumer's own thread, so that no fetch can slip between a seek and its bookkeeping."""
+
+    Worker = _DaemonThread
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.fetched_to: dict[TP, int] = {}
+
+    async def rewind(self, partition: TP, offset: int) -> None:
+        self._ensure_consumer().seek(driver.ensure_aiokafka_TP(partition), offset)
+        self.fetched_to[partition] = offset
+
+    async def on_partitions_revoked(self, revoked: set[TP]) -> None:
+        await super().on_partitions_revoked(revoked)
+        self.fetched_to.clear()
+
+    def _create_worker_consumer(self, transport: driver.Transport) -> Any:
+        consumer = super()._create_worker_consumer(transport)
+        wait_s = max(_FETCH_WAIT_S, cast(BatchConsumer, self.consumer).fetch_every_s)
+        consumer._fetch_max_wait_ms = round(wait_s * 1000)
+        consumer._isolation_level = "read_committed"
+        return consumer
+
+    async def _fetch_records(self, consumer: Any, active_partitions: set[TP], *args: Any, **kwargs: Any) -> Any:
+        # Only what is asked for is fetched, and only then: what aiokafka fetches ahead is stale by the time it is used.
+        consumer._fetcher._prefetch_backoff = _PICK_UP_S
+        consumer.resume(*[partition for partition in consumer.assignment() if partition in active_partitions])
+        fetched = await super()._fetch_records(consumer, active_partitions, *args, **kwargs)
+        consumer.pause(*consumer.assignment())
+        by_stage = defaultdict[str, list[Batch]](list)
+        for (topic, number), records in fetched.items():
+            partition = TP(topic, number)
+            first = records[0]
+            start = min(self.fetched_to.get(partition, first.offset), first.offset)
+            end = self.fetched_to[partition] = records[-1].offset + 1
+            stage = cast(BatchConsumer, self.consumer).stage_of[topic]
+            by_stage[stage].append(Batch(partition, start, end, records, first.timestamp))
+        return {batches[0].partition: [_as_one_record(batches)] for batches in by_stage.values()}
+
+
+def _as_one_record(batches: list[Batch]) -> Any:
+    first = batches[0]
+    return ConsumerRecord(*first.partition, first.end - 1, first.sent_ms, 0, None, batches, None, -1, -1, ())
+
+
+class BatchConsumer(driver.Consumer):
+    """Fetches only when the agents have finished the last fetch, so records wait in Kafka and not in a queue."""
+
+    _thread: _Thread
+
+    stage_of: Mapping[str, str]
+    """By topic."""
+    fetch_every_s: float = 0
+    """The least time between two fetches, for stages that gain from larger batches and can afford the delay."""
+    positions: Callable[[set[TP]], Awaitable[dict[TP, int]]]
+    """Loads the assigned partitions' tasks, and says where each must be read from."""
+    leaders: Callable[[], set[TP]]
+    """The partitions that must wait for the others to catch up."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._unfinished = 0
+        self._all_finished = asyncio.Event()
+        self._next_fetch_s = 0.0
+
+    def finished(self) -> None:
+        """An agent is done with one event."""
+        self._unfinished -= 1
+        if self._unfinished <= 0:
+            self._all_finished.set()
+
+    def fetched_to(self, partition: TP) -> int:
+        return self._thread.fetched_to.get(partition, 0)
+
+    async def ask(self, method: str, *arguments: object) -> Any:
+        """Calls a method of aiokafka's consumer, on the thread that it lives in."""
+        return await self._thread.call_thread(getattr(self._thread._ensure_consumer(), method), *arguments)
+
+    async def rewind(self, partition: TP, offset: int) -> None:
+        # A rebalance may have taken the partition meanwhile, and will then make its own seeks.
+        with suppress(IllegalStateError):
+            await self._thread.call_thread(self._thread.rewind, partition, offset)
+        self._read_offset.pop(partition, None)
+
+    async def seek_to_committed(self) -> Mapping[TP, int]:
+        # Faust calls this last in a rebalance. A seek made in any of its signals would be undone here.
+        self._all_finished.set()
+        offsets = await self.positions(self.assignment())
+        for partition, offset in offsets.items():
+            await self.rewind(partition, offset)
+        return offsets
+
+    def on_buffer_full(self, tp: TP) -> None:
+        """The full queue is back-pressure enough. Faust would also pause the partition and sleep for a second."""
+
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """Faust would log an error for every partition that is merely quiet."""
+
+    def _new_consumer_thread(self) -> _Thread:
+        return _Thread(self, loop=self.loop, beacon=self.beacon)
+
+    async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Any:
+        if self._unfinished > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LONGEST_BATCH_S):
+                    await self._all_finished.wait()
+        if self.fetch_every_s:
+            await asyncio.sleep(self._next_fetch_s - self.loop.time())
+            self._next_fetch_s = self.loop.time() + self.fetch_every_s
+        wanted = (active_partitions or set()) - self.leaders()
+        if not wanted:  # To aiokafka, no partitions means all of them.
+            await asyncio.sleep(_FETCH_WAIT_S)
+            return {}
+        fetched = await super()._getmany(wanted, min(timeout, 0.25 + self.fetch_every_s))
+        self._unfinished = len(fetched)
+        self._all_finished.clear()
+        return fetched
+
+    async def _add_gap(self, tp: TP, offset_from: int, offset_to: int) -> None:
+        """The offsets between two batches' last records are not a gap."""
+
+    def _new_offset(self, tp: TP) -> int | None:
+        # Faust has not seen most partitions' records, so the punctuator commits the group's offsets.
+        self._acked[tp].clear()
+        self._acked_index[tp].clear()
+        return None
+
+
+def use_batch_consumer() -> None:
+    logging.getLogger(__name__).setLevel(logging.ERROR)  # Faust logs its chatter under each subclass's module.
+    driver.Transport.Consumer = BatchConsumer
+    # Records come as they were parsed, without `topic` and `partition`. Copying each would cost more than that.
+    PartitionRecords._consumer_record = lambda _, __, record: record
+
+
+def new_app(kafka: KafkaSettings, group: str, takeover_after_ms: int, datadir: str) -> faust.App:
+    session_s = takeover_after_ms / 1000
+    context = tls_context(kafka)
+    credentials: Any = context
+    if kafka.uses_sasl:
+        credentials = faust.SASLCredentials(
+            username=kafka.kafka_user,
+            password=kafka.kafka_password,
+            ssl_context=context,
+            mechanism=kafka.kafka_sasl.upper(),
+        )
+    app = faust.App(
+        group,
+        broker=[f"kafka://{server}" for server in kafka.servers],
+        broker_client_id="goalstream",
+        broker_credentials=credentials,
+        broker_session_timeout=session_s,
+        broker_heartbeat_interval=min(session_s / 4, 1),
+        broker_request_timeout=max(90, session_s),
+        datadir=datadir,
+        key_serializer="raw",
+        value_serializer="raw",
+        stream_buffer_maxsize=2,
+        stream_recovery_delay=0,
+        stream_wait_empty=False,
+        table_standby_replicas=0,
+        topic_allow_declare=False,
+        topic_disable_leader=True,
+        web_bind="127.0.0.1",
+        web_enabled=False,
+        loop=asyncio.get_running_loop(),
+    )
+    app.finalize()
+    return app

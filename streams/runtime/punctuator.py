@@ -1,0 +1,170 @@
+"""What a worker does between batches: it finds which partitions are caught up, and broadcasts their watermarks."""
+
+import asyncio
+from collections import Counter, defaultdict
+from contextlib import suppress
+from typing import Final, NamedTuple
+
+import psutil
+from aiokafka import TopicPartition
+from aiokafka.errors import IllegalStateError, KafkaError
+from faust.types import TP
+
+from models.events import NEVER, NO_TIME
+from models.options import MINUTE, SECOND
+from streams.runtime.assignment import Assignment
+from streams.runtime.data_loss import DataLossGuard
+from streams.runtime.faust_consumer import BatchConsumer
+from streams.runtime.monitoring import WorkerMetrics
+from streams.runtime.task_runner import TaskRunner
+from streams.stages.route import RouteStage
+from streams.wall import wall_ms
+
+PUNCTUATE_EVERY_S: Final = 0.25
+_PROBE_TIMEOUT_S: Final = 5
+_MAX_LEAD_MS: Final = 10 * MINUTE
+_BACKLOG_RECORDS: Final = 5000
+_STUCK_AFTER_MS: Final = 10 * SECOND
+
+
+class _Probe(NamedTuple):
+    """A partition is caught up as of `wall_ms` once its task has reached `offset`."""
+
+    wall_ms: int
+    offset: int
+    records_end: int = NEVER
+    """Set if the consumer has got there, and found no record from this offset on."""
+
+
+class Punctuator:
+    def __init__(
+        self,
+        consumer: BatchConsumer,
+        assignment: Assignment,
+        guard: DataLossGuard,
+        metrics: WorkerMetrics,
+        reclaim_after_ms: int,
+        idle_after_ms: int,
+    ) -> None:
+        self._consumer = consumer
+        self._assignment = assignment
+        self._guard = guard
+        self._metrics = metrics
+        self._reclaim_after_ms = reclaim_after_ms
+        # Every task tells every partition of the next stage, so broadcasts are kept rare.
+        self._broadcast_every_ms = min(3 * SECOND, idle_after_ms // 4)
+        self._broadcast_ms = 0
+        self._has_backlog = False
+        self._probes: dict[TP, _Probe] = {}
+        self._waiting_since: dict[TP, tuple[int, int]] = {}
+
+    async def punctuate(self) -> None:
+        runners = dict(self._assignment.runners)
+        if is_due := wall_ms() - self._broadcast_ms >= self._broadcast_every_ms:
+            self._broadcast_ms = wall_ms()
+            size = psutil.Process().memory_info().rss
+            for runner in runners.values():
+                runner.task.stage.status.owner_bytes = size
+            await self._commit_group_offsets()
+        # The clock waits for idle partitions to report. In a backlog, sessions would pile up between two broadcasts.
+        if has_probed := is_due or self._has_backlog:
+            await self._probe()
+        broadcasting = defaultdict[str, list[TP]](list)
+        for partition, runner in runners.items():
+            is_idle = has_probed and runner.stage_name == "route" and self._is_caught_up(partition, runner)
+            if broadcasts := is_idle or (is_due and runner.may_broadcast):
+                broadcasting[runner.stage_name].append(partition)
+            if runner.task.stage.has_commands or (runner.needs_attention and not broadcasts):
+                async with self._assignment.locked([partition]) as held:
+                    for one in held.values():
+                        await one.catch_up()
+        for partitions in broadcasting.values():
+            await self._broadcast(partitions)
+        await self._assignment.reclaim(wall_ms() - self._reclaim_after_ms)
+
+    def leaders(self) -> set[TP]:
+        """Clicks are small, and are read far faster than impressions. Unchecked, a backlog's would fill the memory."""
+        behind = {
+            partition: runner.task.stage.clock_ms
+            for partition, probe in self._probes.items()
+            if (runner := self._assignment.runners.get(partition))
+            and runner.stage_name == "route"
+            and self._consumer.fetched_to(partition) < probe.offset
+            and runner.task.stage.clock_ms != NO_TIME
+        }
+        limit_ms = min(behind.values(), default=0) + _MAX_LEAD_MS
+        return {partition for partition, at_ms in behind.items() if at_ms > limit_ms}
+
+    async def _broadcast(self, partitions: list[TP]) -> None:
+        """The partitions are of one stage, and their watermarks go in one request."""
+        async with self._assignment.locked(partitions) as held:
+            messages = []
+            for partition, runner in held.items():
+                await self._note_progress(partition, runner)
+                messages += await runner.commit(broadcast=True)
+            await self._assignment.send(messages)
+            for runner in held.values():
+                await runner.sent()
+
+    def _is_caught_up(self, partition: TP, runner: TaskRunner) -> bool:
+        return partition in self._probes and runner.task.offset >= self._probes[partition].offset
+
+    async def _note_progress(self, partition: TP, runner: TaskRunner) -> None:
+        task = runner.task
+        status = task.stage.status
+        probe = self._probes.get(partition)
+        if probe and task.offset >= probe.records_end:
+            # A transaction's marker takes an offset but is never delivered.
+            await self._assignment.pass_gap(partition, runner, probe.offset)
+        if probe and self._is_caught_up(partition, runner):
+            del self._probes[partition]
+            status.progress_ms = max(status.progress_ms, probe.wall_ms)
+            status.restarts = 0
+            if isinstance(task.stage, RouteStage):
+                task.stage.caught_up(probe.wall_ms)
+        elif partition in self.leaders():
+            status.progress_ms = wall_ms()
+        await self._refetch_if_dropped(partition, task.offset)
+
+    async def _commit_group_offsets(self) -> None:
+        """Only lag monitors read them."""
+        runners = self._assignment.runners.items()
+        offsets = {TopicPartition(*name): runner.task.lease.offset or 0 for name, runner in runners}
+        with suppress(TimeoutError, KafkaError, IllegalStateError):
+            if offsets:
+                await asyncio.wait_for(self._consumer.ask("commit", offsets), _PROBE_TIMEOUT_S)
+
+    async def _refetch_if_dropped(self, partition: TP, offset: int) -> None:
+        """A batch that Faust has dropped shows as a gap before the next one, but the last of a burst has no next."""
+        waiting_at, since_ms = self._waiting_since.pop(partition, (-1, 0))
+        if self._consumer.fetched_to(partition) <= offset:
+            return
+        if waiting_at != offset:
+            self._waiting_since[partition] = offset, wall_ms()
+        elif wall_ms() - since_ms < _STUCK_AFTER_MS:
+            self._waiting_since[partition] = offset, since_ms
+        else:
+            await self._consumer.rewind(partition, offset)
+
+    async def _probe(self) -> None:
+        """Asks the broker itself, because the high-water mark of the last fetch goes stale when the broker is away."""
+        runners = dict(self._assignment.runners)
+        consumer = self._consumer
+        asked_ms = wall_ms()
+        offsets = {TopicPartition(*name): runner.task.offset for name, runner in runners.items()}
+        self._probes = {name: _Probe(*probe[:2]) for name, probe in self._probes.items() if name in runners}
+        lags = Counter[str]()
+        try:
+            async with asyncio.timeout(_PROBE_TIMEOUT_S):
+                for asked, end in (await consumer.ask("end_offsets", list(offsets)) if offsets else {}).items():
+                    name = TP(*asked)
+                    self._guard.check_end(name, offsets[asked], end)
+                    lags[runners[name].stage_name] += end - offsets[asked]
+                    probe = self._probes.setdefault(name, _Probe(asked_ms, end))
+                    unseen = max(offsets[asked], consumer.fetched_to(name)) < probe.offset
+                    if unseen and await consumer.ask("position", asked) >= probe.offset:
+                        self._probes[name] = probe._replace(records_end=consumer.fetched_to(name))
+        except (TimeoutError, KafkaError, IllegalStateError):
+            return  # The clock holds until the broker answers.
+        self._has_backlog = lags["route"] > _BACKLOG_RECORDS
+        self._metrics.note_lags(lags, len(runners))

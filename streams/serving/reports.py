@@ -1,0 +1,199 @@
+"""The replies behind the dashboard: an app's overview, a query in full and over time, and how the ranker is doing."""
+
+import csv
+import io
+import math
+
+from msgspec import Struct
+
+from models.apps import LINES, AppState, QueryLine
+from models.goals.history import ServedGoal, service_level
+from models.goals.query import QueryState
+from models.ranking.ranker import RankerView
+from models.ranking.semantic import feature_table
+from models.ranking.settings import RankingSettings
+from models.records import DriftAlert, DriftKind, Trouble
+from streams.formats.sheets import escape_formula
+from streams.formats.times import iso_ms
+
+
+class Minute(Struct, gc=False):
+    time: int
+    searches: int
+    clicks: int
+
+
+class TopQuery(Struct, gc=False):
+    query: str
+    sessions: int
+    sessions_a_day: int
+    goals: list[ServedGoal]
+
+
+class BadlyServed(Struct, gc=False):
+    query: str
+    sessions_a_day: int
+    """Of this goal."""
+    goal: ServedGoal
+
+
+class BadlyServedReply(Struct, gc=False):
+    app: str
+    goals: list[BadlyServed]
+
+
+class Overview(Struct, gc=False):
+    app: str
+    frozen: bool
+    trouble: Trouble | None
+    """While there is one, learning is paused."""
+    traffic: list[Minute]
+    top: list[TopQuery]
+    alerts: list[DriftAlert]
+    badly_served: list[BadlyServed]
+    sessions: list[str]
+    """Some that have clicked lately."""
+
+
+class ResultDetail(Struct, gc=False):
+    id: str
+    title: str
+    clicks: float
+
+
+class GoalDetail(ServedGoal, gc=False):
+    keywords: list[str]
+    hidden: bool
+    results: list[ResultDetail]
+
+
+class QueryDetail(Struct, gc=False):
+    app: str
+    query: str
+    sessions: int = 0
+    goals: list[GoalDetail] = []
+
+
+def overview(app: str, parts: list[AppState]) -> Overview:
+    """From what each partition of queries keeps."""
+    clock_ms = max((part.seen_ms for part in parts), default=0)
+    lines = [line for part in parts for line in part.summary.lines.values()]
+    lines.sort(key=lambda line: (-line.sessions_a_day(clock_ms), line.query))
+    outage = next((part.quality.outage() for part in parts if part.summary.minutes), None)
+    bad = [one for line in lines for one in _badly_served(line, clock_ms)]
+    return Overview(
+        app,
+        any(part.frozen for part in parts),
+        outage.trouble if outage else None,
+        [Minute(time_ms, *counts) for part in parts for time_ms, counts in sorted(part.summary.minutes.items())],
+        [TopQuery(one.query, one.sessions, round(one.sessions_a_day(clock_ms)), one.goals) for one in lines[:LINES]],
+        sorted((alert for part in parts for alert in part.summary.alerts), key=lambda alert: -alert.time)[:LINES],
+        sorted(bad, key=lambda one: -one.sessions_a_day)[:LINES],
+        [session for part in parts for session in part.summary.sessions],
+    )
+
+
+def query_detail(state: QueryState) -> QueryDetail:
+    view, recent, known = state.view, state.history.recent(), state.results.by_id
+    detail = QueryDetail(view.app, view.query, state.sessions)
+    for goal in view.goals:
+        level = service_level(goal, recent, state.results)
+        results = [ResultDetail(n, known[n].title, round(known[n].clicks, 1)) for n in goal.results if n in known]
+        figures = level.share, level.satisfaction, level.first_rank, level.problems
+        detail.goals.append(
+            GoalDetail(goal.id, view.label_of(goal), *figures, goal.keywords, goal.id in view.hidden, results)
+        )
+    return detail
+
+
+def _badly_served(line: QueryLine, clock_ms: int) -> list[BadlyServed]:
+    pace = line.sessions_a_day(clock_ms)
+    return [BadlyServed(line.query, round(pace * goal.share), goal) for goal in line.goals if goal.problems]
+
+
+class GoalInPeriod(Struct, gc=False):
+    id: str
+    label: str
+    share: float
+    satisfaction: float
+
+
+class PeriodReply(Struct, gc=False):
+    start: int
+    end: int
+    sessions: int
+    goals: list[GoalInPeriod]
+
+
+class AlertMark(Struct, gc=False):
+    time: int
+    kind: DriftKind
+
+
+class HistoryReply(Struct, gc=False):
+    app: str
+    query: str
+    periods: list[PeriodReply] = []
+    alerts: list[AlertMark] = []
+
+
+def history(state: QueryState) -> HistoryReply:
+    view = state.view
+    labels = {goal.id: view.label_of(goal) for goal in view.goals}
+    reply = HistoryReply(view.app, view.query, alerts=[AlertMark(*alert) for alert in state.history.alerts])
+    for period in state.history.periods:
+        goals = [
+            GoalInPeriod(
+                name, labels.get(name, ""), round(sessions / period.sessions, 3), round(satisfied / sessions, 3)
+            )
+            for name, (sessions, satisfied) in sorted(period.goals.items())
+            if name not in view.hidden
+        ]
+        reply.periods.append(PeriodReply(period.start_ms, period.end_ms, period.sessions, goals))
+    return reply
+
+
+def as_csv(reply: HistoryReply) -> str:
+    writer = csv.writer(sheet := io.StringIO())
+    writer.writerow(["start", "end", "sessions", "goal", "label", "share", "satisfaction"])
+    writer.writerows(
+        [iso_ms(p.start), iso_ms(p.end), p.sessions, goal.id, escape_formula(goal.label), goal.share, goal.satisfaction]
+        for p in reply.periods
+        for goal in p.goals
+    )
+    return sheet.getvalue()
+
+
+_MIN_PAGES = 30
+
+
+def ranker_report(view: RankerView, mode: str, settings: RankingSettings) -> dict[str, object]:
+    table = feature_table(settings.encoder)
+    arms = {
+        name: {"pages": round(arm.pages), "satisfied": arm.satisfied / arm.pages, "mrr": arm.mrr_and_error()[0]}
+        for name, arm in sorted(view.arms.items())
+    }
+    holdout = None
+    if all(name in view.arms and view.arms[name].pages >= _MIN_PAGES for name in ("goalstream", "holdout")):
+        (ours, our_error), (theirs, their_error) = (
+            view.arms[name].mrr_and_error() for name in ("goalstream", "holdout")
+        )
+        holdout = _interval(ours - theirs, math.hypot(our_error, their_error))
+    return {
+        "mode": mode,
+        "serving": view.guard.trust,
+        "examples": view.examples,
+        "recent_gain": _interval(*view.guard.mean_and_error()),
+        "arms": arms,
+        "gain_over_holdout": holdout,
+        "weights": {name: view.weights.get(name, feature.start) for name, feature in table.items()} | view.weights,
+    }
+
+
+def verdict(low: float, high: float) -> str:
+    return "a gain" if low > 0 else "harm" if high < 0 else "no evidence of a gain"
+
+
+def _interval(mean: float, error: float) -> dict[str, object]:
+    low, high = mean - 1.96 * error, mean + 1.96 * error
+    return {"mean": mean, "low": low, "high": high, "verdict": verdict(low, high)}

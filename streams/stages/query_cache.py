@@ -1,0 +1,155 @@
+"""Moves a queries task's queries and apps between the store and memory."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Final
+
+from models.apps import AppState
+from models.goals.learner import GoalLearner, QueryName
+from models.goals.mixture.click_model import ClickModelStats
+from models.goals.query import QueryState
+from models.keys import name_key
+from streams.state.schema import (
+    APP_CODEC,
+    APP_PREFIX,
+    CLICK_STATS_CODEC,
+    GOALS_PREFIX,
+    QUERY_CODEC,
+    QUERY_PREFIX,
+    Status,
+    app_key,
+    click_stats_key,
+    compress,
+    pack,
+)
+from streams.state.store import Address, Reader, Write
+
+_IN_MEMORY: Final = 500
+# A query may take 50 KB in Redis, which rounds a value's size up by as much as a quarter.
+_QUERY_BYTES: Final = 39_000
+
+
+class QueryCache:
+    """Loads a query when an impression for it comes, and keeps only the busiest in memory."""
+
+    def __init__(self, task: str, store: Reader, learner: GoalLearner, keep_ms: int, status: Status) -> None:
+        self._task = task
+        self._store = store
+        self._learner = learner
+        self._keep_ms = keep_ms
+        self._status = status
+        self._stored_click_sessions: dict[str, float] = {}
+        """By app. Its click statistics are written only when this count has moved."""
+        self._keys: dict[QueryName, str] = {}
+        """Of the queries that have been looked for since the last commit."""
+        self._writes: dict[str, Write] = {}
+        self._apps: dict[str, AppState] = {}
+        self._changed_apps: set[str] = set()
+
+    def app(self, app: str) -> AppState:
+        """The app's state, which the next commit will write."""
+        if app not in self._apps:
+            state, click_stats = self._fetch([app_key(app), click_stats_key(app)])
+            self._apps[app] = APP_CODEC.read(state) or AppState(app, frozen=self._status.freezes_new_apps)
+            stats = self._learner.click_stats[app] = CLICK_STATS_CODEC.read(click_stats) or ClickModelStats()
+            self._stored_click_sessions[app] = stats.sessions
+        self._changed_apps.add(app)
+        return self._apps[app]
+
+    def every_app(self) -> Iterator[AppState]:
+        """This scans the store, so it is for operators' commands only."""
+        stored = {APP_CODEC.decode(raw).app for _, raw in self._store.scan(self._task, APP_PREFIX)}
+        return map(self.app, sorted(stored | self._apps.keys()))
+
+    def load(self, names: Collection[QueryName]) -> None:
+        learner = self._learner
+        for app in {app for app, _ in names}:
+            self.app(app)
+        missing = {name: name_key(*name) for name in names if name not in learner.models and name not in self._keys}
+        self._keys |= missing
+        for name, raw in zip(missing, self._fetch([QUERY_PREFIX + key for key in missing.values()]), strict=True):
+            if raw:
+                learner.load(name, QUERY_CODEC.decode(raw))
+
+    def take_out(self, app: str, key: str) -> QueryState | None:
+        """A query as it was last committed or written. What memory holds of it is dropped."""
+        self.drop(lambda name: name[0] == app and name_key(*name) == key)
+        state = QUERY_CODEC.read(*self._fetch([QUERY_PREFIX + key]))
+        return state if isinstance(state, QueryState) else None
+
+    def drop(self, matches: Callable[[QueryName], bool]) -> None:
+        """Drops queries from memory, and leaves the store as it is."""
+        learner = self._learner
+        for name in filter(matches, {*learner.models, *self._keys}):
+            learner.models.pop(name, None)
+            learner.rare.pop(name, None)
+            learner.changed.discard(name)
+            self._keys.pop(name, None)
+
+    def drop_app(self, app: str) -> None:
+        self.drop(lambda name: name[0] == app)
+        if app in self._apps:
+            self._unload(app)
+        self._changed_apps.discard(app)
+
+    def delete(self, key: str) -> None:
+        for prefix in (QUERY_PREFIX, GOALS_PREFIX):
+            self.write(prefix + key, b"", 0)
+
+    def write(self, key: str, value: bytes, time_ms: int) -> None:
+        self._writes[key] = Write(key, value, time_ms, self._keep_ms)
+
+    def write_query(self, key: str, state: QueryState) -> None:
+        while True:
+            learned = compress(pack(state))
+            published = compress(pack(state.for_serving()))
+            if len(learned) + len(published) <= _QUERY_BYTES or not state.shrink():
+                break
+        self.write(QUERY_PREFIX + key, learned, state.last_ms)
+        self.write(GOALS_PREFIX + key, published, state.last_ms)
+        lines = self.app(state.view.app).summary.lines
+        if state.view.goals:
+            lines[state.view.query] = state.line()
+        else:
+            lines.pop(state.view.query, None)
+
+    def take_writes(self, clock_ms: int) -> list[Write]:
+        learner = self._learner
+        for name in learner.changed:
+            key = self._keys.get(name) or name_key(*name)
+            if model := learner.models.get(name):
+                self.write_query(key, model.snapshot())
+            elif rare := learner.rare.get(name):
+                self.write(QUERY_PREFIX + key, pack(rare), rare.last_ms)
+        for app in self._changed_apps:
+            self._write_app(self._apps[app], clock_ms)
+        writes = list(self._writes.values())
+        self._free_memory()
+        return writes
+
+    def _write_app(self, state: AppState, clock_ms: int) -> None:
+        state.summary.trim(clock_ms, self._keep_ms)
+        time_ms = max(clock_ms, state.seen_ms)
+        self.write(app_key(state.app), pack(state), time_ms)
+        click_stats = self._learner.click_stats[state.app]
+        if click_stats.sessions != self._stored_click_sessions[state.app]:
+            self._stored_click_sessions[state.app] = click_stats.sessions
+            self.write(click_stats_key(state.app), pack(click_stats), time_ms)
+
+    def _free_memory(self) -> None:
+        learner = self._learner
+        for held in (learner.changed, learner.rare, self._keys, self._changed_apps, self._writes):
+            held.clear()
+        while len(learner.models) > _IN_MEMORY:
+            learner.models.popitem(last=False)
+        if len(self._apps) > _IN_MEMORY:
+            for app in self._apps.keys() - {app for app, _ in learner.models}:
+                self._unload(app)
+
+    def _unload(self, app: str) -> None:
+        del self._apps[app], self._learner.click_stats[app], self._stored_click_sessions[app]
+
+    def _fetch(self, keys: list[str]) -> list[bytes | None]:
+        stored = self._store.fetch([Address("owned", self._task, key) for key in keys]) if keys else []
+        if not self._writes:
+            return stored
+        return [self._writes[key].value if key in self._writes else raw for key, raw in zip(keys, stored, strict=True)]

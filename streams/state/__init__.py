@@ -1,0 +1,1 @@
+"""What is stored, under which keys and in which format, and the two stores that hold it."""

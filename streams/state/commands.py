@@ -1,0 +1,98 @@
+"""Operators' commands, as a log. Each task applies them itself, because its memory would undo any other write."""
+
+from bisect import bisect_left
+from typing import Final, Literal, TypeAlias
+
+import msgspec
+
+from models.keys import name_key
+from streams.state.migrations import FORMAT_VERSION, check_format
+
+Subject: TypeAlias = Literal["user", "session", "query"]
+
+EVERY_APP: Final = ""
+"""No app has this name: an event with an empty `app` is in the app `default`."""
+
+
+class _Command(msgspec.Struct, tag_field="order", kw_only=True, gc=False):
+    app: str
+    group: str = ""
+    """The workers that it is for; "" for all."""
+    format: int = FORMAT_VERSION
+
+
+class Forget(_Command, tag="forget", gc=False):
+    subject: Subject
+    key: str
+    """A hash of an app, or of `EVERY_APP`, and a name. The command must not keep what it erases."""
+    through_ms: int
+
+
+class Freeze(_Command, tag="freeze", gc=False):
+    frozen: bool
+
+
+class Reset(_Command, tag="reset", gc=False):
+    key: str
+
+
+class EditGoal(_Command, tag="edit", gc=False):
+    key: str
+    goal: str
+    label: str | None = None
+    hidden: bool | None = None
+
+
+class Import(_Command, tag="import", gc=False):
+    id: str
+    merge: bool
+    learned_ms: int
+    skip_ms: int
+
+
+Command: TypeAlias = Forget | Freeze | Reset | EditGoal | Import
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+_COMMAND: Final = msgspec.json.Decoder(Command)
+
+
+class Commands:
+    """The log of commands, as far as this process has read it."""
+
+    def __init__(self, group: str = "", log_id: str = "") -> None:
+        self.log_id = log_id
+        """Changes if the log is made anew."""
+        self.end = 0
+        self.forgotten: dict[tuple[Subject, str], int] = {}
+        self.forgotten_through_ms = -1
+        """No later event is forgotten, so live traffic needs no look-up."""
+        self._group = group
+        self._entries: list[tuple[int, Command]] = []
+
+    def add(self, offset: int, raw: bytes) -> None:
+        self.end = offset + 1
+        check_format(msgspec.json.decode(raw, type=_Versioned).format, "the log of operators' commands")
+        command: Command = _COMMAND.decode(raw)
+        if command.group in ("", self._group):
+            self._entries.append((offset, command))
+        if isinstance(command, Forget):
+            name = command.subject, command.key
+            self.forgotten[name] = max(self.forgotten.get(name, 0), command.through_ms)
+            self.forgotten_through_ms = max(self.forgotten_through_ms, command.through_ms)
+
+    def since(self, offset: int) -> list[tuple[int, Command]]:
+        return self._entries[bisect_left(self._entries, offset, key=lambda entry: entry[0]) :]
+
+    def forgets(self, subject: Subject, app: str, name: str, time_ms: int) -> int:
+        """The time through which this name is forgotten, if that covers `time_ms`; or else 0."""
+        if not name or time_ms > self.forgotten_through_ms:
+            return 0
+        through_ms = max(self.forgotten.get((subject, name_key(scope, name)), 0) for scope in (app, EVERY_APP))
+        return through_ms if time_ms <= through_ms else 0
+
+    def forgets_person(self, app: str, session: str, user: str, time_ms: int) -> int:
+        return self.forgets("session", app, session, time_ms) or self.forgets("user", app, user, time_ms)

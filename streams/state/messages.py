@@ -1,0 +1,190 @@
+"""What stages send each other, and the two ends of the internal topics that carry it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar, final
+
+from msgspec import Struct, json
+
+from models.events import Erased, Event, Impression, Revision
+from models.impressions import ClosedImpression, FirstClick
+from models.ranking.ranker import Example
+from models.records import Source
+from models.sessions.traffic import Traffic
+from models.sessions.ubi import UbiRecord
+from models.watermarks import Watermark
+
+
+class Quote(NamedTuple):
+    """What `rejects` says of a record that has to be set aside."""
+
+    app: str
+    text: bytes
+    source: Source | None = None
+    """Of the input record behind it, if there is just one."""
+
+
+class Routed(Protocol):
+    """A record between two stages."""
+
+    seq: int
+
+    def quote(self) -> Quote: ...
+
+
+R = TypeVar("R", bound=Routed)
+
+
+class RoutedEvent(Struct, array_like=True, gc=False):
+    """An event on its way to its session. It carries the record as it was sent, in case that must be rejected."""
+
+    seq: int
+    clock_ms: int
+    app: str
+    session: str
+    user: str
+    event: Event | Revision | Erased
+    source: Source
+    raw: bytes
+
+    def quote(self) -> Quote:
+        """An impression that came without its record is written out again, with ids only."""
+        event = self.event
+        shown = event.impressions[-1] if isinstance(event, Revision) and event.impressions else event
+        if self.raw or not isinstance(shown, Impression):
+            return Quote(self.app, self.raw, self.source)
+        names = {"type": "impression", "app": self.app, "session": self.session, "id": shown.id, "time": shown.time_ms}
+        results = [{"id": name} for name in shown.as_sent or shown.results]
+        return Quote(self.app, json.encode({**names, "query": shown.query, "results": results}), self.source)
+
+
+class RoutedUbiRecord(Struct, array_like=True, gc=False):
+    """A UBI record on its way to the others with its query id."""
+
+    seq: int
+    app: str
+    search: str
+    user: str
+    record: UbiRecord
+    source: Source
+    raw: bytes
+
+    def quote(self) -> Quote:
+        return Quote(self.app, self.raw, self.source)
+
+
+@final
+class RoutedImpression(Struct, tag=0, array_like=True, gc=False):
+    """A closed impression on its way to its query."""
+
+    seq: int
+    clock_ms: int
+    impression: ClosedImpression
+    due_ms: int
+    """When it was due to close. In a backlog the clock jumps, and passes many such times at once."""
+
+    def query_name(self) -> tuple[str, str] | None:
+        closed = self.impression
+        return (closed.app, closed.impression.query) if closed.is_trainable() else None
+
+    def quote(self) -> Quote:
+        closed = self.impression
+        return Quote(closed.app, json.encode({"impression": closed.impression.id, "session": closed.session}))
+
+
+@final
+class RoutedFirstClick(Struct, tag=1, array_like=True, gc=False):
+    """The first click of an impression that is still open, on its way to its query."""
+
+    seq: int
+    clock_ms: int
+    app: str
+    query: str
+    click: FirstClick
+
+    def query_name(self) -> tuple[str, str]:
+        return self.app, self.query
+
+    def quote(self) -> Quote:
+        return Quote(self.app, json.encode({"session": self.click.who[0]}))
+
+
+@final
+class RoutedTraffic(Struct, tag=2, array_like=True, gc=False):
+    """A period's traffic on its way to every partition of queries."""
+
+    seq: int
+    clock_ms: int
+    traffic: Traffic
+
+    def query_name(self) -> None:
+        return None
+
+    def quote(self) -> Quote:
+        return Quote(self.traffic.app, json.encode({"traffic": self.traffic.time_ms}))
+
+
+ToQueries: TypeAlias = RoutedImpression | RoutedFirstClick | RoutedTraffic
+
+
+class RoutedExample(Struct, array_like=True, gc=False):
+    """An example on its way to its app's ranker."""
+
+    seq: int
+    example: Example
+
+    def quote(self) -> Quote:
+        return Quote(self.example.app, json.encode({"example": self.seq}))
+
+
+class Envelope(Struct, Generic[R], array_like=True, gc=False):
+    """Records from one task to one partition of the next stage, and the sender's watermark after them.
+
+    A record's `seq` rises within its source, and is the same however often and in whatever batches it is made.
+    """
+
+    source: str
+    watermark: Watermark | None
+    records: list[R]
+
+
+Addressed: TypeAlias = tuple[str, int, Envelope[R]]
+"""An envelope, with the stage and partition that it is for."""
+
+
+class RepartitionWriter(Generic[R]):
+    """The sending end. A watermark rides along with records, and goes to every partition when it is broadcast."""
+
+    def __init__(self, source: str, stage: str, partitions: int) -> None:
+        self._source = source
+        self._stage = stage
+        self._records: defaultdict[int, list[R]] = defaultdict(list)
+        self._sent: list[Watermark | None] = [None] * partitions
+
+    def add(self, partition: int, record: R) -> None:
+        self._records[partition].append(record)
+
+    def take(self, watermark: Watermark, broadcast: bool) -> list[Addressed[R]]:
+        envelopes = []
+        for partition, sent in enumerate(self._sent):
+            records = self._records.pop(partition, [])
+            if records or (watermark != sent and (broadcast or sent is None or watermark.end != sent.end)):
+                self._sent[partition] = watermark
+                envelopes.append((self._stage, partition, Envelope(self._source, watermark, records)))
+        return envelopes
+
+
+class Deduplicator(Struct, array_like=True, gc=False):
+    """The receiving end. Delivery is at least once, so it drops the records that it has seen."""
+
+    next_seq: dict[str, int] = {}
+
+    def unseen(self, envelope: Envelope[R]) -> Iterator[R]:
+        """A record counts as seen once the next is asked for, so a task may commit between any two."""
+        next_seq = self.next_seq
+        source = envelope.source
+        first = next_seq.get(source, 0)
+        for record in envelope.records:
+            if record.seq >= first:
+                yield record
+                next_seq[source] = record.seq + 1

@@ -1,0 +1,366 @@
+"""The production store, as workers and commands use it."""
+
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from importlib.resources import files
+from itertools import chain
+from typing import Any, Final, NamedTuple, TypeVar
+
+import msgspec
+import redis
+from redis.backoff import ExponentialBackoff, NoBackoff
+from redis.cluster import ClusterNode
+from redis.exceptions import (
+    ClusterDownError,
+    ClusterError,
+    NoPermissionError,
+    OutOfMemoryError,
+    ReadOnlyError,
+    RedisClusterException,
+)
+from redis.retry import Retry
+
+from streams.errors import FencedError, GoalstreamError, LossError
+from streams.settings import RedisSettings
+from streams.state.migrations import FORMAT_VERSION, check_format
+from streams.state.redis_keys import Keys
+from streams.state.schema import WORKER_SETTINGS_KEY, counters_key, pack
+from streams.state.store import Address, Changes, CountersWrite, Lease, Write
+
+_CLAIM: Final = files(__package__).joinpath("claim.lua").read_text()
+_COMMIT: Final = files(__package__).joinpath("commit.lua").read_text()
+_SWAP: Final = files(__package__).joinpath("swap.lua").read_text()
+_COUNTERS: Final = files(__package__).joinpath("counters.lua").read_text()
+_HOLD: Final = (
+    "local held = redis.call('GET', KEYS[1]) if held and held ~= ARGV[1] and ARGV[3] == '0' then return held end "
+    "redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2]) return ARGV[1]"
+)
+_IF_OWNER: Final = (
+    "if redis.call('HGET', KEYS[1], 'token') == ARGV[1] then redis.call(ARGV[2], KEYS[1], unpack(ARGV, 3)) end"
+)
+_TRANSIENT: Final = (
+    redis.ConnectionError,
+    redis.TimeoutError,
+    OutOfMemoryError,
+    ReadOnlyError,
+    ClusterDownError,
+    RedisClusterException,
+)
+"""A full Redis, or one that has just become a replica, is waited for as a restarting one is."""
+_RETRIES: Final = 12
+_KEYS_A_READ: Final = 200
+_JOURNAL_FOR_S: Final = 10
+"""How long a task whose slot is moving commits by journal before it tries the single script again."""
+
+_T = TypeVar("_T")
+
+
+class StoredLayout(msgspec.Struct):
+    format: int
+    partitions: dict[str, int] = {}
+    """Of each stage that keeps state."""
+    epoch: str = ""
+    """Tells this state from any that Redis held before it."""
+    spread_tags: bool = False
+    """See `Keys.spread_tags`. It is fixed for the life of the state, and format version 1 lacks it."""
+
+
+class Memory(NamedTuple):
+    used: int
+    limit: int
+    """0 for none, or if the server does not say."""
+    policy: str
+    may_evict: bool
+
+
+class _Journal(msgspec.Struct, array_like=True):
+    """A commit's writes to keys other than the head."""
+
+    residents: dict[str, bytes | None]
+    owned: dict[str, tuple[bytes, int]]
+    """Each key's value and life."""
+
+
+class _Cluster(redis.RedisCluster):
+    # These are the attempts at one command. Each TRYAGAIN in the later half of them sleeps for 50 ms.
+    RedisClusterRequestTTL = 6
+
+    def get_node(self, host: Any = None, port: Any = None, node_name: str | None = None) -> Any:
+        """redis-py knows only nodes that have slots, so it fails when redirected to one that is getting its first."""
+        node = self.nodes_manager.get_node(host, port, node_name)
+        if node is None and host:
+            node = ClusterNode(host, port, "primary")  # type: ignore[no-untyped-call]
+            self.nodes_manager.nodes_cache[node.name] = node
+        return node
+
+
+class RedisStore:
+    def __init__(self, settings: RedisSettings, life_ms: int, accept_loss: bool = False) -> None:
+        """`life_ms` is how long a task's keys outlive its last commit. Fails at once if Redis is not there."""
+        self._keys = Keys(settings)
+        self._life_ms = life_ms
+        self._is_cluster = settings.redis_cluster
+        self._accept_loss = accept_loss
+        self._journal_until_s: dict[str, float] = {}
+        self.run: Callable[[Callable[[], Any]], Any] = lambda request: request()
+        """Every request goes through this. A worker replaces it, so that its event loop does not wait for Redis."""
+        # The cluster client would ignore this list of errors, so neither client retries by itself.
+        self._retry = Retry(ExponentialBackoff(2, 0.1), _RETRIES, _TRANSIENT)
+        client: Any = _Cluster if settings.redis_cluster else redis.Redis
+        never = Retry(NoBackoff(), 0)
+        with self._keys.explained():
+            with client.from_url(settings.redis, socket_timeout=3, retry=never) as once:
+                self._keys.follow(once.get(self._keys.layout))
+            self._redis = client.from_url(settings.redis, socket_connect_timeout=3, socket_timeout=10, retry=never)
+
+    def close(self) -> None:
+        self._redis.close()
+
+    def check_layout(self, partitions: dict[str, int], *, record: bool) -> StoredLayout:
+        """Refuses state of a newer format, or state that was spread over another number of partitions."""
+        if record and not self.layout().partitions:
+            ours = StoredLayout(FORMAT_VERSION, partitions, secrets.token_hex(4), self._keys.spread_tags)
+            self._call(self._redis.set, self._keys.layout, msgspec.json.encode(ours), nx=True, px=self._life_ms)
+        if (stored := self.layout()).partitions and stored.partitions != partitions:
+            raise GoalstreamError(
+                f"the partition count has changed: the state in Redis is spread over {stored.partitions}, but the "
+                f"internal topics have {partitions}. Export it, and import it under another --group"
+            )
+        if record and stored.format < FORMAT_VERSION:
+            # Workers of an earlier release stop when they see this, before they can misread anything.
+            stored.format = FORMAT_VERSION
+            self._call(self._redis.set, self._keys.layout, msgspec.json.encode(stored), px=self._life_ms)
+        return stored
+
+    def layout(self) -> StoredLayout:
+        """It has no partitions if no worker has run yet."""
+        raw = self._call(self._redis.get, self._keys.layout)
+        self._keys.follow(raw)
+        if raw is None:
+            return StoredLayout(FORMAT_VERSION)
+        check_format(msgspec.json.decode(raw)["format"], f"Redis at {self._keys.server}")
+        return msgspec.json.decode(raw, type=StoredLayout)
+
+    def check_sound(self, epoch: str) -> None:
+        """That Redis still holds the state that a worker started with, and will not drop any of it."""
+        if self.layout().epoch != epoch:
+            raise GoalstreamError(
+                f"Redis at {self._keys.server} has lost its state: it was flushed, or restarted without persistence. "
+                "Workers that start now will rebuild what Kafka still holds"
+            )
+        for memory in self.memory():
+            if memory.may_evict:
+                raise GoalstreamError(
+                    f"Redis at {self._keys.server} evicts keys ({memory.policy}), which would drop live state: "
+                    "set maxmemory-policy to noeviction"
+                )
+        self._call(self._redis.pexpire, self._keys.layout, self._life_ms)
+
+    def hold_settings(self, settings: bytes, lease_ms: int, replace: bool) -> bytes:
+        """Records the settings that running workers have, unless others are recorded. Returns those that are."""
+        held: bytes = self._script(_HOLD, [self._keys.of("", WORKER_SETTINGS_KEY)], settings, lease_ms, int(replace))
+        return held
+
+    def memory(self) -> list[Memory]:
+        """Of each primary. Empty if this user may not ask."""
+
+        def ask() -> list[Memory]:
+            try:
+                if self._is_cluster:
+                    return [_memory(self._redis.get_redis_connection(node)) for node in self._redis.get_primaries()]
+                return [_memory(self._redis)]
+            except NoPermissionError:
+                return []
+
+        return self._call(ask)
+
+    def claim(self, task: str) -> Lease:
+        token = secrets.token_hex(8)
+        found = self._script(_CLAIM, [self._keys.of(task, "head")], token, self._life_ms)
+        serial, offset, state, outbox, expected, journal = found
+        lease = Lease(task, token, int(serial or 0), int(offset) if offset else None, state or b"", outbox or b"")
+        if journal:
+            # A lease that is void already is returned like any other, and its first commit is refused.
+            with suppress(FencedError):
+                self._apply(lease, msgspec.msgpack.decode(journal, type=_Journal))
+        residents = self._call(self._redis.hlen, self._keys.of(task, "residents"))
+        if residents != int(expected or 0) and self.holds(lease):
+            if not self._accept_loss:
+                raise LossError(f"part of the state of {task} has been evicted or deleted from Redis")
+            self._change_head(lease, "HSET", "residents", residents)
+        return lease
+
+    def holds(self, lease: Lease) -> bool:
+        token, serial = self._call(self._redis.hmget, self._keys.of(lease.task, "head"), "token", "serial")
+        return bool(token == lease.token.encode() and int(serial or 0) == lease.serial)
+
+    def open_state(self, task: str) -> Iterator[bytes]:
+        name = self._keys.of(task, "residents")
+        # A scan can give a field twice.
+        return iter(self._call(lambda: dict(self._redis.hscan_iter(name, count=1000))).values())
+
+    def scan(self, task: str, prefix: str) -> Iterator[tuple[str, bytes]]:
+        start = self._keys.of(task, "")
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", start + prefix) + "*"
+        found = self._call(lambda: set(self._redis.scan_iter(pattern, count=5000)))
+        keys = sorted(key.decode().removeprefix(start) for key in found)
+        for first in range(0, len(keys), _KEYS_A_READ):
+            some = keys[first : first + _KEYS_A_READ]
+            values = self.fetch([Address("owned", task, key) for key in some])
+            yield from ((key, value) for key, value in zip(some, values, strict=True) if value)
+
+    def commit(self, lease: Lease, offset: int, changes: Changes, outbox: bytes) -> None:
+        previous = "" if lease.offset is None else lease.offset
+        header = [
+            lease.token,
+            lease.serial,
+            previous,
+            offset,
+            changes.checkpoint,
+            changes.status,
+            outbox,
+            self._life_ms,
+        ]
+        journal = _Journal(changes.open_state, {write.key: (write.value, write.keep_ms) for write in changes.owned})
+        # Shared values belong to no hash tag. They go first, so they exist before anything names them.
+        self.put(*changes.shared)
+        self._write_counters(changes.counters)
+        is_whole = self._commit_whole(lease.task, header, journal)
+        if not is_whole:
+            self._commit_journal(lease.task, header, journal)
+        lease.serial += 1
+        lease.offset = offset
+        if not is_whole:
+            self._apply(lease, journal)
+
+    def put(self, *writes: Write) -> None:
+        commands = []
+        for key, value, _, keep_ms, if_absent in writes:
+            name = self._keys.of("", key)
+            commands.append(("SET", name, value, "PX", keep_ms, *["NX"] * if_absent) if value else ("DEL", name))
+        self._pipelined(commands)
+
+    def clear_outbox(self, lease: Lease) -> None:
+        self._change_head(lease, "HDEL", "outbox")
+
+    def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
+        def read() -> list[bytes | None]:
+            pipeline = self._redis.pipeline(transaction=False)
+            self._keys.queue_reads(pipeline, addresses)
+            return self._keys.in_order(addresses, pipeline.execute())
+
+        return self._call(read)
+
+    def _write_counters(self, writes: Sequence[CountersWrite]) -> None:
+        """The hashes share no slot with their task, so they go ahead of its commit, and a repeat does no harm."""
+        names = [self._keys.of("", counters_key(write.app, write.session)) for write in writes]
+        values = [
+            (version, keep_ms, pack({"url": table.urls_as_sent(), "domain": table.domains}) if table else b"")
+            for _, _, version, table, keep_ms in writes
+        ]
+        if self._is_cluster:
+            self._pipelined([("EVAL", _COUNTERS, 1, name, *some) for name, some in zip(names, values, strict=True)])
+        elif writes:
+            self._script(_COUNTERS, names, *chain.from_iterable(values))
+
+    def _commit_whole(self, task: str, header: list[Any], journal: _Journal) -> bool:
+        """Returns False if the task's slot is moving: no script may then name keys that are not all on one node."""
+        if time.monotonic() < self._journal_until_s.get(task, 0):
+            return False
+        start = self._keys.of(task, "")
+        names = [start + name for name in ("head", "residents", *journal.owned)]
+        values = [*header, len(journal.residents)]
+        for key, value in journal.residents.items():
+            values += (key, value or b"")
+        for value_and_life in journal.owned.values():
+            values += value_and_life
+
+        def attempt() -> Any:
+            try:
+                return self._redis.eval(_COMMIT, len(names), *names, *values)
+            except ClusterError as error:
+                # redis-py raises the base class when every attempt was answered with TRYAGAIN or a redirection.
+                if type(error) is not ClusterError:
+                    raise
+                return None
+
+        accepted = self._call(attempt)
+        if accepted is None:
+            self._journal_until_s[task] = time.monotonic() + _JOURNAL_FOR_S
+            return False
+        if not accepted:
+            raise _fenced(task)
+        return True
+
+    def _commit_journal(self, task: str, header: list[Any], journal: _Journal) -> None:
+        """Commits to the head alone. If this worker dies before applying the journal, the next owner applies it."""
+        name = self._keys.of(task, "residents")
+        before, *existing = self._pipelined([("HLEN", name), *[("HEXISTS", name, key) for key in journal.residents]])
+        after = before - sum(existing) + sum(map(bool, journal.residents.values()))
+        values = [*header, 0, before, after, msgspec.msgpack.encode(journal)]
+        if not self._script(_COMMIT, [self._keys.of(task, "head")], *values):
+            raise _fenced(task)
+
+    def _apply(self, lease: Lease, journal: _Journal) -> None:
+        """Writes a committed journal key by key, and then deletes it.
+
+        These writes cannot check the token, which may be on another node. Instead each replaces only the value that
+        was there before the token was last checked, so a worker that stalls cannot overwrite its successor's.
+        """
+        task = lease.task
+        unwritten: dict[Address, tuple[Any, ...]] = {
+            Address("open", task, key): (self._keys.of(task, "residents"), value or b"", self._life_ms, key)
+            for key, value in journal.residents.items()
+        }
+        for key, (value, keep_ms) in journal.owned.items():
+            unwritten[Address("owned", task, key)] = (self._keys.of(task, key), value, keep_ms)
+        while unwritten:
+            found = self.fetch(list(unwritten))
+            if not self.holds(lease):
+                raise _fenced(task)
+            swaps = zip(unwritten.values(), found, strict=True)
+            done = self._pipelined([("EVAL", _SWAP, 1, name, old or b"", *new) for (name, *new), old in swaps])
+            unwritten = {key: new for (key, new), ok in zip(unwritten.items(), done, strict=True) if not ok}
+        self._change_head(lease, "HDEL", "journal")
+
+    def _change_head(self, lease: Lease, *command: str | int) -> None:
+        """Does nothing if the lease is void."""
+        self._script(_IF_OWNER, [self._keys.of(lease.task, "head")], lease.token, *command)
+
+    def _script(self, source: str, names: list[str], *values: Any) -> Any:
+        # EVALSHA would fail on a node that is getting its first slot, because redis-py loads no scripts there.
+        return self._call(self._redis.eval, source, len(names), *names, *values)
+
+    def _pipelined(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+        def run() -> Any:
+            pipeline = self._redis.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            return pipeline.execute()
+
+        return self._call(run) if commands else []
+
+    def _call(self, function: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
+        with self._keys.explained():
+            request = partial(function, *arguments, **options)
+            reply: _T = self.run(partial(self._retry.call_with_retry, request, lambda _: None))
+            return reply
+
+
+def _memory(node: Any) -> Memory:
+    """Managed services leave fields out of INFO. A limit that is not stated must be taken to exist."""
+    info = node.info("memory")
+    policy = info.get("maxmemory_policy", "")
+    if not policy:
+        with suppress(redis.ResponseError):
+            policy = node.config_get("maxmemory-policy").get("maxmemory-policy", "")
+    may_evict = policy not in ("", "noeviction") and info.get("maxmemory") != 0
+    return Memory(info["used_memory"], info.get("maxmemory", 0), policy, may_evict)
+
+
+def _fenced(task: str) -> FencedError:
+    return FencedError(f"{task} has another owner, or its stored state has changed")

@@ -1,0 +1,91 @@
+"""What the stages need from a store. `tests/streams/state` holds both stores to it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from models.sessions.counters import Counters
+
+
+class Address(NamedTuple):
+    """Where a value is.
+
+    open      a task's working set, loaded whole when the task is claimed (open sessions)
+    owned     written by one task, read on demand (a query's goals)
+    shared    written by any task, and harmless to write twice (text, catalogue items)
+    status    a task's clock and counts
+    """
+
+    space: Literal["open", "owned", "shared", "status"]
+    task: str = ""
+    key: str = ""
+
+
+class Write(NamedTuple):
+    """A value that expires `keep_ms` after `time_ms`. An empty value deletes its key."""
+
+    key: str
+    value: bytes
+    time_ms: int
+    keep_ms: int
+    if_absent: bool = False
+
+
+class CountersWrite(NamedTuple):
+    """A session's counters for other programs to read, where the store offers that. None deletes them."""
+
+    app: str
+    session: str
+    version: int
+    counters: Counters | None
+    keep_ms: int
+
+
+@dataclass(slots=True)
+class Changes:
+    """What a stage has changed since its last commit. Open state that is None is deleted."""
+
+    checkpoint: bytes
+    status: bytes
+    open_state: dict[str, bytes | None] = field(default_factory=dict)
+    owned: list[Write] = field(default_factory=list)
+    shared: list[Write] = field(default_factory=list)
+    counters: list[CountersWrite] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Lease:
+    """The right to commit for a task, and the task as it was last committed."""
+
+    task: str
+    token: str
+    serial: int = 0
+    offset: int | None = None
+    state: bytes = b""
+    outbox: bytes = b""
+
+
+class Reader(Protocol):
+    def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]: ...
+
+    def open_state(self, task: str) -> Iterator[bytes]: ...
+
+    def scan(self, task: str, prefix: str) -> Iterator[tuple[str, bytes]]:
+        """The task's owned keys that start with these letters, and their values. Task "" has the shared ones."""
+
+
+class Store(Reader, Protocol):
+    def claim(self, task: str) -> Lease:
+        """Takes the task over. Every earlier lease on it is void."""
+
+    def holds(self, lease: Lease) -> bool:
+        """Whether the lease is the latest, and the task is as the lease left it."""
+
+    def commit(self, lease: Lease, offset: int, changes: Changes, outbox: bytes) -> None:
+        """Writes state, offset and outbox together and moves the lease on, or raises `FencedError`."""
+
+    def put(self, *writes: Write) -> None:
+        """Writes shared values that no task has made."""
+
+    def clear_outbox(self, lease: Lease) -> None:
+        """The last commit's outputs have been delivered. Does nothing if the lease is void."""

@@ -1,1 +1,0 @@
-"""Where state is kept: one contract, on SQLite and on Redis."""
