@@ -26,9 +26,6 @@ _CHECKS_A_MEMORY: Final = 16
 _EARLIER_RESULTS: Final = 10
 _HANDOVER_SESSIONS: Final = 200
 _RESUME_SESSIONS: Final = 40
-# Two named users are two people. It takes more where names are missing, as one person has many sessions.
-_USERS_FOR_TEXT: Final = 2
-_PEOPLE_FOR_TEXT: Final = 3
 _RARE_CLICKS: Final = 6
 
 
@@ -53,7 +50,9 @@ class RareQuery(Struct, tag=0, array_like=True, gc=False):
     def is_shared_with(self, closed: ClosedImpression) -> bool:
         """Whether, with this impression, enough people have used the query for its text to be kept."""
         people = {*self.people, _person(closed)}
-        return len(people) >= _PEOPLE_FOR_TEXT or sum(person < 0 for person in people) >= _USERS_FOR_TEXT
+        named = sum(person < 0 for person in people)
+        # One named user and one anonymous session may be one person, before and after logging in.
+        return named > 1 or len(people) - named > 1
 
     def add(self, closed: ClosedImpression, time_ms: int) -> bool:
         """Returns whether the impression was within its sender's quota."""

@@ -25,8 +25,8 @@ _WEIGHT_MEMORY: Final = 5000
 _GUARD_MEMORY: Final = 500
 _ARM_MEMORY: Final = 100_000
 # In standard errors, the lead over the engine at which the learned weights are served, and the deficit at which even
-# the cautious ones are not.
-_TRUSTED_LEAD: Final = 0.5
+# the cautious ones are not. The lead was tuned on the TREC 2013 and 2014 logs: at 0.6 the first trusts mere noise.
+_TRUSTED_LEAD: Final = 0.7
 _HARMFUL_LEAD: Final = -2.0
 # This bounds the table that every server loads.
 MAX_POPULAR_RESULTS: Final = 20_000

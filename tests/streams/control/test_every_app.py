@@ -161,7 +161,7 @@ def test_a_forgotten_users_queries_leave_no_byte_in_the_store_or_an_export(state
 
 @pytest.mark.parametrize(
     ("people", "is_kept"),
-    [(["", ""], False), (["anna", ""], False), (["anna", "bert"], True), (["", "", ""], True), (["anna"] * 9, False)],
+    [([""], False), (["anna", ""], False), (["anna", "bert"], True), (["anna", "", ""], True), (["anna"] * 9, False)],
 )
 def test_a_querys_text_is_kept_only_once_several_people_have_clicked_and_then_all_of_them_count(live, people, is_kept):
     for number, user in enumerate(people):

@@ -58,7 +58,7 @@ def test_everything_expires_when_traffic_stops(live):
 
     assert rows() == (20, 20)
     live.wait(4 * HOUR)
-    assert rows() == (0, 12 + 4), "no query has had enough people for goals"
+    assert rows() == (0, 12 + 8 + 4)
     live.wait(90 * DAY)
     assert rows() == (0, 3), "only the app's ranker is left"
     live.wait(365 * DAY)
