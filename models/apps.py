@@ -10,6 +10,7 @@ from models.drift.quality import Alarm, QualityMonitor
 from models.events import NO_TIME
 from models.goals.history import ServedGoal
 from models.goals.view import GoalView
+from models.impressions import Timing
 from models.keys import record_id
 from models.options import DAY, HOUR, MINUTE
 from models.records import DriftAlert
@@ -51,7 +52,10 @@ class AppSummary(Struct, array_like=True, gc=False):
     def add_traffic(self, traffic: Traffic) -> None:
         minute_ms = traffic.time_ms - traffic.time_ms % MINUTE
         searches, clicks = self.minutes.get(minute_ms, (0, 0))
-        self.minutes[minute_ms] = searches + traffic.searches, clicks + traffic.clicks
+        self.minutes[minute_ms] = (
+            searches + traffic.searches + traffic.late_searches,
+            clicks + traffic.clicks + traffic.late_clicks,
+        )
         if len(self.minutes) > _MINUTES:
             del self.minutes[min(self.minutes)]
         if traffic.session:
@@ -92,13 +96,19 @@ class AppState(Struct, tag=2, array_like=True, gc=False):
     imported_ms: int = NO_TIME
     """Impressions shown up to this time were learned elsewhere."""
 
-    def is_paused(self, time_ms: int) -> bool:
-        return self.frozen or (bool(self.quality.outages) and self.quality.in_outage(time_ms))
+    def is_paused(self, time_ms: int, timing: Timing) -> bool:
+        """Whether an impression must not be learned from. In an outage, that holds only if its clicks are missing."""
+        if self.frozen or not self.quality.outages or timing is Timing.LATE:
+            return self.frozen
+        return (self.quality.in_outage if timing is Timing.MISSING_CLICKS else self.quality.lacks_clicks)(time_ms)
 
 
 def quality_alert(app: str, alarm: Alarm, clock_ms: int) -> DriftAlert:
     trouble = alarm.outage.trouble
-    detail = _TROUBLES[trouble].format(usual=alarm.usual, now=alarm.now) + " Learning is paused until that clears."
+    detail = (
+        _TROUBLES[trouble].format(usual=alarm.usual, now=alarm.now)
+        + " Impressions whose clicks never come are not learned from."
+    )
     alert_id = record_id("quality", app, alarm.outage.from_ms)
     return DriftAlert(alert_id, app, clock_ms, "", "data_quality", [], [], trouble, detail)
 

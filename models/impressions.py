@@ -54,6 +54,16 @@ class RankerUse(IntEnum):
     EXAMPLE = 2
 
 
+class Timing(IntEnum):
+    """How a session's events arrived."""
+
+    PUNCTUAL = 0
+    LATE = 1
+    """Its searches came late, so the state of the app's live feeds says nothing of its clicks."""
+    MISSING_CLICKS = 2
+    """It waited for stalled clicks, which never came."""
+
+
 class ClosedImpression(Struct, array_like=True, gc=False):
     app: str
     session: str
@@ -72,6 +82,10 @@ class ClosedImpression(Struct, array_like=True, gc=False):
     ranker_use: RankerUse = RankerUse.NOTHING
     counters: Counters | None = None
     """In an example, the session's counters as they stood when this impression was shown."""
+
+    timing: Timing = Timing.PUNCTUAL
+    is_behind: bool = False
+    """It came well after later searches of its own app, and so must feed no drift test."""
 
     def is_trainable(self) -> bool:
         shown = self.impression

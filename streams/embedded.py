@@ -9,7 +9,9 @@ from typing import Final
 
 from filelock import FileLock, Timeout
 
+from models.events import NO_TIME
 from models.impressions import ClosedImpression
+from models.options import HOUR
 from models.records import Record, Source
 from models.watermarks import EndOfInput
 from streams.errors import GoalstreamError
@@ -77,6 +79,7 @@ class Pipeline:
         """A reader may have kept erased data in the files, even during an earlier run."""
         self._learns = learns
         self._weights_due = 0
+        self._swept_ms = NO_TIME
         self._commands = Commands()
         self._factory = TaskFactory(store, EMBEDDED, settings, self._commands)
         self._is_ahead_of_store = False
@@ -175,7 +178,12 @@ class Pipeline:
 
     def _commit_queries(self) -> None:
         self.queries.commit()
-        self.store.expire(self.queries.stage.clock_ms)
+        clock_ms = self.queries.stage.clock_ms
+        app_clocks = self.sessions.stage.app_clocks()
+        # Each sweep must pass over the values of apps that are behind, so it is then made less often.
+        if clock_ms >= self._swept_ms + (HOUR if app_clocks else 0):
+            self._swept_ms = clock_ms
+            self.store.expire(clock_ms, app_clocks)
 
     def _tasks(self) -> list[Task[Stage]]:
         return [self.route, self.join, self.sessions, self.queries, self.ranker]

@@ -20,7 +20,7 @@ class ClockSettings:
 class Retention:
     query_retention_ms: int = setting(90 * DAY, "A query's goals are kept this long after its last click.")
     item_retention_ms: int = setting(365 * DAY, "A catalogue item is kept this long after it was last sent.")
-    text_retention_ms: int = setting(3 * HOUR, "An impression's titles and snippets wait this long to be learned.")
+    text_retention_ms: int = setting(6 * HOUR, "An impression's titles and snippets wait this long to be learned.")
 
     @property
     def longest_ms(self) -> int:

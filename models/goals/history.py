@@ -1,13 +1,13 @@
 """How many of a query's sessions went to each goal over time, and how well the engine served each goal."""
 
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from itertools import pairwise
 from typing import Final, Literal
 
 from msgspec import Struct
 
 from models.goals.results import ResultTable
-from models.options import DAY, MINUTE
+from models.options import DAY, HOUR, MINUTE
 from models.records import DriftKind, Goal
 
 # These two bound the size of a history.
@@ -50,7 +50,7 @@ class History(Struct, array_like=True, gc=False):
             self.periods.append(Period(time_ms, time_ms))
         period = self.periods[-1]
         if time_ms < period.start_ms:
-            period = self.periods[max(bisect_right(self.periods, time_ms, key=lambda p: p.start_ms) - 1, 0)]
+            period = self._earlier_period(time_ms)
         period.end_ms = max(period.end_ms, time_ms)
         period.sessions = period.sessions + 1
         if goal:
@@ -71,6 +71,17 @@ class History(Struct, array_like=True, gc=False):
             if whole.sessions >= _RECENT_SESSIONS:
                 break
         return whole
+
+    def _earlier_period(self, time_ms: int) -> Period:
+        """For a late impression. One from before the history, or from a long pause in it, starts a period."""
+        index = bisect_right(self.periods, time_ms, key=lambda period: period.start_ms)
+        before = self.periods[max(index - 1, 0)]
+        if before.start_ms - MINUTE <= time_ms <= before.end_ms + HOUR:
+            return before
+        self._make_room(self.periods[-1].end_ms + 1)
+        period = Period(time_ms, time_ms)
+        insort(self.periods, period, key=lambda one: one.start_ms)
+        return period
 
     @staticmethod
     def _is_full(period: Period, time_ms: int) -> bool:

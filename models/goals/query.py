@@ -161,6 +161,8 @@ class QueryModel:
         """Counts an impression, and says whether its client may teach this query any more."""
         state = self.state
         state.sessions += bool(closed.clicks)
+        # A bucket that has been used since would look empty to an earlier time.
+        time_ms = max(time_ms, state.last_ms) if closed.is_behind else time_ms
         return (state.quota if closed.clicks else state.unclicked).admits(
             (closed.session, closed.user, closed.client), time_ms
         )
@@ -170,6 +172,10 @@ class QueryModel:
         state = self.state
         if time_ms > state.last_ms:
             state.last_ms = time_ms
+        elif closed.is_behind and self._has_decayed_away(closed, time_ms):
+            if closed.clicks and state.view.goals:
+                self._add_to_history(closed, closed.clicked_positions(), time_ms)
+            return False
         if state.last_ms - state.decayed_ms > self._settings.goal_half_life_ms / _CHECKS_A_MEMORY:
             before = state.recent
             self._decay()
@@ -209,14 +215,22 @@ class QueryModel:
         self.method.learn_one(search, self._earlier(closed.history) if clicked and closed.history else NO_FEEDBACK)
         if clicked:
             names = closed.impression.results
-            satisfied = {names[c.position] for c in closed.clicks if c.satisfied and c.position in clicked}
-            state.results.credit(satisfied)
+            state.results.credit({names[c.position] for c in closed.clicks if c.satisfied and c.position in clicked})
             if state.view.goals:
-                state.history.add(time_ms, state.view.goal_with_most([names[n] for n in clicked]), bool(satisfied))
-            if (pattern := pattern_of(search))[1]:
+                self._add_to_history(closed, clicked, time_ms)
+            if not closed.is_behind and (pattern := pattern_of(search))[1]:
                 self.monitor.update(pattern, closed_ms, self._is_repeat(closed, time_ms))
             state.learned += 1
             state.recent += 1
+
+    def _has_decayed_away(self, closed: ClosedImpression, time_ms: int) -> bool:
+        """Methods take no weights, so a late impression is learned with the chance that its weight would be by now."""
+        weight = 0.5 ** ((self.state.decayed_ms - time_ms) / self._settings.goal_half_life_ms)
+        return bool(fingerprint(closed.session, closed.impression.id, time_ms) / 2**64 >= weight)
+
+    def _add_to_history(self, closed: ClosedImpression, clicked: list[int], time_ms: int) -> None:
+        goal = self.state.view.goal_with_most([closed.impression.results[position] for position in clicked])
+        self.state.history.add(time_ms, goal, any(click.satisfied for click in closed.clicks))
 
     def _is_repeat(self, closed: ClosedImpression, time_ms: int) -> bool:
         """One person's impressions all have the same goal, and drift tests must not take them for a crowd's."""

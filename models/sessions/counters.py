@@ -33,9 +33,9 @@ class Counters(Struct, array_like=True, gc=False):
         return Counters(self.started_ms, self.urls.copy(), self.domains.copy(), self.as_sent and self.as_sent.copy())
 
     def urls_as_sent(self) -> dict[str, Count]:
-        """Users look a result up by the very id that they sent."""
+        """A copy of `urls`, under the very ids that were sent, because users look results up by those."""
         as_sent = self.as_sent
-        return {as_sent.get(name, name): count for name, count in self.urls.items()} if as_sent else self.urls
+        return {as_sent.get(name, name): count for name, count in self.urls.items()} if as_sent else self.urls.copy()
 
 
 def _count(counts: dict[str, Count], name: str, satisfied: bool) -> None:

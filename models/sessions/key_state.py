@@ -1,4 +1,4 @@
-"""Everything kept for one session id: what is open, its counters, and enough of what has closed to know a repeat."""
+"""Everything kept for one session id: its open events, its counters, and which of its impressions have closed."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from typing import Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from models.events import NEVER, NO_TIME, Click, Event, Impression, Revision, identity
-from models.impressions import ClosedImpression, PastImpression, RankerUse, Who
-from models.keys import fingerprint, next_version, packed_size, record_id
+from models.events import NEVER, NO_TIME, Click, Event, Impression, Revision
+from models.impressions import ClosedImpression, PastImpression, RankerUse, Timing, Who
+from models.keys import next_version, packed_size, record_id
 from models.records import RerankSignal
 from models.sessions.counters import Counters
 from models.sessions.rules import SessionRules
@@ -20,6 +20,7 @@ MAX_SESSION_BYTES: Final = 4_000_000
 # A signal lists all of a session's counters, so one at every click would cost the square of the session's length.
 # Each event therefore earns this many bytes of signals, which only a session with dozens of results can use up.
 _SIGNAL_BYTES_AN_EVENT: Final = 4000
+_FREE_RESULTS: Final = 8
 
 
 class SessionHeader(Struct, array_like=True, gc=False):
@@ -34,8 +35,8 @@ class SessionHeader(Struct, array_like=True, gc=False):
     counters: Counters | None = None
     closed_impressions: tuple[tuple[str, int], ...] = ()
     """The id and time of each impression that has been sent on."""
-    closed_events: tuple[tuple[int, int], ...] = ()
-    """The fingerprint and time of each closed event that could come again without being late."""
+    closed_ms: int = NO_TIME
+    """No event that has left its timeline is later than this."""
     forget_ms: int = 0
     encodings: dict[int, bytes] | None = None
     """Of its queries and clicked results, if there are encoders."""
@@ -54,6 +55,10 @@ class SessionHeader(Struct, array_like=True, gc=False):
     """The `send --close` that its latest event came from."""
     counted_strays_ms: tuple[int, ...] = ()
     """The times of its clicks that the traffic counts hold as stray."""
+    held_until_ms: int = NO_TIME
+    """Nothing of it closes until the clock is here, because some of it came late."""
+    timing: Timing = Timing.PUNCTUAL
+    is_behind: bool = False
 
     def who(self) -> Who:
         return self.id, self.user, self.client
@@ -66,7 +71,7 @@ class SessionHeader(Struct, array_like=True, gc=False):
         signal_id = record_id("signal", self.app, self.id, self.version)
         time_ms = clock_ms if clock_ms > 0 else 0
         return RerankSignal(
-            signal_id, self.app, time_ms, self.id, self.version, counters.urls_as_sent(), counters.domains
+            signal_id, self.app, time_ms, self.id, self.version, counters.urls_as_sent(), counters.domains.copy()
         )
 
 
@@ -104,7 +109,8 @@ class SessionKeyState:
         self.header = header
         self.timeline = Timeline(rules, events or ())
         header.revision = header.revision or header.version
-        self._mark_closed()
+        if events:
+            self._mark_closed()
 
     def snapshot(self) -> StoredSession:
         return StoredSession(self.header, self.timeline.events())
@@ -126,34 +132,44 @@ class SessionKeyState:
             header.earlier_users = (*header.earlier_users[-self.rules.max_session_events :], other)
 
     def absorb_repeat(self, event: Event) -> bool:
-        """Returns whether this event was delivered before. A click sent again may add the dwell that it lacked."""
+        """Returns whether this event is open here already. A click sent again may add the dwell that it lacked."""
         held = self.timeline.find(event)
         if type(held) is Click and type(event) is Click and _dwell(event) > _dwell(held):
             held.dwell_ms = event.dwell_ms
             self._note_change()
-        if held is not None:
-            return True
-        closed = self.header.closed_events
-        return bool(closed) and (fingerprint(identity(event)), event.time_ms) in closed
+        return held is not None
+
+    def expects(self, click: Click) -> bool:
+        """Whether the click's impression is still open to it."""
+        window = self.timeline.current()
+        opened = window.find(click.impression) if window else None
+        if opened is None or opened.is_closed:
+            return False
+        return click.time_ms > opened.impression.time_ms - self.rules.session_timeout_ms
 
     def add(self, event: Event, effects: Effects) -> None:
         if self.header.closed_impressions and type(event) is Click and self._has_missed_its_impression(event):
             effects.orphan("impression_closed", event)
-            self._remember([event], effects.clock_ms)
+            self._note_closed(event.time_ms, effects.clock_ms)
             return
         self.timeline.add(event)
         self._note_change()
 
-    def revise(self, revision: Revision, clock_ms: int) -> tuple[list[Impression], list[Impression]]:
-        """Swaps the open impressions of one id for the revision's. Returns those taken out, and those put in."""
+    def revise(
+        self, revision: Revision, is_new: Callable[[Impression], bool]
+    ) -> tuple[list[Impression], list[Impression]]:
+        """Swaps the open impressions of one id for the revision's. Returns those taken out, and those put in.
+
+        `is_new` is asked of each impression that is not open here, which may have been taken and closed before.
+        """
         closed = self.header.closed_impressions
-        oldest_ms = clock_ms - 2 * self.rules.late_after_ms
         held = self.timeline.impressions_with_id(revision.id)
         old = [shown for shown in held if (shown.id, shown.time_ms) not in closed]
+        open_ms = {shown.time_ms for shown in old}
         new = {
             shown.time_ms: replace(shown, domains=list(shown.domains))
             for shown in revision.impressions
-            if (shown.id, shown.time_ms) not in closed and shown.time_ms >= oldest_ms
+            if (shown.id, shown.time_ms) not in closed and (shown.time_ms in open_ms or is_new(shown))
         }
         for shown in old:
             self.timeline.remove(shown)
@@ -171,16 +187,7 @@ class SessionKeyState:
     def due_ms(self) -> int:
         """When something next closes or, with nothing open, when the session can be forgotten."""
         timeline = self.timeline
-        due_ms = NEVER
-        if timeline.windows:
-            window = timeline.windows[0]
-            due_ms = window.closes_ms
-            for opened in window.unclosed():
-                if not opened.is_closed:
-                    if opened.impression.time_ms + self.rules.impression_timeout_ms >= due_ms:
-                        break
-                    if opened.closes_ms < due_ms:
-                        due_ms = opened.closes_ms
+        due_ms = timeline.windows[0].next_closing_ms() if timeline.windows else NEVER
         if timeline.waiting:
             due_ms = min(due_ms, timeline.waiting[0].time_ms + self.rules.session_timeout_ms)
         return self.header.forget_ms if due_ms == NEVER else due_ms
@@ -190,12 +197,8 @@ class SessionKeyState:
         windows = self.timeline.windows
         while windows and windows[0].closes_ms <= time_ms:
             self._close_first_window(effects)
-        for opened in windows[0].unclosed() if windows else ():
-            if not opened.is_closed:
-                if opened.impression.time_ms + self.rules.impression_timeout_ms > time_ms:
-                    break
-                if opened.closes_ms <= time_ms:
-                    self._close_impression(windows[0], opened, effects)
+        for opened in windows[0].due_impressions(time_ms) if windows else ():
+            self._close_impression(windows[0], opened, effects)
         if self.timeline.waiting:
             self._give_up_waiting(time_ms - self.rules.session_timeout_ms, effects)
 
@@ -225,7 +228,9 @@ class SessionKeyState:
         if window := self.timeline.current():
             if window.clicks:
                 window.find_domains(self.header.app, domain_of)
-            self._keep_counters(window, window.counters())
+            counters, has_grown = window.counters()
+            if has_grown or counters is not self.header.counters:
+                self._keep_counters(window, counters, has_grown)
 
     def take_signal(self, clock_ms: int) -> RerankSignal | None:
         """The latest state, if it is unpublished. A session without credit waits for more events, or for its end."""
@@ -234,7 +239,7 @@ class SessionKeyState:
             return None
         header.owes_signal = False
         signal = header.signal(clock_ms)
-        if signal.urls:
+        if len(signal.urls) > _FREE_RESULTS:
             header.signal_credit -= packed_size(header.counters)
         return signal
 
@@ -254,12 +259,17 @@ class SessionKeyState:
         header.revision = next_version(header.revision, self.timeline.latest_ms)
         header.signal_credit += _SIGNAL_BYTES_AN_EVENT
 
-    def _keep_counters(self, window: SessionWindow, counters: Counters) -> None:
+    def _keep_counters(self, window: SessionWindow, counters: Counters, has_grown: bool) -> None:
         header = self.header
-        # A provisional impression may yet be taken back, so it is not worth a signal of its own.
-        if counters != header.counters and (counters.urls or not window.impressions[0].impression.provisional):
-            # The signal keeps this copy while the window's own table moves on.
-            header.counters = counters.copy()
+        kept = header.counters
+        if counters is not kept:
+            if kept and window.closes_ms <= kept.started_ms:
+                return  # An earlier use of the id has come late, and must not replace the later one's counters.
+            if not counters.urls and window.impressions[0].impression.provisional:
+                return  # The impression may yet be taken back, so it is not worth a signal of its own.
+            header.counters = counters
+            has_grown = counters != kept
+        if has_grown:
             header.version = header.revision = max(header.revision, header.version + 1)
             header.owes_signal = True
 
@@ -285,11 +295,12 @@ class SessionKeyState:
             effects.counts["sessions"] += 1
             self._note_change()
             window.find_domains(header.app, effects.domain_of, again=True)
-            self._keep_counters(window, window.with_running_click(window.counters(), NEVER))
-        self._remember(window.events, effects.clock_ms)
+            self._keep_counters(window, *window.counters(is_final=True))
+        self._note_closed(window.closes_ms, effects.clock_ms)
         if not self.timeline.windows:
             header.encodings = None
-        header.forget_ms = max(header.forget_ms, window.closes_ms + self.rules.late_after_ms)
+            header.timing = Timing.PUNCTUAL
+            header.is_behind = False
 
     def _close_impression(self, window: SessionWindow, opened: OpenImpression, effects: Effects) -> None:
         header = self.header
@@ -302,6 +313,8 @@ class SessionKeyState:
         closed = ClosedImpression(header.app, header.id, header.user, shown, window.final_clicks(opened))
         closed.continued = opened.is_continued()
         closed.client = header.client
+        closed.timing = header.timing
+        closed.is_behind = header.is_behind
         closed.ranker_use = effects.ranker_use(closed)
         # Only the ranker needs the session's whole context, and it learns from few impressions.
         if closed.ranker_use is RankerUse.EXAMPLE:
@@ -330,23 +343,20 @@ class SessionKeyState:
         if timeline.waiting[0].time_ms > through_ms:
             return
         closed_ids = {impression_id for impression_id, _ in self.header.closed_impressions}
-        clicks: list[Event] = []
         while timeline.waiting and timeline.waiting[0].time_ms <= through_ms:
             click = timeline.pop_waiting()
             effects.orphan("impression_closed" if click.impression in closed_ids else "impression_unknown", click)
-            clicks.append(click)
-        self._remember(clicks, effects.clock_ms)
+            self._note_closed(click.time_ms, effects.clock_ms)
 
-    def _remember(self, events: list[Event], clock_ms: int) -> None:
+    def _note_closed(self, time_ms: int, clock_ms: int) -> None:
         header = self.header
-        late_after_ms = self.rules.late_after_ms
-        oldest_ms = clock_ms - late_after_ms
-        # An id in endless use must not grow without bound. No more events than this can be open at once.
-        most = self.rules.max_session_events
-        if fresh := [(fingerprint(identity(one)), one.time_ms) for one in events if one.time_ms >= oldest_ms]:
-            header.closed_events = (*header.closed_events, *fresh)[-most:]
-            header.forget_ms = max(header.forget_ms, max([time_ms for _, time_ms in fresh]) + late_after_ms + 1)
-        header.closed_impressions = header.closed_impressions[-most:]
+        header.closed_ms = max(header.closed_ms, time_ms)
+        # A session that was held stays for as long after its closing as any other.
+        closed_ms = max(time_ms, min(header.held_until_ms, clock_ms))
+        header.forget_ms = max(header.forget_ms, closed_ms + self.rules.keep_closed_ms)
+        # An id in endless use must not grow without bound. No more impressions than this can be open at once.
+        if len(header.closed_impressions) > self.rules.max_session_events:
+            header.closed_impressions = header.closed_impressions[-self.rules.max_session_events :]
 
 
 def _dwell(click: Click) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from models.options import MINUTE, SECOND, setting
+from models.options import DAY, HOUR, MINUTE, SECOND, setting
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,5 +15,16 @@ class SessionRules:
     typing_pause_ms: int = setting(
         3 * SECOND, "An unclicked list replaced this soon, by an edit of its query, was only typing."
     )
-    late_after_ms: int = setting(30 * MINUTE, "An event further behind the clock is rejected as late.")
+    late_after_ms: int = setting(7 * DAY, "An event further behind its own app is rejected as late.")
+    max_hold_ms: int = setting(3 * HOUR, "The longest that a session waits for a stalled feed, or for the next upload.")
     max_session_events: int = setting(2000, "An open session's events past this number are rejected.")
+
+    @property
+    def keep_closed_ms(self) -> int:
+        """How long a closed session's counters stay."""
+        return min(self.late_after_ms, 30 * MINUTE)
+
+    @property
+    def punctual_ms(self) -> int:
+        """An event that is further behind the clock is late. By default that is a minute."""
+        return self.session_timeout_ms // 30

@@ -37,7 +37,7 @@ class Timeline:
         self.rules = rules
         self.latest_ms = NO_TIME
         self.length = len(events)
-        self.size = sum(map(packed_size, events))
+        self.size = sum(map(packed_size, events)) if events else 0
         """Of its events in bytes, as they are stored."""
         self.is_stale = False
         self.has_strays = False
@@ -61,6 +61,10 @@ class Timeline:
             events += window.events
         events += self.waiting
         return events
+
+    def first_ms(self) -> int:
+        """When its first window started."""
+        return (self.windows[0].events[0] if self.windows else self.waiting[0]).time_ms
 
     def strays(self) -> list[Click]:
         """The clicks that have joined no impression."""
@@ -122,7 +126,10 @@ class Timeline:
 
     def current(self) -> SessionWindow | None:
         """The latest window with a search in it."""
-        for window in reversed(self.windows):
+        windows = self.windows
+        if windows and windows[-1].impressions:
+            return windows[-1]
+        for window in reversed(windows):
             if window.impressions:
                 return window
         return None

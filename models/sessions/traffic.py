@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import Struct, field
 
 from models.events import NEVER, Click, Event, Impression
-from models.impressions import FirstClick, has_clicked_for
+from models.impressions import FirstClick, Timing, has_clicked_for
 from models.options import MINUTE, SECOND
 from models.quota import Quota
 from models.sessions.key_state import SessionKeyState
@@ -40,8 +40,18 @@ class Traffic(Struct, array_like=True, gc=False):
     strays: int = 0
     """Those of the clicks that have joined no impression."""
     late: int = 0
+    """Clicks that came long after their searches."""
     session: str = ""
     """One of the sessions that clicked."""
+    late_joined: int = 0
+    """Those of the late clicks whose impression had waited for them."""
+    late_searches: int = 0
+    late_clicks: int = 0
+    """These two count sessions that came late as a whole, which say nothing of the live feeds' health."""
+    adopted: int = 0
+    """Clicks that an earlier period counted as stray, and whose impressions have come since."""
+    refilled: tuple[int, int] | None = None
+    """A span of event time whose clicks had stalled, and have come after all."""
 
 
 class TrafficCounter(Struct, array_like=True, gc=False):
@@ -66,18 +76,20 @@ class TrafficCounter(Struct, array_like=True, gc=False):
             name = f"{kind.__name__} {header.id}"
             if not self.quota.take(name, _EVENTS_A_SESSION, _ANOTHER_EVENT_MS, event.time_ms):
                 return
-        if kind is Impression:
+        if header.timing is Timing.LATE:
+            period = self._period(header.app, clock_ms)
+            period.late_searches += kind is Impression
+            period.late_clicks += kind is Click
+        elif kind is Impression:
             self._period(header.app, event.time_ms).searches += 1
-        elif event.time_ms < clock_ms - _LATE_MS:
-            self._period(header.app, clock_ms).late += 1
+        elif type(event) is Click and event.time_ms < clock_ms - _LATE_MS:
+            period = self._period(header.app, clock_ms)
+            period.late += 1
+            period.late_joined += session.expects(event)
         else:
             period = self._period(header.app, event.time_ms)
             period.clicks += 1
             period.session = header.id
-
-    def count_rejected_click(self, app: str, sender: str, clock_ms: int) -> None:
-        if self.admits(f"late {sender}", clock_ms):
-            self._period(app, clock_ms).late += 1
 
     def recount_searches(self, app: str, removed: Iterable[Impression], added: Iterable[Impression]) -> None:
         for impressions, sign in ((removed, -1), (added, 1)):
@@ -85,7 +97,7 @@ class TrafficCounter(Struct, array_like=True, gc=False):
                 if shown.time_ms >= self.from_ms:
                     self._period(app, shown.time_ms).searches += sign
 
-    def recount_strays(self, session: SessionKeyState, strays: Iterable[Click]) -> None:
+    def recount_strays(self, session: SessionKeyState, strays: Iterable[Click], clock_ms: int) -> None:
         """Replaces the stray clicks that are counted for a session. One stops being stray when its impression comes."""
         header = session.header
         times_ms = tuple(sorted(click.time_ms for click in strays)[:_STRAYS_A_SESSION])
@@ -93,11 +105,16 @@ class TrafficCounter(Struct, array_like=True, gc=False):
             for time_ms in some:
                 if time_ms >= self.from_ms:
                     self._period(header.app, time_ms).strays += sign
+        # A click that was reported as stray has found its impression, unless its session has closed on it.
+        if adopted := sum(
+            header.closed_ms < at_ms < self.from_ms for at_ms in header.counted_strays_ms if at_ms not in times_ms
+        ):
+            self._period(header.app, clock_ms).adopted += adopted
         header.counted_strays_ms = times_ms
 
-    def leave_out(self, session: SessionKeyState) -> None:
+    def leave_out(self, session: SessionKeyState, clock_ms: int) -> None:
         """The session has been erased."""
-        self.recount_strays(session, ())
+        self.recount_strays(session, (), clock_ms)
         for period in self.periods.values():
             if (traffic := period.get(session.header.app)) and traffic.session == session.header.id:
                 traffic.session = ""

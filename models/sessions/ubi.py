@@ -65,6 +65,8 @@ class UbiSearch(Struct, array_like=True, gc=False):
     """What each session was last sent."""
     size: int = 0
     """Of its records, in bytes."""
+    arrived_ms: int = 0
+    """The clock when its latest record came."""
 
     def __contains__(self, record: UbiRecord) -> bool:
         return record in (self.queries if isinstance(record, UbiQuery) else self.events)
@@ -107,7 +109,7 @@ class UbiSearch(Struct, array_like=True, gc=False):
         lists: dict[str, list[Impression]] = {session: [] for session in self.sent}
         for query, impression in self._impressions(rules):
             sessions = {event.session for event in self._events_of(query, impression.time_ms, rules)}
-            if not sessions and (query.timed or query.time_ms - clock_ms < rules.late_after_ms):
+            if not sessions and (query.timed or query.time_ms - clock_ms < rules.session_timeout_ms):
                 impression.provisional = True
                 sessions = {query.client or self.id}
             for session in sessions:

@@ -1,6 +1,6 @@
 """A session window: one use of a session id, from its first event to its end or timeout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Final
 
 from msgspec import Struct
@@ -15,6 +15,8 @@ HISTORY: Final = 8
 """How many of a window's earlier impressions the models look back on."""
 # Some trackers give every list the same id. A click searches only this many of them, which bounds its cost.
 _IMPRESSIONS_SEARCHED: Final = 20
+# Most windows are shorter than this, and an index would cost them more than it saves.
+_UNINDEXED_IMPRESSIONS: Final = 8
 
 DomainLookup = Callable[[str, str], str]
 """From an app and a result id to the catalogue's domain for it, or ""."""
@@ -77,12 +79,12 @@ class SessionWindow:
 
     __slots__ = (
         "_by_id",
-        "_closed",
         "_counted",
         "_counters",
         "_outcomes",
         "_with_domains",
         "clicks",
+        "closed",
         "closes_ms",
         "events",
         "impressions",
@@ -99,16 +101,24 @@ class SessionWindow:
         self.clicks: list[JoinedClick] = []
         self.orphans: tuple[tuple[str, Click], ...] = ()
         self.repeats = 0
-        self._by_id: dict[str, OpenImpression] = {}
+        self._by_id: dict[str, OpenImpression] | None = None
         self._outcomes: _Outcomes | None = None
         self._counters: Counters | None = None
         self._counted = 0
         self._with_domains = 0
-        self._closed = 0
+        self.closed = 0
+        """All of the first so many impressions are closed."""
 
     def find(self, impression_id: str, result: str | None = None) -> OpenImpression | None:
         """The latest impression under this id that shows the result, or else the latest under this id."""
-        latest = self._by_id.get(impression_id)
+        latest = None
+        if self._by_id is not None:
+            latest = self._by_id.get(impression_id)
+        else:
+            for opened in reversed(self.impressions):
+                if opened.impression.id == impression_id:
+                    latest = opened
+                    break
         if latest is None or latest.namesake is None or result is None:
             return latest
         candidate: OpenImpression | None = latest
@@ -118,26 +128,44 @@ class SessionWindow:
             candidate = candidate.namesake
         return latest
 
-    def unclosed(self) -> list[OpenImpression]:
-        """The impressions from the first that is still open."""
-        while self._closed < len(self.impressions) and self.impressions[self._closed].is_closed:
-            self._closed += 1
-        return self.impressions[self._closed :] if self._closed else self.impressions
+    def next_closing_ms(self) -> int:
+        """When the window, or one of its impressions, next closes."""
+        due_ms = self.closes_ms
+        impressions = self.impressions
+        # The latest impression closes with the window, and none closes sooner than a timeout after it was followed.
+        for opened in impressions[self.closed : -1] if len(impressions) > self.closed + 1 else ():
+            if opened.closes_ms < due_ms and not opened.is_closed:
+                due_ms = opened.closes_ms
+            if opened.next and opened.next.time_ms + self.rules.impression_timeout_ms >= due_ms:
+                break
+        return due_ms
+
+    def due_impressions(self, time_ms: int) -> Iterator[OpenImpression]:
+        """The open impressions that a clock at this time has passed. The caller closes them."""
+        for opened in self.impressions[self.closed : -1]:
+            if opened.impression.time_ms + self.rules.impression_timeout_ms > time_ms:
+                break
+            if opened.closes_ms <= time_ms and not opened.is_closed:
+                yield opened
+            self.closed += opened.is_closed and opened.number == self.closed
 
     def show(self, impression: Impression) -> None:
         time_ms = impression.time_ms
-        namesake = self._by_id.get(impression.id)
-        if namesake and _is_resend(impression, namesake):
-            self.repeats += 1
-            return
-        if self.impressions:
-            previous = self.impressions[-1]
-            previous.next = impression
-            previous.closes_ms = time_ms + self.rules.impression_timeout_ms
+        impressions = self.impressions
+        namesake = None
+        if impressions:
+            namesake = self.find(impression.id)
+            if namesake and _is_resend(impression, namesake):
+                self.repeats += 1
+                return
+            impressions[-1].next = impression
+            impressions[-1].closes_ms = time_ms + self.rules.impression_timeout_ms
         self._move_on(time_ms, time_ms)
-        opened = OpenImpression(impression, [], len(self.impressions), namesake)
-        self.impressions.append(opened)
-        self._by_id[impression.id] = opened
+        impressions.append(OpenImpression(impression, [], len(impressions), namesake))
+        if self._by_id is not None:
+            self._by_id[impression.id] = impressions[-1]
+        elif len(impressions) > _UNINDEXED_IMPRESSIONS:
+            self._by_id = {opened.impression.id: opened for opened in impressions}
 
     def click(self, click: Click, opened: OpenImpression) -> bool:
         """Returns whether the click has joined the impression."""
@@ -212,16 +240,21 @@ class SessionWindow:
                 history.append(PastImpression(Impression(shown.time_ms, "", shown.query, results, [], []), clicks))
         return history
 
-    def counters(self) -> Counters:
-        """The window's table of judged clicks, brought up to date in place. Only the latest click can be unjudged."""
+    def counters(self, is_final: bool = False) -> tuple[Counters, bool]:
+        """The window's table of judged clicks, brought up to date in place, and whether that has added to it."""
         if self._counters is None:
-            self._counters = Counters(self.impressions[0].impression.time_ms)
-        for joined in self.clicks[self._counted :]:
-            if (satisfied := self.satisfied(joined)) is None:
+            self._counters = Counters(self.impressions[0].impression.time_ms, {}, {})
+        clicks = self.clicks
+        counted = before = self._counted
+        while counted < len(clicks):
+            satisfied = self.satisfied(joined := clicks[counted])
+            # Only the latest click can be unjudged. If the window closes on it, the user never came back.
+            if satisfied is None and not is_final:
                 break
-            self._counters.add(joined.impression, joined.position, satisfied)
-            self._counted += 1
-        return self._counters
+            self._counters.add(joined.impression, joined.position, satisfied is not False)
+            counted += 1
+        self._counted = counted
+        return self._counters, counted > before
 
     def with_running_click(self, counters: Counters, time_ms: int) -> Counters:
         """The table once an event at this time has ended the latest click's dwell, if that was still running."""
@@ -241,6 +274,8 @@ class SessionWindow:
 
     def find_domains(self, app: str, domain_of: DomainLookup, again: bool = False) -> None:
         """Fills in the domains of clicked results. With `again`, it asks once more for those the catalogue lacked."""
+        if self._with_domains == len(self.clicks) and not again:
+            return
         for joined in self.clicks if again else self.clicks[self._with_domains :]:
             domains = joined.impression.domains
             if domains[joined.position] is None:

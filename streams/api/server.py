@@ -112,7 +112,7 @@ class Server:
         service = Service(reader.fetch, layout.topology, self.pipeline, LoadShedder(self.settings.read_timeout_ms))
         async with AsyncExitStack() as stack:
             stack.push_async_callback(reader.close)
-            await service.clock_ms()  # Connects, so that the first search need not.
+            await service.sessions_health()  # Connects, so that the first search need not.
             producer = await stack.enter_async_context(open_producer(kafka, recovers=True))
             consumer = await stack.enter_async_context(open_consumer(kafka))
             if webhook:

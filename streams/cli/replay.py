@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from streams.cli.console import open_log, print_counts, print_rejects, progress
 from streams.cli.options import FOLDER, build, option, settings_options
@@ -27,7 +28,10 @@ def replay(
 
     FILE is JSON (our events, UBI, Metarank or your own), CSV or TSV, plain or gzipped; - is standard input.
     """
-    settings, folder = build(PipelineSettings, values), values["out"]
+    if click.get_current_context().get_parameter_source("late_after") is ParameterSource.DEFAULT:
+        values["late_after"] = max(values["late_after"], values["query_retention"])
+    settings = build(PipelineSettings, values)
+    folder = values["out"]
     if shadow and not folder:
         raise click.UsageError("--shadow needs --out, the folder to write its rankings to.")
     gc.set_threshold(5_000_000)  # Nobody waits on a replay, so collections can be rarer and longer still.
@@ -38,3 +42,4 @@ def replay(
     else:
         print_counts(result.summary())
     print_rejects(result, folder)
+    result.use.check()

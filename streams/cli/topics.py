@@ -1,6 +1,7 @@
 """The commands that work on Kafka alone: topics, send and tail."""
 
-from contextlib import suppress
+import asyncio
+from contextlib import closing, suppress
 from itertools import islice
 from typing import Any
 
@@ -9,11 +10,16 @@ import click
 from models.records import OUTPUTS
 from streams.cli.console import open_log, out, print_json, progress
 from streams.cli.options import build, option, require, settings_options
+from streams.cli.stores import service_on
+from streams.errors import UnreachableError
+from streams.formats.files import FileUse
 from streams.formats.native import INPUTS
 from streams.kafka.reading import read_topic
 from streams.kafka.send import send as publish
 from streams.kafka.topics import create_topics
-from streams.settings import ClockSettings, FormatSettings, KafkaSettings, PipelineSettings
+from streams.settings import ClockSettings, FormatSettings, KafkaSettings, PipelineSettings, RedisSettings, Retention
+from streams.state.redis import RedisStore
+from streams.state.schema import Topology
 
 
 @click.group()
@@ -37,15 +43,32 @@ def create(partitions: int, replication: int | None, **values: Any) -> None:
 @click.command()
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @option("close", is_flag=True, help="Have the workers close what is open at the end of the log.")
-@settings_options(KafkaSettings, ClockSettings, FormatSettings)
+@settings_options(KafkaSettings, RedisSettings, ClockSettings, FormatSettings)
 def send(files: tuple[str, ...], close: bool, **values: Any) -> None:
-    """Publish logs to the input topics, in time order."""
+    """Publish logs to the input topics, in time order.
+
+    With --redis, it also finds the records that are too late for the workers to take.
+    """
     require(values, "kafka")
     settings = PipelineSettings(formats=build(FormatSettings, values), clock=build(ClockSettings, values))
+    use = FileUse()
+    oldest_ms = _oldest_ms(build(RedisSettings, values)) if values["redis"] else {}
     with open_log(files, settings) as log, progress("Sending", len(log)) as report:
-        sent = publish(log, build(KafkaSettings, values), settings, close, report)
+        sent = publish(log, build(KafkaSettings, values), settings, close, oldest_ms, use, report)
     for topic, count in sent.items():
         out.print(f"{count:>11,}  to {topic}")
+    use.check()
+
+
+def _oldest_ms(redis: RedisSettings) -> dict[str, int]:
+    try:
+        with closing(RedisStore(redis, Retention().longest_ms)) as store:
+            service = service_on(store, Topology({}, **store.layout().partitions), PipelineSettings())
+            return asyncio.run(service.sessions_health()).oldest_ms
+    except UnreachableError as error:
+        # Events are safe in Kafka whether or not Redis is up.
+        click.echo(f"Warning: {error}. Records that are too late will show only in the rejects topic.", err=True)
+        return {}
 
 
 @click.command()

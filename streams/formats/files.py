@@ -9,6 +9,7 @@ import sys
 import tempfile
 import zlib
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,7 +19,8 @@ import msgspec
 import numpy as np
 
 from models.events import NO_TIME
-from models.records import Source
+from models.keys import printable
+from models.records import Reject, Source
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import framing, native, own_logs, recognise, sheets
 from streams.formats.times import time_ms
@@ -28,6 +30,9 @@ _HINT: Final = ". A sheet needs a header with `query` and `url`; name your own c
 # Further files are copied into one temporary file, to stay under the limit on open files.
 _FILES_HELD_OPEN: Final = 100
 _BUFFER_BYTES: Final = 1 << 16
+# A few bad lines are usual in a real log. It takes both this many and this share to fail a run.
+_MANY_REJECTS: Final = 20
+_LARGE_SHARE: Final = 0.2
 
 
 class _TimeFields(msgspec.Struct, gc=False):
@@ -239,3 +244,32 @@ def _start_of(stream: IO[bytes]) -> bytes:
     start = stream.read(256)
     stream.seek(position)
     return start
+
+
+class FileUse:
+    """Counts how much of each file was rejected, because a run that used little of one must not pass for a success."""
+
+    def __init__(self) -> None:
+        self._records = Counter[str | None]()
+        self._rejected = Counter[tuple[str | None, str]]()
+        self._examples: dict[tuple[str | None, str], Reject] = {}
+
+    def note_read(self, batch: list[tuple[Source, bytes]]) -> None:
+        self._records.update([source.file for source, _ in batch])
+
+    def note_rejected(self, reject: Reject) -> None:
+        cause = reject.source.file, reject.kind
+        self._rejected[cause] += 1
+        self._examples.setdefault(cause, reject)
+
+    def check(self) -> None:
+        for file, records in self._records.items():
+            causes = Counter({cause: count for cause, count in self._rejected.items() if cause[0] == file})
+            if causes.total() >= max(_MANY_REJECTS, records * _LARGE_SHARE):
+                ((cause, _),) = causes.most_common(1)
+                example = self._examples[cause]
+                raise GoalstreamError(
+                    f"{causes.total():,} of the {records:,} records in {file} were rejected, most like line "
+                    f"{example.source.line}: {printable(example.reason)}. The rest were used. Mend the file and "
+                    "give it again: what was used will count once"
+                )

@@ -74,9 +74,10 @@ def check_not_future(at_ms: int, latest_ms: int, field: str = "time") -> int:
     return at_ms
 
 
-def check_not_late(at_ms: int, clock_ms: int, late_after_ms: int) -> None:
-    if at_ms < clock_ms - late_after_ms:
-        raise BadRecordError(f"late: `time` is {iso(at_ms)} and the clock is at {iso(clock_ms)}", "late")
+def check_not_late(at_ms: int, oldest_ms: int) -> None:
+    if at_ms < oldest_ms:
+        reason = f"late: `time` is {iso(at_ms)}, and its app is past taking events from before {iso(oldest_ms)}"
+        raise BadRecordError(reason, "late")
 
 
 def check_trusted(source: Source) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Final
 
-from models.events import NO_TIME
 from models.records import Reject, Source
 from streams.background import WorkThread
 from streams.errors import GoalstreamError
@@ -32,7 +31,7 @@ class KafkaIntake:
         self._kafka = kafka
         self._settings = settings
         self._service = service
-        self._clock_ms = NO_TIME
+        self._oldest_ms: dict[str, int] = {}
         self._clock_read_ms = 0
         self._thread = WorkThread("intake")
 
@@ -42,17 +41,17 @@ class KafkaIntake:
             self._clock_read_ms = now_ms
             # Events are safe in Kafka whether or not Redis is up.
             with suppress(GoalstreamError):
-                self._clock_ms = await self._service.clock_ms()
+                self._oldest_ms = (await self._service.sessions_health()).oldest_ms
         is_small = len(records) <= _INLINE_RECORDS and sum(len(raw) for _, raw in records) <= _INLINE_BYTES
-        messages, rejects = await self._thread.run(self._check, records, now_ms, self._clock_ms, inline=is_small)
+        messages, rejects = await self._thread.run(self._check, records, now_ms, self._oldest_ms, inline=is_small)
         for first in range(0, len(messages), _MESSAGES_A_DELIVERY):
             await self._producer.deliver(messages[first : first + _MESSAGES_A_DELIVERY], _DELIVERY_TIMEOUT_S)
         return rejects
 
     def _check(
-        self, records: Sequence[tuple[Source, bytes]], now_ms: int, clock_ms: int
+        self, records: Sequence[tuple[Source, bytes]], now_ms: int, oldest_ms: dict[str, int]
     ) -> tuple[list[Message], list[Reject]]:
-        read = (input_message(source, raw, self._kafka, self._settings, now_ms, clock_ms) for source, raw in records)
+        read = (input_message(source, raw, self._kafka, self._settings, now_ms, oldest_ms) for source, raw in records)
         checked = [one for one in read if one is not None]
         rejects = self._kafka.topic("rejects")
         messages = [one if isinstance(one, Message) else record_message(one, rejects) for one in checked]

@@ -6,6 +6,7 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
+from models.events import NO_TIME
 from models.keys import record_id
 from models.records import Boosts, Record, Reject, RerankSignal, Source
 from models.watermarks import EndOfInput
@@ -65,9 +66,17 @@ def _later_half(signal: RerankSignal) -> RerankSignal:
 
 
 def input_message(
-    source: Source, raw: bytes, kafka: KafkaSettings, settings: PipelineSettings, wall_ms: int, clock_ms: int = 0
+    source: Source,
+    raw: bytes,
+    kafka: KafkaSettings,
+    settings: PipelineSettings,
+    wall_ms: int,
+    oldest_ms: Mapping[str, int],
 ) -> Message | Record | None:
-    """A record as a message for its input topic or, while its true source is still known, as a reject."""
+    """A record as a message for its input topic or, while its true source is still known, as a reject.
+
+    `oldest_ms` has, for the apps of which it is known, the earliest time that the workers still take.
+    """
     try:
         found = recognise.read(raw, None, settings.formats, wall_ms + settings.clock.future_after_ms, wall_ms)
         if found is None:
@@ -75,9 +84,9 @@ def input_message(
         if isinstance(found.event, Item):
             check_trusted(source)
         if timed := found.event.event if isinstance(found.event, SessionEvent) else found.ubi:
-            check_not_late(timed.time_ms, clock_ms, settings.session.late_after_ms)
+            check_not_late(timed.time_ms, oldest_ms.get(found.app, NO_TIME))
     except BadRecordError as error:
-        return reject(error, raw, source, clock_ms, recognise.app_named(raw))
+        return reject(error, raw, source, wall_ms, recognise.app_named(raw))
     name = found.event.id if isinstance(found.event, Item) else found.event.session if found.event else found.search
     values = {
         CLIENT_HEADER: bytes.fromhex(source.client or ""),

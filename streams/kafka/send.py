@@ -2,14 +2,15 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any, Final
 
 from kafka import KafkaProducer
 
+from models.records import Reject
 from models.watermarks import EndOfInput
-from streams.formats.files import Log
+from streams.formats.files import FileUse, Log
 from streams.formats.native import INPUTS
 from streams.kafka.messages import CONTROL_HEADER, Message, encode_end, input_message, record_message
 from streams.kafka.topics import client_options, explained, require_topics
@@ -24,10 +25,13 @@ def send(
     kafka: KafkaSettings,
     settings: PipelineSettings,
     close: bool,
+    oldest_ms: Mapping[str, int],
+    use: FileUse,
     progress: Callable[[int], None] = lambda _: None,
 ) -> Counter[str]:
     """Returns how many records went to each topic. Those that cannot be used go straight to `rejects`."""
-    inputs, rejects = [kafka.topic(name) for name in INPUTS], kafka.topic("rejects")
+    inputs = [kafka.topic(name) for name in INPUTS]
+    rejects = kafka.topic("rejects")
     partitions = require_topics(kafka, [*inputs, rejects])
     sent = Counter[str]()
     # Each record names this run, so that the workers close its sessions and nobody else's.
@@ -45,12 +49,16 @@ def send(
                 delivery.get()
 
         for batch in log.batches(_BATCH):
-            now_ms, deliveries = wall_ms(), []
+            now_ms = wall_ms()
+            deliveries = []
+            use.note_read(batch)
             for source, raw in batch:
                 source.log = log_id
-                checked = input_message(source, raw, kafka, settings, now_ms)
+                checked = input_message(source, raw, kafka, settings, now_ms, oldest_ms)
                 if checked is None:
                     continue
+                if isinstance(checked, Reject):
+                    use.note_rejected(checked)
                 message = checked if isinstance(checked, Message) else record_message(checked, rejects)
                 deliveries.append(producer.send(message.topic, message.value, message.key, [*message.headers]))
                 sent[message.topic] += 1

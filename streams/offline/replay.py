@@ -9,7 +9,7 @@ from typing import Final
 from models.events import Impression
 from models.records import OUTPUTS, Record, Reject
 from streams.embedded import Pipeline
-from streams.formats.files import Log
+from streams.formats.files import FileUse, Log
 from streams.formats.outputs import output_files
 from streams.formats.validate import SessionEvent
 from streams.offline.shadow import OnSearch, before_each_search
@@ -26,6 +26,7 @@ _REJECTS_SHOWN: Final = 5
 class Report:
     counts: Counter[str] = field(default_factory=Counter)
     first_rejects: list[Reject] = field(default_factory=list)
+    use: FileUse = field(default_factory=FileUse)
 
     def summary(self) -> dict[str, object]:
         return summary(self.counts)
@@ -43,14 +44,17 @@ def replay(
     progress: Callable[[int], None] = lambda _: None,
 ) -> Report:
     """One transaction: a replay that fails or is interrupted leaves the state and earlier outputs as they were."""
-    report, before, done = Report(), pipeline.counts, 0
+    report = Report()
+    before = pipeline.counts
+    done = 0
 
     def keep(records: list[Record]) -> None:
         files.write(records)
         on_records(records)
-        if len(report.first_rejects) < min(_REJECTS_SHOWN, pipeline.counts["rejected"] - before["rejected"]):
-            report.first_rejects += [record for record in records if isinstance(record, Reject)]
-            del report.first_rejects[_REJECTS_SHOWN:]
+        for reject in [record for record in records if type(record) is Reject]:
+            report.use.note_rejected(reject)
+            if len(report.first_rejects) < _REJECTS_SHOWN:
+                report.first_rejects.append(reject)
 
     def rank_in_shadow(search: SessionEvent, listed: RerankList, inputs: RerankInputs) -> None:
         assert isinstance(search.event, Impression)
@@ -63,6 +67,7 @@ def replay(
     with output_files(out, (*OUTPUTS, SHADOW) if shadow else OUTPUTS) as files, pipeline.transaction():
         pipeline.route.stage.clock_limit_ms = log.clock_limit_ms
         for batch in log.batches(_BATCH):
+            report.use.note_read(batch)
             for part in before_each_search(batch, pipeline, on_search) if on_search else [batch]:
                 keep(pipeline.feed(part, wall_ms()))
             progress(done := done + len(batch))

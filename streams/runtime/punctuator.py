@@ -85,12 +85,12 @@ class Punctuator:
     def leaders(self) -> set[TP]:
         """Clicks are small, and are read far faster than impressions. Unchecked, a backlog's would fill the memory."""
         behind = {
-            partition: runner.task.stage.clock_ms
+            partition: runner.task.stage.position_ms
             for partition, probe in self._probes.items()
             if (runner := self._assignment.runners.get(partition))
             and runner.stage_name == "route"
             and self._consumer.fetched_to(partition) < probe.offset
-            and runner.task.stage.clock_ms != NO_TIME
+            and runner.task.stage.position_ms != NO_TIME
         }
         limit_ms = min(behind.values(), default=0) + _MAX_LEAD_MS
         return {partition for partition, at_ms in behind.items() if at_ms > limit_ms}

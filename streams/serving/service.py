@@ -34,9 +34,11 @@ from streams.state.schema import (
     item_address,
     popularity_key,
     read_clock,
+    read_status,
     status_address,
     version_address,
 )
+from streams.state.status import Health
 from streams.state.store import Address
 from streams.state.trained import TrainedModels, decode_model
 
@@ -151,9 +153,12 @@ class Service:
         stored = await self.fetch(self.topology.ranker_addresses(app))
         return ranker_report(*read_ranker(stored, self._settings.ranking), self._settings.ranking)
 
-    async def clock_ms(self) -> int:
-        """The slowest session partition's."""
-        return min(map(read_clock, await self.fetch([status_address(t) for t in self.topology.session_tasks()])))
+    async def sessions_health(self) -> Health:
+        """Of the sessions tasks alone."""
+        tasks = self.topology.session_tasks()
+        return Health(
+            dict(zip(tasks, map(read_status, await self.fetch(list(map(status_address, tasks)))), strict=True))
+        )
 
     async def rerank_inputs(self, listed: RerankList, in_memory: RerankInputs | None = None) -> RerankInputs:
         """All that a re-rank needs. A replay passes what its stages hold `in_memory`, which is ahead of the store."""

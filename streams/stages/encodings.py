@@ -84,7 +84,7 @@ class SessionEncoder:
         self._encoders.clear()
 
     def encode(self, session: SessionKeyState) -> None:
-        if not self._library.names or not (window := session.timeline.current()):
+        if not (window := session.timeline.current()):
             return
         header = session.header
         if header.app not in self._encoders:

@@ -4,12 +4,12 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
+from models.events import NO_TIME
 from models.keys import name_key
 from models.records import Source
 from models.sessions.ubi import UbiEvent, UbiQuery, UbiRecord, UbiSearch
 from models.watermarks import Watermark
 from streams.errors import BadRecordError
-from streams.formats.validate import check_not_late
 from streams.stages.base import InnerStage, TaskContext
 from streams.state.commands import Command, Forget
 from streams.state.messages import Addressed, Envelope, RepartitionWriter, RoutedEvent, RoutedUbiRecord
@@ -17,6 +17,8 @@ from streams.state.schema import UBI_SEARCH_CODEC, Checkpoint, pack, session_key
 from streams.state.store import Changes
 
 _COMMIT_BYTES: Final = 8_000_000
+# A long file of late records would otherwise pile up. At about 3 KB a search, this is 900 MB.
+_MOST_SEARCHES: Final = 300_000
 
 _Name = tuple[str, str]
 """An app and a query id."""
@@ -31,7 +33,9 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
         self._to_sessions = RepartitionWriter[RoutedEvent](self._name, "sessions", self._topology.sessions)
         stored = map(UBI_SEARCH_CODEC.decode, self._store.open_state(self._name))
         self._searches = {(search.app, search.id): search for search in stored}
-        self._timers = sorted((search.last_ms(), name) for name, search in self._searches.items())
+        self._timers = sorted(map(_timer, self._searches.values()))
+        times_ms = (event.time_ms for search in self._searches.values() for event in search.events)
+        self._event_ms = max(times_ms, default=NO_TIME)
         self.changed: set[_Name] = set()
 
     def process(self, envelopes: Iterable[Envelope[RoutedUbiRecord]]) -> Iterator[None]:
@@ -78,14 +82,13 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
             if is_counted_here:
                 self._count_duplicate(routed.source)
             return None
-        try:
-            check_not_late(record.time_ms, self.clock_ms, rules.late_after_ms)
-            if refusal := search.refusal(record, rules):
-                raise BadRecordError(refusal, "too_large")
-        except BadRecordError:
+        if refusal := search.refusal(record, rules):
             if is_counted_here:
-                raise
+                raise BadRecordError(refusal, "too_large")
             return None
+        search.arrived_ms = self.clock_ms
+        if isinstance(record, UbiEvent):
+            self._event_ms = max(self._event_ms, record.time_ms)
         self.counts["merged"] += is_counted_here
         self._searches[name] = search
         search.add(record, routed.user)
@@ -95,7 +98,7 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
         for name, source in grown.items():
             if not (search := self._searches.get(name)):
                 continue
-            heapq.heappush(self._timers, (search.last_ms(), name))
+            heapq.heappush(self._timers, _timer(search))
             self.changed.add(name)
             for session, revision in search.revisions(self._settings.session, self.clock_ms):
                 user = search.user_of(session)
@@ -104,11 +107,14 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
         grown.clear()
 
     def _expire(self) -> None:
+        """A search is kept for two session timeouts after its latest record has come, or its events have resumed."""
         rules = self._settings.session
-        oldest_ms = self.clock_ms - rules.session_timeout_ms - rules.late_after_ms
-        while self._timers and self._timers[0][0] < oldest_ms:
-            _, name = heapq.heappop(self._timers)
-            if name in self._searches and self._searches[name].last_ms() < oldest_ms:
+        now_ms = min(self.clock_ms, max(self._event_ms, self.clock_ms - rules.max_hold_ms))
+        oldest_ms = now_ms - 2 * rules.session_timeout_ms
+        timers = self._timers
+        while timers and (timers[0][0] < oldest_ms or len(self._searches) > _MOST_SEARCHES):
+            at_ms, last_ms, name = heapq.heappop(timers)
+            if name in self._searches and _timer(self._searches[name])[:2] == (at_ms, last_ms):
                 self._drop(name)
 
     def _drop(self, name: _Name) -> None:
@@ -151,4 +157,11 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
     def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
         if not any(watermark.joins for watermark in self._watermarks.sources.values()):
             return []
-        return self._to_sessions.take(Watermark(self.clock_ms, end=self._watermarks.end), broadcast)
+        return self._to_sessions.take(
+            Watermark(self.clock_ms, end=self._watermarks.end, oldest_ms=self._watermarks.late_progress_ms()), broadcast
+        )
+
+
+def _timer(search: UbiSearch) -> tuple[int, int, _Name]:
+    last_ms = search.last_ms()
+    return max(last_ms, search.arrived_ms), last_ms, (search.app, search.id)

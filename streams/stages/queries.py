@@ -11,7 +11,7 @@ from models.events import NEVER, Text
 from models.goals.learner import GoalLearner
 from models.goals.query import QueryModel, QueryState
 from models.goals.view import GoalView
-from models.impressions import ClosedImpression, RankerUse
+from models.impressions import ClosedImpression, RankerUse, Timing
 from models.keys import app_scope, name_key
 from models.ranking.encoders.base import Encoder, EncoderInput
 from models.ranking.examples import engine_ranks, example, outcome
@@ -114,8 +114,8 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         if not closed.is_trainable():
             return
         app = self._cache.app(closed.app)
-        if not self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms):
-            self.counts["paused_pages"] += app.is_paused(shown.time_ms)
+        if not self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms, closed.timing):
+            self.counts["paused_pages"] += app.is_paused(shown.time_ms, closed.timing)
             return
         # It is learned at its own time, so that a backlog decays as it would have live. A wrong clock must age nothing.
         now_ms = routed.clock_ms or NEVER
@@ -126,7 +126,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             app.seen_ms = last_ms
         if closed.ranker_use:
             self._send_example(closed)
-        if closed.clicks:
+        if closed.clicks and not closed.is_behind:
             self._checkpoint.rate.add(time_ms)
         look_up = partial(self._texts.texts, closed.app, shown)
         if changed := self._learner.learn(closed, time_ms, look_up, min(routed.due_ms, now_ms)):
@@ -134,8 +134,10 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         if (model := self._learner.models.get((closed.app, shown.query))) and model.monitor.changes:
             self._hold_alerts(model, min(last_ms, now_ms), routed.clock_ms)
 
-    def _may_learn(self, app: AppState, query: str, session: str, user: str, time_ms: int) -> bool:
-        if time_ms <= app.imported_ms or app.is_paused(time_ms):
+    def _may_learn(
+        self, app: AppState, query: str, session: str, user: str, time_ms: int, timing: Timing = Timing.PUNCTUAL
+    ) -> bool:
+        if time_ms <= app.imported_ms or app.is_paused(time_ms, timing):
             return False
         if app.quality.outages and (model := self._learner.models.get((app.app, query))):
             outage = app.quality.outages[-1]
@@ -204,6 +206,9 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         """Every task hears of all traffic, and pauses by itself. Only one of them reports on the app."""
         traffic = routed.traffic
         app = self._cache.app(traffic.app)
+        if traffic.refilled:
+            app.quality.note_refilled(*traffic.refilled)
+            return
         alarm = app.quality.update(traffic)
         if self._topology.summary_partition(app.app) == self._partition:
             app.summary.add_traffic(traffic)

@@ -8,6 +8,7 @@ from models.goals.learner import GoalLearner, QueryName
 from models.goals.mixture.click_model import ClickModelStats
 from models.goals.query import QueryState
 from models.keys import name_key
+from models.options import DAY
 from streams.state.schema import (
     APP_CODEC,
     APP_PREFIX,
@@ -127,7 +128,8 @@ class QueryCache:
         return writes
 
     def _write_app(self, state: AppState, clock_ms: int) -> None:
-        state.summary.trim(clock_ms, self._keep_ms)
+        # The clock may be another app's, so it is not let run far ahead of this one's own events.
+        state.summary.trim(min(clock_ms, state.seen_ms + DAY), self._keep_ms)
         time_ms = max(clock_ms, state.seen_ms)
         self.write(app_key(state.app), pack(state), time_ms)
         click_stats = self._learner.click_stats[state.app]

@@ -39,6 +39,7 @@ class RouteStage(Stage):
         self._to_sessions = RepartitionWriter[RoutedEvent](self._name, "sessions", self._topology.sessions)
         self._timely_ms = settings.session.late_after_ms // 2
         self._limit_ms = NEVER
+        self._oldest_ms = NEVER
         self.clock_limit_ms = NEVER
         """A replay sets this, so that stray times at the end of a sorted log cannot move the clock."""
 
@@ -59,6 +60,7 @@ class RouteStage(Stage):
         self._texts.note_wall(wall_ms)
         self._limit_ms = min(self.clock_limit_ms, wall_ms)
         read = 0
+        self._oldest_ms = NEVER
         for offset, source, raw in records:
             seq = first_seq + offset
             try:
@@ -75,6 +77,7 @@ class RouteStage(Stage):
                 self.reject(error, raw, source, recognise.app_named(raw))
             read += 1
         self.counts["records"] += read
+        self._checkpoint.oldest_ms = self._oldest_ms
 
     def set_aside(self, source: Source, raw: bytes, error: Exception) -> None:
         """Rejects a record without reading it."""
@@ -86,6 +89,12 @@ class RouteStage(Stage):
         self.counts["records"] += 1
         self.counts["items"] += 1
         self._texts.remove_item(source.app or native.DEFAULT_APP, without_tracking(key.decode(errors="replace")))
+
+    @property
+    def position_ms(self) -> int:
+        """How far the partition has been read. In a stream of late events, that is far behind the clock."""
+        clock = self._checkpoint.clock
+        return min(clock.time_ms, max(clock.latest_ms, clock.other_ms))
 
     def caught_up(self, wall_ms: int) -> None:
         """Everything that had reached the partition by this wall time has been processed."""
@@ -129,6 +138,8 @@ class RouteStage(Stage):
         checkpoint.heard_ms = wall_ms
         checkpoint.idle_as_of_ms = 0
         checkpoint.clock.observe(event.time_ms, source.client or valid.session, self._limit_ms)
+        if event.time_ms < self._oldest_ms:
+            self._oldest_ms = event.time_ms
         if checkpoint.imported_ms and event.time_ms <= checkpoint.imported_ms.get(app, NO_TIME):
             self._count_skipped("(imported)")
             return
@@ -174,6 +185,7 @@ class RouteStage(Stage):
         checkpoint.heard_ms = wall_ms
         checkpoint.idle_as_of_ms = 0
         checkpoint.joins = True
+        self._oldest_ms = min(self._oldest_ms, record.time_ms)
         if not found.event and (not isinstance(record, UbiQuery) or record.timed):
             checkpoint.clock.observe(record.time_ms, source.client or found.search, self._limit_ms)
         if record.time_ms > checkpoint.imported_ms.get(found.app, NO_TIME):
@@ -201,5 +213,6 @@ class RouteStage(Stage):
             checkpoint.end,
             checkpoint.joins,
             checkpoint.clock.sender,
+            checkpoint.oldest_ms,
         )
         return [*self._to_join.take(watermark, broadcast), *self._to_sessions.take(watermark, broadcast)]

@@ -1,21 +1,25 @@
 """The sessions stage: joins clicks to impressions, keeps the counters, and sends impressions on as they close."""
 
-import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
 from msgspec import json
 
-from models.events import NEVER, NO_TIME, Click, Conversion, Dwell, End, Erased, Event, Impression, Revision
-from models.impressions import ClosedImpression, RankerUse, feedback_session
+from models.events import NEVER, NO_TIME, Click, Conversion, Dwell, End, Erased, Event, Impression, Revision, identity
+from models.impressions import ClosedImpression, RankerUse, Timing, feedback_session
+from models.keys import fingerprint
+from models.options import DAY, MINUTE
 from models.records import Source
 from models.sessions.key_state import Effects, SessionHeader, SessionKeyState
-from models.sessions.traffic import FirstClickSampler
+from models.sessions.lateness import STALL_MS, AppProgress
+from models.sessions.table import SessionName, SessionTable
+from models.sessions.traffic import FirstClickSampler, Traffic
 from models.watermarks import EndOfInput, Watermark
 from streams.errors import BadRecordError
 from streams.formats.validate import check_not_late
 from streams.stages.base import InnerStage, TaskContext
 from streams.stages.encodings import SessionEncoder
+from streams.stages.seen import SeenEvents
 from streams.stages.signals import BoostReader
 from streams.stages.texts import TextReader
 from streams.state.commands import Command, Forget
@@ -29,8 +33,8 @@ from streams.state.messages import (
     RoutedTraffic,
     ToQueries,
 )
-from streams.state.migrations import FORMAT_VERSION
-from streams.state.schema import SESSION_CODEC, SessionsCheckpoint, pack, session_key
+from streams.state.migrations import VERSION_1_MEMORY_MS, closed_events
+from streams.state.schema import SESSION_CODEC, SessionsCheckpoint, pack, read_status, session_key, status_address
 from streams.state.store import Changes, CountersWrite
 
 _COUNT_NAMES: Final = {
@@ -45,9 +49,10 @@ _SHORT_SESSION_EVENTS: Final = 32
 # A commit is asked for once the sessions that have changed are this large, each counted with some overhead.
 _COMMIT_BYTES: Final = 8_000_000
 _SESSION_OVERHEAD_BYTES: Final = 2000
+_DOWNTIME_MS: Final = 5 * MINUTE
 
-_Name = tuple[str, str]
-"""An app and a session id."""
+# Names of apps are users' text, so a task keeps the progress of only this many.
+_MOST_APPS: Final = 1000
 
 
 class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
@@ -62,27 +67,34 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._texts = TextReader(self._store)
         self._boosts = BoostReader(self._store, topology, self._settings.ranking)
         self._encoder = SessionEncoder(self._store, self._settings.ranking.encoder, self._texts)
+        self._encodes = bool(self._settings.ranking.encoder)
         self._to_queries = RepartitionWriter[ToQueries](self._name, "queries", topology.queries)
         self._effects = Effects(self.counts, self._texts.domain_of, self._ranker_use)
         self._effects.clock_ms = self.clock_ms
         self._expect_sources(any(watermark.joins for watermark in self._watermarks.sources.values()))
-        self._sessions: dict[_Name, SessionKeyState] = {}
-        self._timers: list[tuple[int, _Name]] = []
-        self._timer_ms: dict[_Name, int] = {}
-        self._unsettled: dict[_Name, bool] = {}
+        self._apps = self._checkpoint.apps
+        self._table = SessionTable(self._rules, self._apps)
+        self._table.downtime = self._checkpoint.downtime
+        self._sessions = self._table.sessions
+        # A replay takes older events than a server does, and both may use one store.
+        retention_ms = self._settings.retention.query_retention_ms * topology.is_embedded()
+        self._memory_ms = max(self._rules.late_after_ms, retention_ms)
+        self._seen = SeenEvents(self._name, self._store, self._memory_ms + DAY)
+        self._punctual_ms = self._rules.punctual_ms
+        self._keep_closed_ms = self._rules.keep_closed_ms
+        self._wall_ms = self._watermarks.wall_ms()
+        self._was_down = False
+        self._unsettled: dict[SessionName, bool] = {}
         """Long sessions that this envelope has changed, and whether it brought them an event out of order."""
-        self._unsignalled: dict[_Name, SessionKeyState] = {}
+        self._unsignalled: dict[SessionName, SessionKeyState] = {}
         self._unsignalled_bytes = 0
-        self._uncommitted: set[_Name] = set()
-        self._stored: set[_Name] = set()
-        for stored in map(SESSION_CODEC.decode, self._store.open_state(self._name)):
-            name = stored.header.app, stored.header.id
-            self._sessions[name] = session = SessionKeyState(self._rules, stored.header, stored.events)
-            self._stored.add(name)
-            self._list_app(name[0])
-            self._schedule(name, session)
-        if self.status.format < FORMAT_VERSION:
-            self._uncommitted |= self._stored
+        self._uncommitted: set[SessionName] = set()
+        stored = list(self._store.open_state(self._name))
+        decoded = map(SESSION_CODEC.decode, stored)
+        self._table.restore([SessionKeyState(self._rules, one.header, one.events) for one in decoded], self.clock_ms)
+        self._stored = set(self._sessions)
+        if context.checkpoint and self.status.format == 1:
+            self._upgrade(stored)
 
     @property
     def first_orphans(self) -> dict[str, Click]:
@@ -101,6 +113,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             uses_join = envelope.source.startswith("join/") or (envelope.watermark and envelope.watermark.joins)
             if uses_join and not self._awaits_join:
                 self._expect_sources(True)
+            self._note_wall(envelope)
             room_ms = watermarks.room(envelope.source)
             for routed in self._unseen(envelope):
                 # Moving the clock record by record makes the result the same for any size of batch.
@@ -117,16 +130,26 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             self._settle_all()
             self._checkpoint.is_closing |= self._update_clock(envelope)
             yield from self._close_due()
+            yield from self._close_overflow()
         self._send_signals()
+
+    def app_clocks(self) -> dict[str, int]:
+        """The apps whose own time is behind the clock, and how far each has got."""
+        times_ms = {name: app.now_ms(self._wall_ms) for name, app in self._apps.items() if app.clock.time_ms > 0}
+        return {name: time_ms for name, time_ms in times_ms.items() if time_ms < self.clock_ms - DAY}
 
     def refresh(self) -> None:
         self._boosts.refresh()
         self._encoder.refresh()
 
     def take_changes(self) -> Changes:
-        changes = Changes(b"", self._packed_status())
+        late_after_ms = self._rules.late_after_ms
+        self.status.oldest_ms = {
+            name: app.oldest_ms(late_after_ms) for name, app in self._apps.items() if name in self.status.apps
+        }
+        changes = Changes(b"", self._packed_status(), owned=self._seen.take_writes())
         # Every change renews the counters' life, and a session changes at least when it times out.
-        keep_ms = self._rules.session_timeout_ms + self._rules.late_after_ms
+        keep_ms = self._rules.session_timeout_ms + self._keep_closed_ms
         for name in self._uncommitted:
             if session := self._sessions.get(name):
                 header = session.header
@@ -159,22 +182,22 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
     def _add(self, routed: RoutedEvent, event: Event) -> None:
         name = routed.app, routed.session
         clock_ms = self._watermarks.clock_ms
-        session = self._sessions.get(name)
+        time_ms = event.time_ms
         kind = type(event)
-        in_order = session is None or event.time_ms > session.timeline.latest_ms
-        if session and (not in_order or session.header.closed_events) and session.absorb_repeat(event):
+        session = self._sessions.get(name)
+        app = self._apps.get(routed.app) or self._new_app(routed.app)
+        mark = fingerprint(identity(event))
+        is_open = session and time_ms <= session.timeline.latest_ms and session.absorb_repeat(event)
+        if is_open or self._has_gone(name, app, mark, time_ms):
             self._count_duplicate(routed.source)
-            self._note_event(name, session, routed)
+            if session:
+                self._note_event(name, session, routed)
             return
-        if event.time_ms < clock_ms - self._rules.late_after_ms:
-            if kind is Click:
-                sender = routed.source.client or routed.user or routed.session
-                self._traffic.count_rejected_click(routed.app, sender, clock_ms)
-            check_not_late(event.time_ms, clock_ms, self._rules.late_after_ms)
-        if session and kind is not End:
-            self._check_room(session)
-        session = session or self._open(routed, event.time_ms)
+        if session and kind is not End and session.is_full():
+            self._make_room(name, session)
+        session = session or self._open(routed, app, time_ms)
         self.counts[_COUNT_NAMES[kind]] += 1
+        self._note_new(routed, session, app, event, mark)
         session.add(event, self._effects)
         if session.header.counts_as_traffic:
             self._traffic.count(session, event, clock_ms)
@@ -182,33 +205,87 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
 
     def _revise(self, routed: RoutedEvent, revision: Revision) -> None:
         name = routed.app, routed.session
+        app = self._apps.get(routed.app) or self._new_app(routed.app)
+        session = self._sessions.get(name)
         shown_ms = min((shown.time_ms for shown in revision.impressions), default=self.clock_ms)
-        session = self._sessions.get(name) or self._open(routed, shown_ms)
-        if revision.impressions and session.is_full():
+        try:
+            check_not_late(shown_ms, app.oldest_ms(self._rules.late_after_ms))
+            if session and revision.impressions and session.is_full():
+                self._make_room(name, session)
+        except BadRecordError:
             # The join stage has counted the record behind this revision as merged.
             self.counts["merged"] -= 1
-            self._check_room(session)
-        removed, added = session.revise(revision, self.clock_ms)
+            raise
+        session = session or self._open(routed, app, shown_ms)
+
+        def is_new(shown: Impression) -> bool:
+            mark = fingerprint(identity(shown))
+            if self._has_gone(name, app, mark, shown.time_ms):
+                return False
+            self._note_new(routed, session, app, shown, mark)
+            return True
+
+        removed, added = session.revise(revision, is_new)
         self.counts["impressions"] += len(added) - len(removed)
         self.counts["merged"] -= len(added) - len(removed)
         if session.header.counts_as_traffic:
             self._traffic.recount_searches(routed.app, removed, added)
         self._note_event(name, session, routed)
 
-    def _check_room(self, session: SessionKeyState) -> None:
+    def _has_gone(self, name: SessionName, app: AppProgress, mark: int, time_ms: int) -> bool:
+        """Whether an event that is not open was taken before. It raises if the event is too late to tell."""
+        if time_ms >= self._watermarks.clock_ms - self._keep_closed_ms:
+            # A session that had taken so recent an event would still be here.
+            session = self._sessions.get(name)
+            if session is None or time_ms > session.header.closed_ms:
+                return False
+        app.forget(self._wall_ms, self._memory_ms)
+        check_not_late(time_ms, app.oldest_ms(self._rules.late_after_ms))
+        return self._seen.has(*name, mark, time_ms)
+
+    def _note_new(
+        self, routed: RoutedEvent, session: SessionKeyState, app: AppProgress, event: Event, mark: int
+    ) -> None:
+        """Remembers an event. If it is late, its session waits until it has been quiet for long enough since now."""
+        clock_ms = self._watermarks.clock_ms
+        time_ms = event.time_ms
+        self._seen.add(routed.app, routed.session, mark, time_ms)
+        # In a backlog one partition runs ahead of the clock, and its events are late by that partition's own time.
+        arrived_ms = routed.clock_ms if routed.clock_ms > clock_ms else clock_ms
+        late_by_ms = arrived_ms - time_ms if time_ms < arrived_ms - self._punctual_ms else 0
+        app.note_arrival(session, event, late_by_ms > 0, clock_ms)
+        if late_by_ms or app.uploads.late:
+            quiet_ms = self._rules.session_timeout_ms + 2 * self._punctual_ms
+            next_upload_ms = min(app.uploads.note(late_by_ms, arrived_ms), self._rules.max_hold_ms)
+            if late_by_ms or next_upload_ms > quiet_ms:
+                self._table.hold((routed.app, routed.session), session, arrived_ms + max(quiet_ms, next_upload_ms))
+
+    def _make_room(self, name: SessionName, session: SessionKeyState) -> None:
+        """An id in endless use stays held while its events stay late, so its old windows close by its own times."""
+        timeline = session.timeline
+        through_ms = min(timeline.latest_ms - self._rules.session_timeout_ms, self.clock_ms)
+        if timeline.windows and timeline.windows[0].closes_ms <= through_ms:
+            self._close(name, session, through_ms)
         if session.is_full():
-            held = f"{session.timeline.length:,} events open, of {session.timeline.size:,} bytes"
+            held = f"{timeline.length:,} events open, of {timeline.size:,} bytes"
             raise BadRecordError(f"`session` has {held}, which is the limit", "too_large")
 
-    def _open(self, routed: RoutedEvent, time_ms: int) -> SessionKeyState:
+    def _open(self, routed: RoutedEvent, app: AppProgress, time_ms: int) -> SessionKeyState:
+        clock_ms = self._watermarks.clock_ms
+        client = routed.source.client
         header = SessionHeader(routed.app, routed.session, routed.user)
-        header.counts_as_traffic = self._traffic.admits(routed.source.client or routed.user, time_ms)
+        header.counts_as_traffic = self._traffic.admits(client or routed.user, time_ms)
+        app.note_session(time_ms, client or routed.session, clock_ms, self._wall_ms, self._memory_ms)
         session = self._sessions[routed.app, routed.session] = SessionKeyState(self._rules, header)
-        if routed.app not in self.status.apps:
-            self._list_app(routed.app)
         return session
 
-    def _note_event(self, name: _Name, session: SessionKeyState, routed: RoutedEvent) -> None:
+    def _new_app(self, name: str) -> AppProgress:
+        if len(self._apps) >= _MOST_APPS:
+            del self._apps[min(self._apps, key=lambda app: self._apps[app].heard_ms)]
+        self._list_app(name)
+        return self._apps.setdefault(name, AppProgress())
+
+    def _note_event(self, name: SessionName, session: SessionKeyState, routed: RoutedEvent) -> None:
         header = session.header
         if routed.user and routed.user != header.user:
             session.name_user(routed.user, is_latest=type(routed.event) is not Revision)
@@ -216,27 +293,31 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         header.log = routed.source.log
         self._note_change(name, session)
         if session.timeline.length <= _SHORT_SESSION_EVENTS:
-            self._settle(name, session)
+            self._settle(name, session, is_click=type(routed.event) is Click)
         else:
             self._unsettled[name] = self._unsettled.get(name) or session.timeline.is_stale
 
-    def _note_change(self, name: _Name, session: SessionKeyState) -> None:
+    def _note_change(self, name: SessionName, session: SessionKeyState) -> None:
         if name not in self._unsignalled:
             self._unsignalled[name] = session
             self._unsignalled_bytes += session.timeline.size + _SESSION_OVERHEAD_BYTES
             self._uncommitted.add(name)
 
-    def _settle(self, name: _Name, session: SessionKeyState) -> None:
+    def _settle(self, name: SessionName, session: SessionKeyState, is_click: bool = False) -> None:
         """Does all that follows from a session's new events, but for its signal."""
         timeline = session.timeline
+        # A click that joins an impression in time order can only put closing off.
+        keeps_timer = is_click and not (timeline.is_stale or timeline.waiting)
         if timeline.is_stale:
             session.lay_out()
-        if session.header.counts_as_traffic:
-            if timeline.has_strays:
-                self._traffic.recount_strays(session, timeline.strays())
-            if shown := session.take_first_click():
-                self._send_first_click(session, shown.query)
-        self._schedule(name, session)
+        header = session.header
+        is_live = header.counts_as_traffic and header.timing is not Timing.LATE
+        if header.counted_strays_ms or (is_live and timeline.has_strays):
+            self._traffic.recount_strays(session, timeline.strays(), self._watermarks.clock_ms)
+        if is_live and (shown := session.take_first_click()):
+            self._send_first_click(session, shown.query)
+        if not keeps_timer:
+            self._table.schedule(name, session)
 
     def _settle_all(self) -> None:
         for name in self._unsettled:
@@ -245,42 +326,60 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
 
     # Closing sessions
 
-    def _schedule(self, name: _Name, session: SessionKeyState) -> None:
-        """A timer that has become too early is left to fire, which is cheaper than moving it at every event."""
-        due_ms = session.due_ms()
-        if due_ms < self._timer_ms.get(name, NEVER):
-            self._timer_ms[name] = due_ms
-            heapq.heappush(self._timers, (due_ms, name))
+    def _note_wall(self, envelope: Envelope[RoutedEvent]) -> None:
+        if watermark := envelope.watermark:
+            # Idle sources report every few seconds, so a longer silence means that goalstream itself was not running.
+            self._was_down |= bool(self._wall_ms and watermark.heard_ms > self._wall_ms + _DOWNTIME_MS)
+            self._wall_ms = max(self._wall_ms, watermark.heard_ms, watermark.idle_as_of_ms)
 
     def _close_due(self) -> Iterator[None]:
-        timers = self._timers
-        clock_ms = self._effects.clock_ms = self._watermarks.clock_ms
+        table = self._table
+        clock_ms = self._watermarks.clock_ms
+        if self._was_down and clock_ms > self._effects.clock_ms:
+            self._allow_for_downtime(self._effects.clock_ms, clock_ms)
+        self._effects.clock_ms = clock_ms
         if self._traffic.due_ms <= clock_ms:
-            self._send_traffic(clock_ms)
-        while timers and timers[0][0] <= clock_ms:
-            due_ms, name = heapq.heappop(timers)
-            if self._timer_ms.get(name) == due_ms:
-                del self._timer_ms[name]
-                self._on_timer(name, due_ms)
-                if self._unsignalled_bytes > _COMMIT_BYTES:
-                    self._send_signals()
-                    yield
+            self._send_traffic(self._traffic.finished(clock_ms))
+        if self._checkpoint.review_ms <= clock_ms or self._checkpoint.is_closing:
+            self._review_gaps(clock_ms)
+        for name, session, due_ms in table.due(clock_ms, self._unsettled) if table.has_due(clock_ms) else ():
+            if session.is_open():
+                self._close(name, session, due_ms)
+            else:
+                self._expire(name, session)
+            if self._unsignalled_bytes > _COMMIT_BYTES:
+                self._send_signals()
+                yield
         if self._checkpoint.is_closing:
             yield from self._close_log()
 
-    def _on_timer(self, name: _Name, due_ms: int) -> None:
-        if self._unsettled.get(name):
-            return  # Settling will set its timer again.
-        session = self._sessions[name]
-        session.lay_out()
-        if session.due_ms() <= due_ms:
-            if not session.is_open():
-                self._send_signal(self._unsignalled.pop(name, session))
-                self._drop(name)
-                return
-            self._close(name, session, due_ms)
-        if name in self._sessions:
-            self._schedule(name, session)
+    def _allow_for_downtime(self, before_ms: int, clock_ms: int) -> None:
+        """If live events make the clock leap after a downtime, producers have yet to send what they buffered."""
+        self._was_down = False
+        if clock_ms > before_ms + self._rules.impression_timeout_ms:
+            until_ms = clock_ms + self._rules.session_timeout_ms
+            self._table.downtime = self._checkpoint.downtime = before_ms + _DOWNTIME_MS, until_ms
+
+    def _review_gaps(self, clock_ms: int) -> None:
+        self._checkpoint.review_ms = clock_ms + STALL_MS
+        for name, app in self._apps.items():
+            for gap in app.clicks.gaps:
+                if gap.filled_ms > gap.from_ms:
+                    self._send_traffic([Traffic(name, clock_ms, refilled=(gap.from_ms, gap.filled_ms))])
+            if app.clicks.gaps or app.searches.gaps:
+                app.clicks.review(clock_ms, at_once=self._checkpoint.is_closing)
+                app.searches.review(clock_ms, at_once=self._checkpoint.is_closing)
+                self._table.wake(name)
+
+    def _close_overflow(self) -> Iterator[None]:
+        for name, session in self._table.overflow(self._watermarks.late_progress_ms()):
+            self._close(name, session, session.due_ms(), log_end_ms=session.timeline.latest_ms)
+            # Only an event that is looked for among those seen can do without its closed session.
+            if name in self._sessions and session.header.closed_ms < self.clock_ms - self._keep_closed_ms:
+                self._expire(name, session)
+            if self._unsignalled_bytes > _COMMIT_BYTES:
+                self._send_signals()
+                yield
 
     def _close_log(self) -> Iterator[None]:
         end = self._watermarks.end
@@ -288,16 +387,22 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         for due_ms, name in sorted((session.due_ms(), name) for name, session in of_log if session.is_open()):
             if session := self._sessions.get(name):
                 self._close(name, session, due_ms, end.through_ms)
+                self._table.release(name)
             if self._unsignalled_bytes > _COMMIT_BYTES:
                 self._send_signals()
                 yield
         self._checkpoint.is_closing = False
 
-    def _close(self, name: _Name, session: SessionKeyState, due_ms: int, log_end_ms: int | None = None) -> None:
+    def _expire(self, name: SessionName, session: SessionKeyState) -> None:
+        self._send_signal(session)
+        self._drop(name)
+
+    def _close(self, name: SessionName, session: SessionKeyState, due_ms: int, log_end_ms: int | None = None) -> None:
         self._note_change(name, session)
         try:
             session.lay_out()
-            self._encoder.encode(session)
+            if self._encodes:
+                self._encoder.encode(session)
             if log_end_ms is None:
                 session.close_due(due_ms, self._effects)
             else:
@@ -309,8 +414,9 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             self._drop(name)
         self._send_closed(due_ms)
 
-    def _drop(self, name: _Name) -> None:
-        for held in (self._sessions, self._timer_ms, self._unsettled, self._unsignalled):
+    def _drop(self, name: SessionName) -> None:
+        self._table.drop(name)
+        for held in (self._unsettled, self._unsignalled):
             held.pop(name, None)
         if name in self._stored:
             self._uncommitted.add(name)
@@ -319,6 +425,9 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
 
     def _ranker_use(self, closed: ClosedImpression) -> RankerUse:
         time_ms = min(closed.impression.time_ms, self.clock_ms if self.clock_ms > 0 else NEVER)
+        if closed.is_behind and (app := self._apps.get(closed.app)):
+            # A bucket that has been used since would look empty to an earlier time.
+            time_ms = max(time_ms, app.clock.time_ms)
         every_ms = self._settings.ranking.example_every_ms
         return self._checkpoint.sampler.choose(closed, time_ms, every_ms, self._topology.sessions)
 
@@ -327,6 +436,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
     def _send_closed(self, due_ms: int) -> None:
         clock_ms = max(self._watermarks.clock_ms, 0)
         for closed in self._effects.closed:
+            if closed.timing is not Timing.MISSING_CLICKS and (app := self._apps.get(closed.app)):
+                app.note_closed(bool(closed.clicks))
             if closed.clicks:
                 self.counts["feedback_sessions"] += 1
                 self._records.append(feedback_session(closed, clock_ms))
@@ -342,9 +453,9 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             routed = RoutedFirstClick(seq, self.clock_ms, app, query, click)
             self._to_queries.add(self._topology.query_partition(app, query), routed)
 
-    def _send_traffic(self, clock_ms: int) -> None:
-        for traffic in self._traffic.finished(clock_ms):
-            routed = RoutedTraffic(self._next_seq(), clock_ms, traffic)
+    def _send_traffic(self, reports: Iterable[Traffic]) -> None:
+        for traffic in reports:
+            routed = RoutedTraffic(self._next_seq(), self.clock_ms, traffic)
             for partition in range(self._topology.queries):
                 self._to_queries.add(partition, routed)
 
@@ -356,10 +467,12 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._unsignalled_bytes = 0
 
     def _send_signal(self, session: SessionKeyState) -> None:
-        session.lay_out()
+        if session.timeline.is_stale:
+            session.lay_out()
         session.update_counters(self._texts.domain_of)
-        self._encoder.encode(session)
-        if signal := session.take_signal(self._watermarks.clock_ms):
+        if self._encodes:
+            self._encoder.encode(session)
+        if session.header.owes_signal and (signal := session.take_signal(self._watermarks.clock_ms)):
             self._boosts.add_to(signal)
             self._records.append(signal)
 
@@ -372,6 +485,20 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._awaits_join = awaits_join
         joins = self._topology.join_tasks() if awaits_join else []
         self._watermarks.expect([str(source) for source in (*self._topology.route_tasks(), *joins)])
+
+    def _upgrade(self, stored: list[bytes]) -> None:
+        """Version 1 kept what it had seen in the sessions themselves, and had one clock for all apps."""
+        statuses = self._store.fetch(list(map(status_address, self._topology.query_tasks())))
+        listed = {app for raw in statuses for app in read_status(raw).apps}
+        for name in sorted(listed | {app for app, _ in self._sessions}):
+            self._new_app(name).remembered_from_ms = self.clock_ms - VERSION_1_MEMORY_MS
+        for raw in stored:
+            session = SESSION_CODEC.decode(raw)
+            still_open = [(fingerprint(identity(event)), event.time_ms) for event in session.events]
+            for mark, time_ms in still_open + closed_events(raw):
+                self._seen.add(session.header.app, session.header.id, mark, time_ms)
+        # Writing them all gives each its hash of counters.
+        self._uncommitted |= self._stored
 
     # Erasing
 
@@ -404,11 +531,11 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._blank_queries(routed.app, events)
         return time_ms <= self._checkpoint.erased.get(session_key(*name), (NO_TIME, 0))[0]
 
-    def _erase(self, name: _Name, time_ms: int, through_ms: int) -> None:
-        until_ms = time_ms + self._rules.session_timeout_ms + self._rules.late_after_ms
+    def _erase(self, name: SessionName, time_ms: int, through_ms: int) -> None:
+        until_ms = max(time_ms, self.clock_ms) + self._rules.session_timeout_ms + self._keep_closed_ms
         self._checkpoint.erased[session_key(*name)] = through_ms, until_ms
         if session := self._sessions.get(name):
-            self._traffic.leave_out(session)
+            self._traffic.leave_out(session, self.clock_ms)
             self._drop(name)
 
     def _blank_queries(self, app: str, events: Sequence[Event]) -> bool:

@@ -14,6 +14,9 @@ from streams.errors import GoalstreamError
 from streams.state.messages import Envelope, RoutedImpression
 
 FORMAT_VERSION: Final = 2
+VERSION_1_MEMORY_MS: Final = 30 * 60_000
+"""Version 1 remembers events for this long behind its clock, so it cannot tell whether earlier ones are repeats."""
+_CLOSED_EVENTS: Final = 6
 
 
 def check_format(version: int, where: str) -> None:
@@ -42,6 +45,19 @@ def upgrade_app(raw: bytes) -> bytes:
     """Version 1 has no tag, and holds a quota that has moved to the sessions stage."""
     app, quality, summary, _, *rest = msgpack.decode(raw)
     return msgpack.encode([2, app, quality, summary, *rest])
+
+
+def upgrade_session(raw: bytes) -> bytes:
+    """Version 1 lists a session's closed events in its header. Only the time of the latest stays there."""
+    header, events = msgpack.decode(raw)
+    header[_CLOSED_EVENTS] = max((time_ms for _, time_ms in header[_CLOSED_EVENTS]), default=-1)
+    return msgpack.encode([header, events])
+
+
+def closed_events(raw_session: bytes) -> list[tuple[int, int]]:
+    """Their fingerprints and times, from a session of version 1."""
+    header, _ = msgpack.decode(raw_session)
+    return [(fingerprint, time_ms) for fingerprint, time_ms in header[_CLOSED_EVENTS]]
 
 
 def upgrade_envelope(envelope: Envelope[Any], version: int) -> None:

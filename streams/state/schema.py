@@ -15,21 +15,22 @@ from xxhash import xxh3_64_intdigest
 
 from models.apps import AppState, HeldAlerts
 from models.drift.monitor import ImpressionRate
-from models.events import NO_TIME, Text
+from models.events import NEVER, NO_TIME, Text
 from models.goals.mixture.click_model import ClickModelStats
 from models.goals.query import QueryState, RareQuery
 from models.goals.view import GoalView
-from models.keys import digest, name_key, record_id
+from models.keys import app_scope, digest, name_key, record_id
 from models.ranking.examples import ExampleSampler
 from models.ranking.ranker import RankerState, RankerView
 from models.records import DriftAlert
 from models.sessions.key_state import StoredSession
+from models.sessions.lateness import AppProgress
 from models.sessions.traffic import TrafficCounter
 from models.sessions.ubi import UbiSearch
 from models.watermarks import EndOfInput, PartitionClock, WatermarkTracker
 from streams.state.commands import EVERY_APP
 from streams.state.messages import Deduplicator
-from streams.state.migrations import upgrade_app
+from streams.state.migrations import upgrade_app, upgrade_session
 from streams.state.store import Address
 
 T = TypeVar("T")
@@ -124,6 +125,9 @@ class Topology:
         """All that decides how an app is ranked: its weights, its own switch, and the switch for every app."""
         return [self.weights_address(app), switch_address(app), switch_address(EVERY_APP)]
 
+    def is_embedded(self) -> bool:
+        return self is EMBEDDED
+
     def session_address(self, app: str, session: str) -> Address:
         task = TaskId("sessions", self.session_partition(app, session))
         return Address("open", str(task), session_key(app, session))
@@ -142,6 +146,10 @@ EMBEDDED: Final = Topology({EMBEDDED_INPUT: 1})
 def session_key(app: str, session: str) -> str:
     """Also names a UBI search, by its query id."""
     return digest(app, session)
+
+
+def seen_key(app: str, minute: int, part: int) -> str:
+    return f"d:{app_scope(app)}:{minute:x}:{part}"
 
 
 def counters_key(app: str, session: str) -> str:
@@ -236,6 +244,8 @@ class Status(Struct, omit_defaults=True, gc=False):
     """The log of commands, and how far it has been applied."""
     apps: dict[str, bool] = {}
     """The apps that this task has seen or speaks for, and whether each has an outage."""
+    oldest_ms: dict[str, int] = {}
+    """By app: a sessions task refuses earlier events as late."""
     freezes_new_apps: bool = False
     linked_sessions: dict[str, int] = {}
     """Hashes of sessions that turned out to be a forgotten user's, with the time through which to forget them."""
@@ -268,6 +278,8 @@ class RouteCheckpoint(Struct, array_like=True, gc=False):
     """The number of the record at offset 0, which is not 0 if the topic has been made anew."""
     imported_ms: dict[str, int] = {}
     """By app: events up to this time were replayed elsewhere."""
+    oldest_ms: int = NEVER
+    """The earliest time in the latest batch."""
 
 
 class Checkpoint(Struct, array_like=True, gc=False):
@@ -286,6 +298,11 @@ class SessionsCheckpoint(Checkpoint, gc=False):
     is_closing: bool = False
     """A log has ended, and some of its sessions are still to be closed."""
     sampler: ExampleSampler = field(default_factory=ExampleSampler)
+    apps: dict[str, AppProgress] = {}
+    review_ms: int = 0
+    """When gaps in the feeds are next looked at."""
+    downtime: tuple[int, int] = (NO_TIME, NO_TIME)
+    """See `SessionTable.downtime`."""
 
 
 class QueriesCheckpoint(Checkpoint, gc=False):
@@ -332,7 +349,7 @@ class Codec(Generic[T]):
 
 
 STATUS_CODEC: Final = Codec[Status](Status)
-SESSION_CODEC: Final = Codec[StoredSession](StoredSession)
+SESSION_CODEC: Final = Codec[StoredSession](StoredSession, upgrade_session)
 UBI_SEARCH_CODEC: Final = Codec[UbiSearch](UbiSearch)
 QUERY_CODEC: Final = Codec[RareQuery | QueryState](RareQuery | QueryState)
 GOALS_CODEC: Final = Codec[GoalView](GoalView)

@@ -3,12 +3,15 @@
 import secrets
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 from pathlib import Path
 from typing import Final
 
+from msgspec import json
+
+from models.keys import app_scope
 from streams.errors import FencedError, GoalstreamError
 from streams.state.migrations import FORMAT_VERSION, check_format
 from streams.state.store import Address, Changes, Lease, Write
@@ -128,9 +131,15 @@ class SqliteStore:
         with self.transaction():
             self._db.execute("UPDATE tasks SET outbox = x'' WHERE task = ? AND token = ?", (lease.task, lease.token))
 
-    def expire(self, clock_ms: int) -> None:
-        """Drops what the clock has passed."""
-        self._db.execute("DELETE FROM entries WHERE expires <= ?", (clock_ms,))
+    def expire(self, clock_ms: int, app_clocks: Mapping[str, int]) -> None:
+        """Drops what the clock has passed. What belongs to an app that is behind the clock goes by the app's own."""
+        spared = json.encode({app_scope(app): time_ms for app, time_ms in app_clocks.items()}).decode()
+        # After its two-character prefix, a key of an app goes on with the app's scope.
+        self._db.execute(
+            "DELETE FROM entries WHERE expires <= ? AND NOT EXISTS "
+            "(SELECT 1 FROM json_each(?) AS app WHERE app.key = substr(entries.key, 3, 12) AND app.value < expires)",
+            (clock_ms, spared),
+        )
 
     def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
         wanted: defaultdict[tuple[str, str], list[str]] = defaultdict(list)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Final
 
+from models.events import NO_TIME
 from streams.state.schema import MAX_LISTED_APPS, Status, TaskId
 
 _RECORD_COUNTS: Final = (
@@ -72,6 +73,12 @@ class Health:
     @property
     def lists_every_app(self) -> bool:
         return all(len(status.apps) < MAX_LISTED_APPS for status in self.tasks.values())
+
+    @property
+    def oldest_ms(self) -> dict[str, int]:
+        """By app: every sessions task would refuse an earlier event as late."""
+        tasks = [status.oldest_ms for task, status in self.tasks.items() if task.stage == "sessions"]
+        return {app: min(one.get(app, NO_TIME) for one in tasks) for app in tasks[0]}
 
     def has_applied(self, log_id: str, offset: int) -> bool:
         return all(status.commands[0] == log_id and status.commands[1] > offset for status in self.tasks.values())

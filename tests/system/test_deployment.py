@@ -58,6 +58,7 @@ def test_the_api_in_front_of_a_worker(cluster, tmp_path):
         results = [{"url": goal["results"][0]} for goal in goals]
         assert len(call("/v1/group", {"query": "jaguar", "results": results})[1]["groups"]) > 1
         cluster.wait_until(lambda: call("/healthz")[1]["clock"], "a clock for an event to be late against")
+        time.sleep(1)
         events = [now(show(0)), *(now(click(n, "a", dwell_s=2)) for n in (1, 2, 3)), {"type": "end"}, show(-9e6)]
         reply = call("/v1/events", events)[1]
         assert (reply["accepted"], [one["index"] for one in reply["rejected"]]) == (4, [4, 5])

@@ -3,7 +3,7 @@ from random import Random
 
 from models.events import NO_TIME
 from models.watermarks import EndOfInput, Watermark, WatermarkTracker
-from tests.events import DAY, HOUR, MIN, at, click, clock_to, show
+from tests.events import DAY, HOUR, MIN, at, click, clock_to, end, show
 from tests.partitioned import as_a_backlog
 
 IDLE_MS = 60_000
@@ -26,10 +26,11 @@ def test_the_clock_never_passes_the_wall_clock(live):
 
 
 def test_a_late_event_is_rejected_whole(live):
-    late = show(30 * MIN - 1, "late", app="shop", extra="kept")
-    live.send(*clock_to(HOUR), show(30 * MIN, "in time"), late)
+    late = show(DAY - 1, "late", app="shop", extra="kept")
+    live.send(*(event | {"app": "shop"} for event in clock_to(8 * DAY)), end(8 * DAY) | {"app": "shop"})
+    live.send(show(DAY - 1, "another app's"), show(DAY, "in time", session="t", app="shop"), late)
     (reject,) = live.outputs["rejects"]
-    assert (reject["kind"], reject["app"], reject["source"]) == ("late", "shop", {"file": "test", "line": 4})
+    assert (reject["kind"], reject["app"], reject["source"]) == ("late", "shop", {"file": "test", "line": 3})
     assert json.loads(reject["record"]) == late
     assert reject["reason"].startswith("late: `time`")
 
@@ -56,10 +57,10 @@ def test_everything_expires_when_traffic_stops(live):
             "SELECT (SELECT count(*) FROM residents), count(*) FROM entries"
         ).fetchone()
 
-    assert rows() == (20, 20)
-    live.wait(4 * HOUR)
-    assert rows() == (0, 12 + 8 + 4)
-    live.wait(90 * DAY)
+    assert rows() == (20, 20 + 1)
+    live.wait(7 * HOUR)
+    assert rows() == (0, 12 + 8 + 4 + 1)
+    live.wait(91 * DAY)
     assert rows() == (0, 3), "only the app's ranker is left"
     live.wait(365 * DAY)
     assert rows() == (0, 0)
