@@ -8,23 +8,32 @@ from typing import Final, TypeAlias, final
 
 from msgspec import Struct
 
+from models.urls import registrable_domain
+
 NO_TIME: Final = -1
 NEVER: Final = 2**62
 NO_TEXT: Final = 0
 
+FieldValue: TypeAlias = float | bool | str | tuple[str, ...]
+Fields: TypeAlias = dict[str, FieldValue]
+"""A team's own facts about a result, such as its price. Events share these, so they are never changed in place."""
+
 
 class Text(Struct, array_like=True, frozen=True, gc=False):
-    """What a user reads about a result. A catalogue item also has its domain, and the ids that it links to."""
+    """What a user reads about a result. A catalogue item also has its domain, links and fields."""
 
     title: str = ""
     snippet: str = ""
     domain: str = ""
     links: tuple[str, ...] = ()
+    fields: Fields | None = None
+    url_domain: str = ""
+    """What `domain` is while the item has none of its own."""
 
 
 @final
 class Impression(Struct, tag=0, array_like=True, gc=False):
-    """A result list as the user saw it. `results`, `texts` and `domains` run in parallel."""
+    """A result list as the user saw it. Its lists run in parallel."""
 
     time_ms: int
     id: str
@@ -32,7 +41,7 @@ class Impression(Struct, tag=0, array_like=True, gc=False):
     results: list[str]
     texts: list[int]
     domains: list[str | None]
-    """None where the id is the URL: its domain is worked out only if it is needed."""
+    """A result's own, or the catalogue's once it has been looked up. None marks a URL as an id, with neither."""
     offset: int = 0
     sorted_or_filtered: bool = False
     arm: str = ""
@@ -41,6 +50,26 @@ class Impression(Struct, tag=0, array_like=True, gc=False):
     """The ids with their tracking parameters, if any had some."""
     provisional: bool = False
     """Its session is a guess, which a revision may take back."""
+    filters: str = ""
+    """In one spelling, such as `brand=acme&category=boots`. With an empty query, they say which page this is."""
+    is_only_filtered: bool = False
+    scores: list[float | None] | None = None
+    fields: list[Fields | None] | None = None
+    """The results' own, which override the catalogue's one by one."""
+    url_domains: list[str] | None = None
+    """Of results that have both an id and a URL."""
+
+    def is_sorted(self) -> bool:
+        return self.sorted_or_filtered and not self.is_only_filtered
+
+    def domain(self, position: int, catalogued: str = "") -> str:
+        """A result's own domain comes first, then the catalogue's, and then that of its URL."""
+        own = self.domains[position]
+        if own or catalogued:
+            return own or catalogued
+        if own is None:
+            return registrable_domain(self.results[position])
+        return self.url_domains[position] if self.url_domains else ""
 
 
 @final
@@ -63,6 +92,9 @@ class Dwell(Struct, tag=2, array_like=True, gc=False):
 class Conversion(Struct, tag=3, array_like=True, gc=False):
     time_ms: int
     result: str
+    action: str = ""
+    value: float | None = None
+    impression: str = ""
 
 
 @final
@@ -98,5 +130,5 @@ def identity(event: Event) -> tuple[object, ...]:
     if type(event) is Dwell:
         return event.time_ms, 2, event.impression, event.result, event.dwell_ms
     if type(event) is Conversion:
-        return event.time_ms, 3, event.result
+        return (event.time_ms, 3, event.result, event.action) if event.action else (event.time_ms, 3, event.result)
     return event.time_ms, 4

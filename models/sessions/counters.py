@@ -26,7 +26,7 @@ class Counters(Struct, array_like=True, gc=False):
             self.as_sent = self.as_sent or {}
             self.as_sent[name] = shown.as_sent[position]
         _count(self.urls, name, satisfied)
-        if domain := shown.domains[position]:
+        if domain := shown.domain(position):
             _count(self.domains, domain, satisfied)
 
     def copy(self) -> "Counters":

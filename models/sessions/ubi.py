@@ -4,7 +4,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from models.events import NO_TEXT, Impression, Revision
+from models.events import NEVER, NO_TEXT, Fields, Impression, Revision
 from models.keys import packed_size
 from models.sessions.rules import SessionRules
 
@@ -29,6 +29,12 @@ class UbiQuery(Struct, tag=10, array_like=True, frozen=True, gc=False):
     """If not, `time_ms` is when it arrived."""
     user: str = ""
     """Its `user_id`, if it has one."""
+    offset: int = 0
+    has_sort: bool = False
+    filters: str = ""
+    arm: str = ""
+    engine_ranks: tuple[int | None, ...] = ()
+    """Parallel to `hits`, if it is not empty."""
 
     @property
     def session(self) -> str:
@@ -47,6 +53,10 @@ class UbiEvent(Struct, tag=11, array_like=True, frozen=True, gc=False):
     client: str = ""
     user: str = ""
     """Its `user_id`, if it has one."""
+    arm: str = ""
+    engine_rank: int | None = None
+    score: float | None = None
+    fields: Fields | None = None
 
 
 UbiRecord = UbiQuery | UbiEvent
@@ -135,15 +145,9 @@ class UbiSearch(Struct, array_like=True, gc=False):
         for time_ms, record in timed:
             key = (record.query, time_ms) if record.hits else record.query
             if (record.hits or record.query not in filled) and key not in found:
-                results = list(record.hits)
-                if not results:
-                    later = (at_ms for at_ms, other in timed if at_ms > time_ms and other.query != record.query)
-                    results = _rebuilt(self._events_of(record, time_ms, rules), next(later, None))
-                count = len(results)
-                found[key] = (
-                    record,
-                    Impression(time_ms, self.id, record.query, results, [NO_TEXT] * count, [""] * count),
-                )
+                events = self._events_of(record, time_ms, rules)
+                later = (at_ms for at_ms, other in timed if at_ms > time_ms and other.query != record.query)
+                found[key] = record, _impression(self.id, time_ms, record, events, next(later, NEVER))
         return list(found.values())
 
     def _events_of(self, query: UbiQuery, time_ms: int, rules: SessionRules) -> list[UbiEvent]:
@@ -153,9 +157,35 @@ class UbiSearch(Struct, array_like=True, gc=False):
         return [one for one in self.events if abs(one.time_ms - time_ms) < timeout_ms and one.client not in others]
 
 
-def _rebuilt(events: list[UbiEvent], until_ms: int | None) -> list[str]:
+def _impression(name: str, time_ms: int, query: UbiQuery, events: list[UbiEvent], until_ms: int) -> Impression:
+    """From `until_ms`, events belong to the next query under this id."""
+    events = sorted((event for event in events if event.time_ms < until_ms), key=lambda event: event.time_ms)
+    # Only reports of what was seen describe results. If clicks did too, having a field would give the click away.
+    seen = {event.result: event for event in reversed(events) if event.only_seen}
+    results = list(query.hits) or _rebuilt(events)
+    engine_ranks = dict(zip(query.hits, query.engine_ranks, strict=False))
+    if any(event.engine_rank for event in seen.values()):
+        # The plugin logs the engine's order, so only the page can report the order after re-ranking.
+        engine_ranks = {hit: rank for rank, hit in enumerate(query.hits, query.offset + 1)} | engine_ranks
+        engine_ranks |= {result: event.engine_rank for result, event in seen.items() if event.engine_rank}
+        results = list(dict.fromkeys([*_rebuilt([event for event in events if event.only_seen]), *results]))
+    shown = Impression(time_ms, name, query.query, results, [NO_TEXT] * len(results), [""] * len(results), query.offset)
+    shown.sorted_or_filtered = query.has_sort or bool(query.filters)
+    shown.filters = query.filters
+    shown.is_only_filtered = bool(query.filters) and not query.has_sort
+    shown.arm = query.arm or min((event.arm for event in events if event.arm), default="")
+    if engine_ranks:
+        shown.engine_ranks = list(map(engine_ranks.get, results))
+    if any(event.score is not None for event in seen.values()):
+        shown.scores = [seen[result].score if result in seen else None for result in results]
+    if any(event.fields for event in seen.values()):
+        shown.fields = [seen[result].fields if result in seen else None for result in results]
+    return shown
+
+
+def _rebuilt(events: list[UbiEvent]) -> list[str]:
     """With no hit list, the results that were seen or clicked are the only record of what was shown."""
-    events = [event for event in events if event.result and (until_ms is None or event.time_ms < until_ms)]
+    events = [event for event in events if event.result]
     # Trackers number clicks and impressions differently, so a click only places what was never reported as seen.
     seen = {event.result for event in events if event.only_seen}
     placed = sorted((one.ordinal, one.time_ms, one.result) for one in events if one.only_seen or one.result not in seen)

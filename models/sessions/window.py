@@ -9,7 +9,6 @@ from models.events import NEVER, Click, Conversion, Dwell, Event, Impression
 from models.impressions import JudgedClick, PastImpression
 from models.sessions.counters import Counters
 from models.sessions.rules import SessionRules
-from models.urls import registrable_domain
 
 HISTORY: Final = 8
 """How many of a window's earlier impressions the models look back on."""
@@ -273,14 +272,12 @@ class SessionWindow:
         return counters
 
     def find_domains(self, app: str, domain_of: DomainLookup, again: bool = False) -> None:
-        """Fills in the domains of clicked results. With `again`, it asks once more for those the catalogue lacked."""
+        """Fills in the catalogue's domains of clicked results. With `again`, it asks once more for those it lacked."""
         if self._with_domains == len(self.clicks) and not again:
             return
         for joined in self.clicks if again else self.clicks[self._with_domains :]:
             domains = joined.impression.domains
-            if domains[joined.position] is None:
-                domains[joined.position] = registrable_domain(joined.click.result)
-            elif not domains[joined.position] and (found := domain_of(app, joined.click.result)):
+            if not domains[joined.position] and (found := domain_of(app, joined.click.result)):
                 domains[joined.position] = found
                 self._count_again()
         self._with_domains = len(self.clicks)

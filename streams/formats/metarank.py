@@ -1,6 +1,6 @@
 """Metarank's events, rewritten as ours."""
 
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
@@ -11,6 +11,11 @@ from streams.formats.times import iso_ms
 from streams.formats.translated import Translated
 from streams.formats.validate import validate
 from streams.settings import FormatSettings
+
+# These fields have places of their own in our events. `label` is the outcome, which a request cannot know.
+_NOT_OWN_FIELDS: Final = frozenset(
+    ["app", "title", "snippet", "description", "url", "domain", "engine_rank", "score", "relevancy", "label", "deleted"]
+)
 
 
 def read(record: Fields, settings: FormatSettings, latest_ms: int) -> Translated:
@@ -26,7 +31,8 @@ def read(record: Fields, settings: FormatSettings, latest_ms: int) -> Translated
 def _as_ours(kind: str, record: Fields, fields: Fields, settings: FormatSettings, latest_ms: int) -> Fields | str:
     """Our event, or the name under which this one is skipped."""
     if kind in ("item", "metadata"):
-        return {**_described(fields), "type": "item", "id": name_in(record, "item", required=True)}
+        name = name_in(record, "item", required=True)
+        return {**_described(fields, settings), "type": "item", "id": name, "deleted": (fields | record).get("deleted")}
     if kind not in ("ranking", "interaction"):
         return kind
     search = name_in(record, "id" if kind == "ranking" else "ranking", required=kind == "ranking")
@@ -40,8 +46,11 @@ def _as_ours(kind: str, record: Fields, fields: Fields, settings: FormatSettings
         items = record.get("items")
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise BadRecordError('`items` is not a list of {"id": ...}')
-        results = [{**_described(_fields(item, settings)), "id": name_in(item, "id", required=True)} for item in items]
-        page = {name: fields.get(name) for name in ("offset", "sort", "filters", "arm")}
+        results = [_result(item, settings) for item in items]
+        page = {name: fields.get(name, record.get(name)) for name in ("offset", "sort", "filters", "arm")}
+        if not (fields.get("query") or page["filters"]):
+            # With no query, a ranking's other fields say which page it is.
+            page["filters"] = {name: fields[name] for name in ("source", "category", "collection") if name in fields}
         return {
             **common,
             **page,
@@ -53,7 +62,9 @@ def _as_ours(kind: str, record: Fields, fields: Fields, settings: FormatSettings
     action = name_in(record, "type", required=True)
     about = {**common, "result": name_in(record, "item", required=True)}
     if settings.is_conversion(action):
-        return {**about, "type": "conversion"} if session else f"{action} without session"
+        value = fields.get("value", fields.get("price"))
+        details = {"action": action, "value": value if isinstance(value, int | float) else None, "impression": search}
+        return {**about, **details, "type": "conversion"} if session else f"{action} without session"
     if not settings.is_click(action):
         return action
     return (
@@ -71,9 +82,22 @@ def _fields(record: Fields, settings: FormatSettings) -> Fields:
     return fields | {ours: fields[theirs] for ours, theirs in settings.mapping.items() if theirs in fields}
 
 
-def _described(fields: Fields) -> Fields:
-    snippet = fields.get("snippet") or fields.get("description")
-    return {name: _text(fields.get(name)) for name in ("title", "url", "domain")} | {"snippet": _text(snippet)}
+def _result(item: Fields, settings: FormatSettings) -> Fields:
+    name = name_in(item, "id", required=True)
+    if len(item) == 1:
+        return {"id": name}
+    fields = _fields(item, settings)
+    both = fields | item
+    score = both.get("relevancy", both.get("score"))
+    return {**_described(fields, settings), "id": name, "score": score, "engine_rank": both.get("engine_rank")}
+
+
+def _described(fields: Fields, settings: FormatSettings) -> Fields:
+    """Only what the event names, because an item keeps the rest."""
+    described: Fields = {"snippet": _text(fields["description"])} if "description" in fields else {}
+    described |= {name: _text(fields[name]) for name in ("title", "snippet", "url", "domain") if name in fields}
+    taken = _NOT_OWN_FIELDS.union(settings.mapping.values())
+    return described | {"fields": {name: value for name, value in fields.items() if name not in taken}}
 
 
 def _text(value: Any) -> str | None:

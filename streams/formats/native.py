@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Final, TypeAlias, TypeVar, final
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from models.urls import without_tracking
 from streams.errors import BadRecordError
@@ -32,6 +32,8 @@ class ResultIn(Struct, gc=False):
     snippet: Words = None
     domain: OptionalName = None
     engine_rank: Rank | None = None
+    score: float | None = None
+    fields: dict[str, Any] | None = None
 
 
 Results: TypeAlias = Annotated[list[ResultIn], Meta(max_length=MAX_RESULTS)]
@@ -47,9 +49,10 @@ class ImpressionIn(_EventIn, tag="impression", gc=False):
     id: Name
     session: Name
     time: Time
-    query: Query
     results: msgspec.Raw
     """Left undecoded, because the same list comes again and again."""
+    query: Query | None = None
+    """Only a page that has `filters` may leave it out."""
     offset: Rank | None = None
     sort: Any = None
     filters: Any = None
@@ -79,6 +82,9 @@ class ConversionIn(_EventIn, tag="conversion", gc=False):
     session: Name
     time: Time
     result: Name
+    action: OptionalName = None
+    value: float | None = None
+    impression: OptionalName = None
 
 
 @final
@@ -89,12 +95,16 @@ class EndIn(_EventIn, tag="end", gc=False):
 
 @final
 class ItemIn(_EventIn, tag="item", gc=False):
+    """It updates what it names and keeps the rest, and null clears a value."""
+
     id: OptionalName = None
-    url: str | None = None
-    title: Words = None
-    snippet: Words = None
-    domain: OptionalName = None
-    links: Annotated[list[Name], Meta(max_length=MAX_RESULTS)] | None = None
+    url: str | UnsetType | None = UNSET
+    title: Words | UnsetType = UNSET
+    snippet: Words | UnsetType = UNSET
+    domain: OptionalName | UnsetType = UNSET
+    links: Annotated[list[Name], Meta(max_length=MAX_RESULTS)] | UnsetType | None = UNSET
+    fields: dict[str, Any] | UnsetType | None = UNSET
+    deleted: bool | None = None
 
 
 SessionEventIn: TypeAlias = ImpressionIn | ClickIn | DwellIn | ConversionIn | EndIn
@@ -197,15 +207,3 @@ def sent_id(result: ResultIn | ItemIn, index: int | None = None) -> str:
     if result.url:
         raise BadRecordError(f"{where} has no `id`, and a `url` of over {MAX_ID_CHARS} characters", "too_large")
     raise BadRecordError(f"{where} needs `id` or `url`")
-
-
-def is_sorted(sort: object) -> bool:
-    """Sorting by relevance is the engine's own order."""
-    return bool(sort) and not (isinstance(sort, str) and sort.casefold() in ("relevance", "_score"))
-
-
-def is_filtered(filters: object) -> bool:
-    """A form's empty controls, such as {"brand": []}, filter nothing."""
-    if isinstance(filters, dict):
-        return any(value not in (None, "", [], {}) for value in filters.values())
-    return bool(filters)

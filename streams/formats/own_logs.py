@@ -19,10 +19,15 @@ from streams.formats.loose import Fields, dig
 from streams.formats.recognise import UNREADABLE, is_bulk_action
 from streams.formats.sheets import Row, column_name
 from streams.formats.times import day_first, iso_ms, time_ms
+from streams.formats.values import MISSING
 from streams.settings import FormatSettings
 
 _LIST_COLUMNS: Final = ("app", "session", "time", "query", "impression")
 _RESULT_COLUMNS: Final = ("id", "url", "title", "snippet", "domain")
+_NOT_A_FIELD: Final = re.compile(
+    r"^(?:app|session|time|query|impression|id|url|title|snippet|domain|user|rank|position|sort|filters|arm|offset)$"
+    r"|click|dwell|conver|purchas|cart|label"
+)
 _YES: Final = frozenset(["1", "1.0", "true", "t", "yes", "y", "x"])
 _NO: Final = frozenset(["", "0", "0.0", "false", "f", "no", "n", "-", "null", "none", "n/a", "na", "nan"])
 _NUMBER: Final = re.compile(r"\+?((?:\d{1,18}\.?\d{0,20}|\.\d{1,20})(?:e[+-]?0?\d)?) ?(?:s|secs?|seconds?)?", re.I)
@@ -39,7 +44,8 @@ def is_header(names: Iterable[str], settings: FormatSettings) -> bool:
 
 
 def renamed(row: Row, mapping: Mapping[str, str]) -> Row:
-    ours = {name.replace(" ", "_"): cell for name, cell in row.items()}
+    mapped = set(map(column_name, mapping.values()))
+    ours = {name.replace(" ", "_"): cell for name, cell in row.items() if name not in mapped}
     return ours | {name: row[column_name(theirs)] for name, theirs in mapping.items() if column_name(theirs) in row}
 
 
@@ -93,6 +99,7 @@ def _events_of_list(rows: list[tuple[int, Row]], is_day_first: bool) -> Records:
         "query": first["query"],
         "offset": offset,
         "sort": first.get("sort"),
+        "arm": first.get("arm"),
     }
     results = [result for _, _, result, _ in listed]
     yield (
@@ -113,7 +120,25 @@ def _events_of_list(rows: list[tuple[int, Row]], is_day_first: bool) -> Records:
 def _result(row: Row, required: bool = False) -> dict[str, Any]:
     if required and not (row.get("id") or row.get("url")):
         raise BadRecordError("the row needs `url` or `id`")
-    return {name: row[name] for name in _RESULT_COLUMNS if row.get(name)}
+    result: dict[str, Any] = {name: row[name] for name in _RESULT_COLUMNS if row.get(name)}
+    fields = {name: _field(cell) for name, cell in row.items() if cell and not _NOT_A_FIELD.search(name)}
+    if isinstance(score := fields.pop("score", None), float):
+        result["score"] = score
+    if isinstance(engine_rank := fields.pop("engine_rank", None), float):
+        result["engine_rank"] = engine_rank
+    return result | {"fields": fields} if fields else result
+
+
+def _field(cell: str) -> object:
+    word = cell.casefold()
+    if word in ("true", "yes", "false", "no"):
+        return word in _YES
+    if word in MISSING:
+        return None
+    try:
+        return float(cell)
+    except ValueError:
+        return cell.split("|") if "|" in cell else cell
 
 
 def _click(row: Row, is_day_first: bool) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 from typing import Any, Final
 
-from models.events import Click, Conversion, Text
+from models.events import Click, Conversion
 from models.keys import normal_query
 from models.sessions.ubi import UbiEvent, UbiQuery
 from models.urls import without_tracking
@@ -10,7 +10,8 @@ from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.loose import Fields, dig, name_in, time_in
 from streams.formats.translated import Translated
-from streams.formats.validate import MAX_TITLE_CHARS, Item, SessionEvent
+from streams.formats.validate import MAX_TITLE_CHARS, Item, SessionEvent, own_fields
+from streams.formats.values import MAX_FIELD_CHARS, filters_of, finite, is_sorted
 from streams.settings import FormatSettings
 
 _HIT_LISTS: Final = (
@@ -39,7 +40,23 @@ def read_query(record: Fields, latest_ms: int, wall_ms: int) -> Translated:
     timed, client = record.get("timestamp") not in (None, ""), name_in(record, "client_id", "clientId")
     user_id = name_in(record, "user_id")
     query = normal_query(name_in(record, "user_query", "userQuery"))
-    found = UbiQuery(time_in(record, "timestamp", latest_ms) if timed else wall_ms, query, hits, client, timed, user_id)
+    at_ms = time_in(record, "timestamp", latest_ms) if timed else wall_ms
+    attributes = _object(record.get("query_attributes") or record.get("queryAttributes"))
+    ranks = attributes.get("engine_ranks")
+    rank_of = dict(zip(names, map(_rank, ranks), strict=False)) if isinstance(ranks, list) else {}
+    found = UbiQuery(
+        at_ms,
+        query,
+        hits,
+        client,
+        timed,
+        user_id,
+        _rank(attributes.get("from", attributes.get("offset"))) or 0,
+        is_sorted(attributes.get("sort")),
+        filters_of(attributes.get("filters")),
+        name_in(attributes, "arm"),
+        tuple(map(rank_of.get, hits)) if rank_of else (),
+    )
     user = user_id or client
     return Translated(_app(record), "impressions", search=search, ubi=found, user=user, unusable_ids=names.count(""))
 
@@ -60,12 +77,23 @@ def read_event(record: Fields, settings: FormatSettings, latest_ms: int) -> Tran
     if not (result or is_click):
         raise BadRecordError("`event_attributes.object.object_id` is missing, or is not one id")
     made = Translated(app, search=search, user=user, hint=_hint(app, result, record))
+    attributes = _object(record.get("event_attributes"))
+    about = _object(attributes.get("object"))
+    detail = _object(about.get("object_detail"))
     if is_conversion:
-        made.event = SessionEvent(app, session, user, Conversion(at_ms, result))
+        value = _number(attributes.get("value", about.get("value", detail.get("price"))))
+        made.event = SessionEvent(
+            app, session, user, Conversion(at_ms, result, action[:MAX_FIELD_CHARS], value, search)
+        )
         made.ubi = UbiEvent(at_ms, session, client=client, user=user_id)
+    elif is_click:
+        made.event = SessionEvent(app, session, user, Click(at_ms, search, result))
+        made.ubi = UbiEvent(at_ms, session, result, _ordinal(record), False, client, user_id)
     else:
-        made.event = SessionEvent(app, session, user, Click(at_ms, search, result)) if is_click else None
-        made.ubi = UbiEvent(at_ms, session, result, _ordinal(record), not is_click, client, user_id)
+        told = _object(attributes.get("position")) | about | attributes
+        fields, _ = own_fields(detail | _object(about.get("fields")))
+        described = name_in(told, "arm"), _rank(told.get("engine_rank")), _number(told.get("score")), fields
+        made.ubi = UbiEvent(at_ms, session, result, _ordinal(record), True, client, user_id, *described)
     if not search:
         made.ubi, made.skipped = None, "" if made.event else "impression without query_id"
     return made
@@ -82,6 +110,23 @@ def _hit(value: Any) -> str:
     return without_tracking(str(value)) if usable else ""
 
 
+def _object(value: Any) -> Fields:
+    return value if isinstance(value, dict) else {}
+
+
+def _number(value: Any) -> float | None:
+    """The plugin's attributes are all text."""
+    try:
+        return finite(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _rank(value: Any) -> int | None:
+    number = _number(value)
+    return int(number) if number is not None and 0 <= number < 10**9 else None
+
+
 def _ordinal(record: Fields) -> int:
     ordinal = dig(record, "event_attributes.position.ordinal")
     ordinal = ordinal.get("index") if isinstance(ordinal, dict) else ordinal
@@ -90,4 +135,5 @@ def _ordinal(record: Fields) -> int:
 
 def _hint(app: str, result: str, record: Fields) -> Item | None:
     title = dig(record, "event_attributes.object.title") or dig(record, "event_attributes.object.description")
-    return Item(app, result, Text(title[:MAX_TITLE_CHARS])) if result and isinstance(title, str) and title else None
+    has_title = result and title and isinstance(title, str)
+    return Item(app, result, title[:MAX_TITLE_CHARS], is_hint=True) if has_title else None

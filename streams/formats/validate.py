@@ -3,11 +3,11 @@
 from functools import lru_cache
 from typing import Any, Final, TypeVar, final
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Impression, Text
+from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Fields, FieldValue, Impression, Text
 from models.keys import normal_query, record_id
 from models.records import Reject, Source
 from models.urls import may_have_tracking, registrable_domain, without_tracking
@@ -15,6 +15,7 @@ from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.native import app_of, text_of
 from streams.formats.times import iso, time_ms
+from streams.formats.values import MAX_FIELD_CHARS, MAX_FIELDS, fields_of, filters_of, finite, is_sorted
 
 MAX_TITLE_CHARS: Final = 300
 MAX_SNIPPET_CHARS: Final = 1000
@@ -34,38 +35,69 @@ class SessionEvent(Struct, gc=False):
     event: Event
     listed: list[native.ResultIn] | None = None
     """An impression's results as they were written, parallel to its ids."""
+    unusable_fields: int = 0
 
 
 @final
 class Item(Struct, gc=False):
+    """An update to the catalogue. What is None stays as it was."""
+
     app: str
     id: str
-    text: Text
+    title: str | None = None
+    snippet: str | None = None
+    domain: str | None = None
+    url_domain: str | None = None
+    links: tuple[str, ...] | None = None
+    fields: dict[str, FieldValue | None] | None = {}
+    """A value of None clears that field. None in the place of the whole clears them all."""
+    is_deleted: bool = False
+    is_hint: bool = False
+    """It is only a title that an event happened to carry, and must not replace the catalogue's."""
+    unusable_fields: int = 0
+
+    def applied_to(self, old: Text | None) -> Text | None:
+        if self.is_deleted:
+            return None
+        old = old or Text()
+        if self.is_hint and old.title:
+            return old
+        url_domain = old.url_domain if self.url_domain is None else self.url_domain
+        old_domain = "" if old.domain == old.url_domain else old.domain
+        merged = {} if self.fields is None else (old.fields or {}) | self.fields
+        fields = [(name, value) for name, value in merged.items() if value is not None]
+        return Text(
+            old.title if self.title is None else self.title,
+            old.snippet if self.snippet is None else self.snippet,
+            (old_domain if self.domain is None else self.domain) or url_domain,
+            old.links if self.links is None else self.links,
+            dict(fields[:MAX_FIELDS]) or None,
+            url_domain,
+        )
 
 
 def validate(written: native.EventIn, latest_ms: int) -> SessionEvent | Item:
     """`latest_ms` is the last time that is not yet the future."""
     app = app_of(written.app)
     if type(written) is native.ItemIn:
-        text = readable(written)
-        links = tuple(without_tracking(str(link)) for link in written.links or ())
-        return Item(app, native.result_id(written), Text(text.title, text.snippet, domain(written), links))
+        return _item(app, written)
     at_ms = check_not_future(time_ms(written.time), latest_ms)
     event: Event
-    listed = None
     if type(written) is native.ClickIn:
         dwell_ms = None if written.dwell_s is None else int(written.dwell_s * 1000)
         event = Click(at_ms, str(written.impression), without_tracking(str(written.result)), dwell_ms)
     elif type(written) is native.ImpressionIn:
-        event, listed = _impression(app, at_ms, written)
+        return _impression(app, at_ms, written)
     elif type(written) is native.DwellIn:
         dwell_ms = int(written.dwell_s * 1000)
         event = Dwell(at_ms, str(written.impression), without_tracking(str(written.result)), dwell_ms)
     elif type(written) is native.ConversionIn:
-        event = Conversion(at_ms, without_tracking(str(written.result)))
+        action = text_of(written.action)[:MAX_FIELD_CHARS]
+        result = without_tracking(str(written.result))
+        event = Conversion(at_ms, result, action, finite(written.value), text_of(written.impression))
     else:
         event = End(at_ms)
-    return SessionEvent(app, str(written.session), text_of(written.user), event, listed)
+    return SessionEvent(app, str(written.session), text_of(written.user), event)
 
 
 def check_not_future(at_ms: int, latest_ms: int, field: str = "time") -> int:
@@ -97,13 +129,20 @@ def distinct(results: list[R]) -> dict[str, R]:
     return dict(zip(ids, listed, strict=True))
 
 
-def domain(result: native.ResultIn | native.ItemIn) -> str:
-    if result.domain:
-        return str(result.domain)
-    return registrable_domain(result.url[: native.MAX_ID_CHARS]) if result.url else ""
+def domain(result: native.ResultIn, catalogued: str = "") -> str:
+    """A result's own domain comes first, then the catalogue's, and then that of its URL."""
+    return text_of(result.domain) or catalogued or _url_domain(result.url)
 
 
-def readable(result: native.ResultIn | native.ItemIn) -> Text:
+def own_fields(written: dict[str, Any] | None) -> tuple[Fields | None, int]:
+    """A result's fields, and the number that cannot be used."""
+    if not written:
+        return None, 0
+    fields, unusable = fields_of(written)
+    return {name: value for name, value in fields.items() if value is not None} or None, unusable
+
+
+def readable(result: native.ResultIn) -> Text:
     return Text(text_of(result.title)[:MAX_TITLE_CHARS], text_of(result.snippet)[:MAX_SNIPPET_CHARS])
 
 
@@ -116,33 +155,69 @@ def reject(error: BadRecordError, raw: bytes, source: Source, clock_ms: int, app
     return Reject(reject_id, source.app or app, max(clock_ms, 0), error.kind, str(error), place, record)
 
 
+def _url_domain(url: str | None) -> str:
+    return registrable_domain(url[: native.MAX_ID_CHARS]) if url else ""
+
+
+def _item(app: str, written: native.ItemIn) -> Item:
+    item = Item(app, native.result_id(written), is_deleted=bool(written.deleted))
+    if written.title is not UNSET:
+        item.title = text_of(written.title)[:MAX_TITLE_CHARS]
+    if written.snippet is not UNSET:
+        item.snippet = text_of(written.snippet)[:MAX_SNIPPET_CHARS]
+    if written.domain is not UNSET:
+        item.domain = text_of(written.domain)
+    if written.url is not UNSET:
+        item.url_domain = _url_domain(written.url)
+    if written.links is not UNSET:
+        item.links = tuple(without_tracking(str(link)) for link in written.links or ())
+    if written.fields is None:
+        item.fields = None
+    elif written.fields is not UNSET:
+        item.fields, item.unusable_fields = fields_of(written.fields)
+    return item
+
+
 class _List(Struct, gc=False):
     listed: list[native.ResultIn]
     ids: list[str]
     as_sent: list[str] | None
     texts: list[int]
     domains: list[str | None]
-    engine_ranks: list[int | None] | None
+    engine_ranks: list[int | None] | None = None
+    scores: list[float | None] | None = None
+    fields: list[Fields | None] | None = None
+    url_domains: list[str] | None = None
+    unusable_fields: int = 0
 
 
-def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Impression, list[native.ResultIn]]:
+def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> SessionEvent:
     raw = bytes(written.results)
     read = _cached_list(app, raw) if len(raw) < _CACHED_LIST_BYTES else _list(app, raw)
+    filters = filters_of(written.filters) if written.filters else ""
+    has_sort = bool(written.sort) and is_sorted(written.sort)
+    if written.query is None and not filters:
+        raise BadRecordError("`query` is missing; only a page with `filters` may have none")
     impression = Impression(
         at_ms,
         str(written.id),
-        normal_query(str(written.query)),
+        normal_query(text_of(written.query)),
         read.ids,
         read.texts,
         read.domains.copy(),  # The sessions stage fills some in.
         written.offset or 0,
-        bool(written.sort or written.filters)
-        and (native.is_sorted(written.sort) or native.is_filtered(written.filters)),
+        has_sort or bool(filters),
         text_of(written.arm),
         read.engine_ranks,
         read.as_sent,
+        False,
+        filters,
+        bool(filters) and not has_sort,
+        read.scores,
+        read.fields,
+        read.url_domains,
     )
-    return impression, read.listed
+    return SessionEvent(app, str(written.session), text_of(written.user), impression, read.listed, read.unusable_fields)
 
 
 def _identified(results: list[R]) -> tuple[list[R], list[str], list[str] | None]:
@@ -162,9 +237,20 @@ def _list(app: str, raw: bytes) -> _List:
         xxh3_64_intdigest(f"{app}\0{r.title}\0{r.snippet}".encode()) if r.title or r.snippet else NO_TEXT
         for r in listed
     ]
-    domains = [None if r.url and r.id is None and r.domain is None else domain(r) for r in listed]
-    engine_ranks = [r.engine_rank for r in listed]
-    return _List(listed, _shared(ids), as_sent, _shared(texts), domains, engine_ranks if any(engine_ranks) else None)
+    domains = [str(r.domain) if r.domain else None if r.url and r.id is None else "" for r in listed]
+    read = _List(listed, _shared(ids), as_sent, _shared(texts), domains)
+    # Most lists have none of the rest, so one pass finds that out.
+    if [r for r in listed if r.engine_rank or r.fields or r.score is not None or (r.url and r.id is not None)]:
+        engine_ranks = [r.engine_rank for r in listed]
+        scores = [finite(r.score) for r in listed]
+        fields = [own_fields(r.fields) for r in listed]
+        url_domains = ["" if r.id is None else _url_domain(r.url) for r in listed]
+        read.engine_ranks = engine_ranks if any(engine_ranks) else None
+        read.scores = scores if scores.count(None) < len(scores) else None
+        read.fields = [own for own, _ in fields] if any(own for own, _ in fields) else None
+        read.url_domains = url_domains if any(url_domains) else None
+        read.unusable_fields = sum(unusable for _, unusable in fields)
+    return read
 
 
 def _shared(values: list[T]) -> list[T]:

@@ -25,10 +25,10 @@ from models.simulation.corpus import LabelledQuery
 from models.simulation.traffic import SCENARIOS, START_MS, Audience, Schedule, scenario_events
 from streams.embedded import Pipeline, open_store
 from streams.formats.files import Log
-from streams.formats.native import is_sorted
 from streams.formats.outputs import explained
 from streams.formats.sheets import escape_formula
 from streams.formats.validate import SessionEvent
+from streams.formats.values import is_sorted
 from streams.offline.replay import Report, replay
 from streams.serving.rerank import RerankInputs, RerankList, request_features
 from streams.settings import PipelineSettings

@@ -47,7 +47,9 @@ def _request(shown: native.ImpressionIn) -> RerankRequest:
     """A list that was re-ranked when it was shown goes back to the engine's order."""
     numbered = enumerate(native.decode_results(shown.results), (shown.offset or 0) + 1)
     results = [result for _, result in sorted(numbered, key=lambda pair: pair[1].engine_rank or pair[0])]
-    return RerankRequest(shown.query, results, shown.session, shown.app, shown.time, shown.offset, shown.sort)
+    return RerankRequest(
+        native.text_of(shown.query), results, shown.session, shown.app, shown.time, shown.offset, shown.sort
+    )
 
 
 def _inputs(pipeline: Pipeline, search: SessionEvent, listed: RerankList) -> RerankInputs:

@@ -52,10 +52,17 @@ def timeline(session: SessionKeyState) -> list[TimelineStep]:
 
 def request_again(session: SessionKeyState, shown: Impression, texts: list[Text]) -> RerankRequest:
     """The list goes back to the engine's order."""
-    rows = sorted(zip(engine_ranks(shown), shown.results, shown.domains, texts, strict=True), key=lambda row: row[0])
+    ranks = engine_ranks(shown)
     results = [
-        ResultIn(name, name if domain is None else None, text.title, text.snippet, domain or None)
-        for _, name, domain, text in rows
+        ResultIn(
+            shown.results[n],
+            title=texts[n].title,
+            snippet=texts[n].snippet,
+            domain=shown.domain(n, texts[n].domain),
+            score=shown.scores[n] if shown.scores else None,
+            fields=shown.fields[n] if shown.fields else None,
+        )
+        for n in sorted(range(len(ranks)), key=ranks.__getitem__)
     ]
     return RerankRequest(shown.query, results, session.header.id, session.header.app, offset=shown.offset, explain=True)
 

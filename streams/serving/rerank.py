@@ -18,9 +18,10 @@ from models.ranking.settings import RankingSettings
 from models.sessions.counters import Counters
 from models.sessions.key_state import SessionKeyState
 from models.urls import without_tracking
-from streams.formats.native import ResultIn, app_of, is_sorted, result_id, text_of
+from streams.formats.native import ResultIn, app_of, result_id, text_of
 from streams.formats.times import time_ms
 from streams.formats.validate import domain
+from streams.formats.values import is_sorted
 from streams.serving.requests import RerankRequest, id_as_sent, texts_of
 from streams.stages.encodings import Wanted, wanted_encodings
 
@@ -98,7 +99,7 @@ def request_features(
     names, items, semantics = list(listed.results), inputs.catalogue, None
 
     def domains() -> list[str]:
-        return [domain(result) or items.get(name, Text()).domain for name, result in listed.results.items()]
+        return [domain(result, items.get(name, Text()).domain) for name, result in listed.results.items()]
 
     if inputs.encoders:
         memory = (inputs.session.header.encodings if inputs.session else None) or {}

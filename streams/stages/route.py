@@ -87,8 +87,9 @@ class RouteStage(Stage):
     def remove_item(self, key: bytes, source: Source) -> None:
         """Takes a Kafka tombstone, whose key is the item's id."""
         self.counts["records"] += 1
+        name = without_tracking(key.decode(errors="replace"))
         self.counts["items"] += 1
-        self._texts.remove_item(source.app or native.DEFAULT_APP, without_tracking(key.decode(errors="replace")))
+        self._texts.add_item(Item(source.app or native.DEFAULT_APP, name, is_deleted=True), 0)
 
     @property
     def position_ms(self) -> int:
@@ -128,6 +129,8 @@ class RouteStage(Stage):
     def _take(self, valid: SessionEvent | Item, seq: int, source: Source, raw: bytes, wall_ms: int) -> None:
         if source.app:
             check_app(valid.app, source)
+        if valid.unusable_fields:
+            self.counts["unusable_fields"] += valid.unusable_fields
         if type(valid) is Item:
             self._take_item(valid, source, wall_ms)
             return
@@ -164,8 +167,8 @@ class RouteStage(Stage):
         check_trusted(source)
         self.counts["items"] += 1
         self._texts.add_item(item, wall_ms)
-        if self._encodings.encoders:
-            text = EncoderInput.of(item.id, item.text.title, item.text.snippet)
+        if self._encodings.encoders and (whole := self._texts.item_text(item, self._store)):
+            text = EncoderInput.of(item.id, whole.title, whole.snippet)
             self._encodings.add_item(item.app, text, wall_ms, self._settings.retention.item_retention_ms)
 
     def _take_foreign(self, found: Translated, seq: int, source: Source, raw: bytes, wall_ms: int) -> None:
@@ -176,7 +179,7 @@ class RouteStage(Stage):
             has_room = f"skipped.{name}" in self.counts or len(self.counts) < _MAX_COUNTS
             self._count_skipped(name if has_room else "(others)")
         if found.hint and not source.client:
-            self._texts.add_item(found.hint, wall_ms, if_absent=True)
+            self._texts.add_item(found.hint, wall_ms)
         if found.event:
             self._take(found.event, seq, source, raw, wall_ms)
         if not (record := found.ubi):

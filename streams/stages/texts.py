@@ -1,11 +1,11 @@
 """Results' text and the catalogue: stored once by the route stage, read by those after it."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import repeat
 from typing import Final
 
 from models.events import NO_TEXT, Impression, Text
-from models.urls import registrable_domain
 from streams.formats.native import ResultIn
 from streams.formats.validate import Item, readable
 from streams.settings import Retention
@@ -24,6 +24,7 @@ class TextWriter:
         self._written_ms: dict[int, int] = {}
         self._since_wall_ms = 0
         self._writes: dict[str, Write] = {}
+        self._updates: dict[str, list[Item]] = {}
 
     def note_wall(self, wall_ms: int) -> None:
         # Redis expires by the wall clock, however slowly event time moves.
@@ -42,22 +43,36 @@ class TextWriter:
                     text_address(text_hash).key, pack(readable(result)), time_ms, self._retention.text_retention_ms
                 )
 
-    def add_item(self, item: Item, wall_ms: int, if_absent: bool = False) -> None:
+    def add_item(self, item: Item, wall_ms: int) -> None:
+        key = item_address(item.app, item.id).key
+        keep_ms = self._retention.item_retention_ms
+        updates = self._updates.setdefault(key, [])
+        updates.append(item)
         # An item has no time of its own.
-        key, keep_ms = item_address(item.app, item.id).key, self._retention.item_retention_ms
-        if not (if_absent and key in self._writes):
-            self._writes[key] = Write(key, pack(item.text), wall_ms, keep_ms, if_absent)
-        self._write(catalogue_address(item.app).key, b"1", wall_ms, keep_ms)
+        self._writes[key] = Write(key, b"", wall_ms, keep_ms, partial(_updated, updates))
+        if not item.is_deleted:
+            self._write(catalogue_address(item.app).key, b"1", wall_ms, keep_ms)
 
-    def remove_item(self, app: str, item: str) -> None:
-        self._write(item_address(app, item).key, b"", 0, 0)
+    def item_text(self, item: Item, store: Reader) -> Text | None:
+        """What the catalogue will hold of an item once the updates that have been added are written."""
+        address = item_address(item.app, item.id)
+        return TEXT_CODEC.read(_updated(self._updates[address.key], store.fetch([address])[0]))
 
     def take_writes(self) -> list[Write]:
-        writes, self._writes = self._writes, {}
-        return list(writes.values())
+        writes = list(self._writes.values())
+        self._writes = {}
+        self._updates = {}
+        return writes
 
     def _write(self, key: str, value: bytes, time_ms: int, keep_ms: int) -> None:
         self._writes[key] = Write(key, value, time_ms, keep_ms)
+
+
+def _updated(updates: list[Item], stored: bytes | None) -> bytes:
+    text = TEXT_CODEC.read(stored)
+    for item in updates:
+        text = item.applied_to(text)
+    return pack(text) if text else b""
 
 
 class TextReader:
@@ -87,9 +102,9 @@ class TextReader:
         return {name: text for name, raw in zip(names, stored, strict=False) if (text := TEXT_CODEC.read(raw))}
 
     def domains(self, app: str, impression: Impression) -> list[str]:
-        pairs = list(zip(impression.results, impression.domains, strict=True))
-        items = self.items(app, [name for name, domain in pairs if domain == ""])
-        return [registrable_domain(name) if d is None else d or items.get(name, Text()).domain for name, d in pairs]
+        names = impression.results
+        items = self.items(app, [name for name, own in zip(names, impression.domains, strict=True) if not own])
+        return [impression.domain(n, items[name].domain if name in items else "") for n, name in enumerate(names)]
 
     def texts(self, app: str, impression: Impression, positions: Sequence[int]) -> dict[int, Text]:
         """The text at these positions: the list's own, or else the catalogue's."""

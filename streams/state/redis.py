@@ -239,10 +239,19 @@ class RedisStore:
 
     def put(self, *writes: Write) -> None:
         commands = []
-        for key, value, _, keep_ms, if_absent in writes:
+        updates = []
+        for key, value, _, keep_ms, update in writes:
             name = self._keys.of("", key)
-            commands.append(("SET", name, value, "PX", keep_ms, *["NX"] * if_absent) if value else ("DEL", name))
+            if update:
+                updates.append((name, update, keep_ms))
+            else:
+                commands.append(("SET", name, value, "PX", keep_ms) if value else ("DEL", name))
         self._pipelined(commands)
+        # An update that another writer has overtaken is made again, from that writer's value.
+        while updates:
+            found = zip(updates, self._pipelined([("GET", name) for name, _, _ in updates]), strict=True)
+            swaps = [("EVAL", _SWAP, 1, name, old or b"", update(old), life) for (name, update, life), old in found]
+            updates = [one for one, is_done in zip(updates, self._pipelined(swaps), strict=True) if not is_done]
 
     def clear_outbox(self, lease: Lease) -> None:
         self._change_head(lease, "HDEL", "outbox")

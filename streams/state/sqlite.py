@@ -161,11 +161,11 @@ class SqliteStore:
         return values
 
     def _write(self, task: str, writes: Sequence[Write]) -> None:
-        for conflict, if_absent in (("REPLACE", False), ("IGNORE", True)):
-            if rows := [
-                (task, w.key, w.time_ms + w.keep_ms, w.value) for w in writes if w.if_absent is if_absent and w.value
-            ]:
-                self._db.executemany(f"INSERT OR {conflict} INTO entries VALUES (?, ?, ?, ?)", rows)
+        if updates := [write.key for write in writes if write.update]:
+            stored = self._read("shared", task, updates)
+            writes = [w._replace(value=w.update(stored.get(w.key))) if w.update else w for w in writes]
+        if rows := [(task, w.key, w.time_ms + w.keep_ms, w.value) for w in writes if w.value]:
+            self._db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
         if deleted := [(task, write.key) for write in writes if not write.value]:
             self._db.executemany("DELETE FROM entries WHERE task = ? AND key = ?", deleted)
 

@@ -1,6 +1,6 @@
 """What the stages need from a store. `tests/streams/state` holds both stores to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -28,7 +28,8 @@ class Write(NamedTuple):
     value: bytes
     time_ms: int
     keep_ms: int
-    if_absent: bool = False
+    update: Callable[[bytes | None], bytes] | None = None
+    """For a shared value: makes it from the stored one, in the place of `value`. No other write can come between."""
 
 
 class CountersWrite(NamedTuple):

@@ -1,4 +1,4 @@
--- Compare-and-swap of one value, for applying a journal. '' stands for no value.
+-- Compare-and-swap of one value. '' stands for no value.
 -- KEYS: the key. ARGV: the expected value, the new one, the key's life and, if the key is a hash, the field.
 local expected, value, life, field = unpack(ARGV)
 local found

@@ -90,3 +90,17 @@ def test_a_large_commit_with_deletions(store):
     store.commit(lease, 2, Changes(b"", b"", dict.fromkeys(names[1:])), b"")
     assert list(store.open_state("a")) == [b"0"]
     assert store.fetch([Address("owned", "a", name) for name in names]) == [name.encode() for name in names]
+
+
+def test_an_update_is_made_from_the_latest_stored_value(store):
+    def update(old):
+        if old is None and isinstance(store, RedisStore):
+            # Only Redis has other writers, and one gets in between this read and its write.
+            store.put(Write("item", b"title", 0, 60_000))
+        return (old or b"title" * isinstance(store, SqliteStore)) + b" price"
+
+    store.put(Write("item", b"", 0, 60_000, update))
+    store.put(Write("item", b"", 0, 60_000, update))
+    assert store.fetch([Address("shared", key="item")]) == [b"title price price"]
+    store.put(Write("item", b"", 0, 60_000, lambda _: b""))
+    assert store.fetch([Address("shared", key="item")]) == [None]

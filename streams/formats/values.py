@@ -1,0 +1,120 @@
+"""Reads the values that every format has, however tools spell them: sorts, filters and a result's own fields."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Final
+
+import msgspec
+
+from models.events import FieldValue
+from models.keys import normal_query, record_id
+
+MAX_FIELDS: Final = 32
+MAX_FIELD_CHARS: Final = 100
+MAX_FIELD_VALUES: Final = 32
+_LARGEST_NUMBER: Final = 1e18
+_DEEPEST: Final = 12
+_MAX_FILTER_CHARS: Final = 200
+
+_NULLS: Final = (
+    "",
+    "null",
+    "(null)",
+    "none",
+    "nil",
+    "nan",
+    "nat",
+    "na",
+    "n/a",
+    "<na>",
+    "\\n",
+    "undefined",
+    "(not set)",
+)
+_ERROR_CELLS: Final = ("#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!", "#null!", "#error!", "#nv", "#n/d")
+MISSING: Final = frozenset([*_NULLS, *_ERROR_CELLS, "-"])
+"""How programs, databases and spreadsheets write that there is no value, in lower case."""
+
+_NO_FILTER: Final = MISSING | {"all", "any", "*", "*:*", "false", "[object object]"}
+# A sort is the engine's own if its first key is one of these. Later keys only break ties.
+_OWN_ORDER: Final = re.compile(
+    r"(?:(?:sort )?(?:by )?(?:most )?(?:relevan(?:ce|cy|t|z|cia|za)|pertinence)|(?:search |text )?score|text match"
+    r"|best ?match(?:es)?|default|standard|auto|recommended|featured|rank(?:ing)?|false|0)"
+    r"(?: buckets? (?:size )?\d+)?(?: desc(?:ending)?| order)*"
+)
+_WORDS: Final = re.compile(r"[^\W_]+")
+_DIRECTIONS: Final = ("direction", "order", "dir", "desc")
+
+
+def is_sorted(sort: object) -> bool:
+    """Whether a user chose another order than the engine's own."""
+    sort = _unquoted(sort)
+    while isinstance(sort, list) and sort:
+        sort = sort[0]
+    if isinstance(sort, dict) and sort:
+        # This is {"_score": "desc"} or {"field": "score", "order": "desc"}.
+        name, how = next((pair for pair in sort.items() if pair[0] not in _DIRECTIONS), ("", ""))
+        is_named_by_value = name in ("field", "by", "key", "name", "attribute") or not how
+        sort = how if is_named_by_value else name
+    first = str(sort or "")[:_MAX_FILTER_CHARS].casefold().strip()
+    if first in MISSING:
+        return False
+    return not _OWN_ORDER.fullmatch(" ".join(_WORDS.findall(re.split("[,;]", first)[0])))
+
+
+def filters_of(filters: object) -> str:
+    """One spelling for a page's filters, such as `brand=acme&category=boots`. It is empty if they filter nothing."""
+    text = "&".join(sorted(set(_conditions(_unquoted(filters), "", _DEEPEST))))
+    return text if len(text) <= _MAX_FILTER_CHARS else f"{text[: _MAX_FILTER_CHARS - 17]}#{record_id(text)[:16]}"
+
+
+def _conditions(value: object, name: str, depth: int) -> Iterator[str]:
+    """A form sends its untouched controls too, such as {"brand": [], "in_stock": false}."""
+    if isinstance(value, dict) and depth:
+        for key, inner in value.items():
+            if key != "boost":
+                yield from _conditions(inner, f"{name}.{key}"[:_MAX_FILTER_CHARS].lstrip("."), depth - 1)
+    elif isinstance(value, list) and depth:
+        for inner in value:
+            yield from _conditions(inner, name, depth - 1)
+    elif isinstance(value, str) and not name and "=" in value:
+        for key, _, inner in (pair.partition("=") for pair in value.lstrip("?").split("&")):
+            yield from _conditions(inner, key[:_MAX_FILTER_CHARS].strip() or "=", 0)
+    elif (text := normal_query(str(value)[:2048]).removesuffix(".0")) not in _NO_FILTER:
+        yield f"{name.casefold()}={text}" if name else text
+
+
+def _unquoted(value: object) -> object:
+    """A sheet's cell or an HTML attribute holds JSON as text."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(value)
+    return value
+
+
+def fields_of(written: Mapping[str, Any]) -> tuple[dict[str, FieldValue | None], int]:
+    """The fields within their limits, with None for one that has no value, and the number that cannot be used."""
+    fields: dict[str, FieldValue | None] = {}
+    unusable = 0
+    for name, value in written.items():
+        kind = type(value)
+        if len(fields) == MAX_FIELDS or not 0 < len(name) <= MAX_FIELD_CHARS:
+            unusable += 1
+        elif kind is str:
+            fields[name] = value[:MAX_FIELD_CHARS] or None
+        elif kind is bool or value is None:
+            fields[name] = value
+        elif (kind is float or kind is int) and abs(value) <= _LARGEST_NUMBER:
+            fields[name] = float(value)
+        elif (kind is list or kind is tuple) and all(type(one) is str or type(one) is int for one in value):
+            names = dict.fromkeys(str(one)[:MAX_FIELD_CHARS] for one in value[:MAX_FIELD_VALUES] if one != "")
+            fields[name] = tuple(names) or None
+        else:
+            unusable += 1
+    return fields, unusable
+
+
+def finite(number: float | None) -> float | None:
+    """Data frames write a missing number as NaN."""
+    return number if number is not None and abs(number) <= _LARGEST_NUMBER else None
