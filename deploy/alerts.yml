@@ -35,7 +35,7 @@ groups:
         expr: max(goalstream_paused_apps) > 0
         for: 5m
         labels: {severity: ticket}
-        annotations: {summary: "An app's clicks have vanished, run late or turned orphan, and its learning is paused."}
+        annotations: {summary: "An app's clicks have vanished, run late or turned orphan."}
       - alert: GoalstreamRejecting
         expr: max(rate(goalstream_rejected_total[10m])) > 0.05 * max(rate(goalstream_records_total[10m]))
         for: 10m

@@ -9,7 +9,9 @@ import psutil
 import redis
 from kafka import KafkaProducer
 
+from models.options import HOUR, MINUTE
 from streams.state.schema import STAGES
+from tests.faults.load import STEADY_APP, STEADY_GAP_MS
 from tests.system.cluster import signal_all
 
 POISON = [b"\xff\xfe\x00", b"[" * 50_000, None, b'{"type":"click","time":1e400}', b"null", b"x" * 1_000_001, b"{}"]
@@ -99,6 +101,25 @@ def feed_poison(run):
     run.poisoned += len(POISON)
 
 
+def stall_a_clicks_feed(run):
+    """It lasts for 45 minutes of event time, and so goes on through the faults that follow."""
+    from_ms = run.load.now_ms
+    until_ms = from_ms + 45 * MINUTE
+    run.load.delays.append(lambda event: until_ms * (event["app"] == STEADY_APP and event["type"] == "click"))
+
+
+def upload_sessions_late(run):
+    """A quarter of the sessions that start in the next 20 minutes of event time come two hours late."""
+    from_ms = run.load.now_ms + MINUTE
+
+    def delay(event):
+        started_ms = int(event["session"]) if event["app"] == STEADY_APP else 0
+        is_late = from_ms < started_ms < from_ms + 20 * MINUTE and started_ms % (4 * STEADY_GAP_MS) == 0
+        return (from_ms + 2 * HOUR) * is_late
+
+    run.load.delays.append(delay)
+
+
 def snapshot(run):
     with _frozen(run.redis.process):
         run.snapshots.append(shutil.copytree(run.redis_files, run.folder / f"snapshot-{len(run.snapshots)}"))
@@ -132,4 +153,6 @@ FAULTS = [
     fill_redis,
     restore_an_older_snapshot,
     feed_poison,
+    stall_a_clicks_feed,
+    upload_sessions_late,
 ]

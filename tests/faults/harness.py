@@ -8,7 +8,7 @@ from streams.errors import GoalstreamError
 from streams.state.schema import EMBEDDED, QUERY_CODEC, QUERY_PREFIX
 from streams.wall import wall_ms
 from tests.faults.faults import FAULTS, snapshot
-from tests.faults.load import Load
+from tests.faults.load import Load, steady_traffic
 from tests.running import Embedded
 from tests.servers import Kafka, Redis
 from tests.system.cluster import Cluster
@@ -30,7 +30,8 @@ _COUNTS = (
 class Run:
     """A deployment, and its supervisor."""
 
-    def __init__(self, folder, kafka, redis, cluster, seed, takeover_s):
+    def __init__(self, folder, kafka, redis, cluster, load, seed, takeover_s):
+        self.load = load
         self.folder, self.kafka, self.redis, self.cluster, self.takeover_s = folder, kafka, redis, cluster, takeover_s
         self.random, self.redis_files = Random(seed), redis.log.with_name("appendonlydir")
         self.takeovers_s, self.snapshots, self.poisoned, self.wanted = [], [], 0, 1
@@ -78,6 +79,7 @@ def learned_pages(store, topology):
 def run(folder, count, seed, takeover_s):
     """Every kind of fault comes once in each round, in an order that the seed decides."""
     events = untidy_traffic(_SESSIONS_A_FAULT * (count + 2), seed)
+    events = sorted(events + steady_traffic(events[-1]["time"]), key=lambda event: event["time"])
     with Embedded() as clean:
         clean.send(*events).finish()
         counts, outputs, learned = clean.counts, clean.outputs, learned_pages(clean.pipeline.store, EMBEDDED)
@@ -86,7 +88,8 @@ def run(folder, count, seed, takeover_s):
         Redis(folder / "redis", "--appendonly", "yes", "--auto-aof-rewrite-percentage", "0") as redis,
         Cluster(kafka.address, redis.url, "faults", folder, partitions=3) as cluster,
     ):
-        broken, load = Run(folder, kafka, redis, cluster, seed, takeover_s), Load(cluster, events)
+        load = Load(cluster, events)
+        broken = Run(folder, kafka, redis, cluster, load, seed, takeover_s)
         plan = [fault for _ in range(0, count, len(FAULTS)) for fault in broken.random.sample(FAULTS, len(FAULTS))][
             :count
         ]
@@ -115,6 +118,7 @@ def run(folder, count, seed, takeover_s):
     return {
         "faults": Counter(fault.__name__ for fault in plan),
         "events": len(events),
+        "events_delayed": load.delayed,
         "feedback_sessions": len(outputs.feedback()),
         "sent_again": len(found["feedback-sessions"]) - len(outputs.feedback()),
         "slowest_takeover_s": round(max(broken.takeovers_s, default=0), 1),

@@ -1,5 +1,6 @@
 """Sends a log through whatever happens to the broker, as far as it is allowed to."""
 
+import heapq
 import json
 import threading
 import time
@@ -11,8 +12,21 @@ from kafka import KafkaProducer
 from models.watermarks import EndOfInput
 from streams.formats.native import INPUTS
 from streams.kafka.messages import CONTROL_HEADER, encode_end
+from tests.events import T0, click, show
 
-_EVENTS_A_SECOND = 100
+_EVENTS_A_SECOND = 200
+STEADY_APP = "steady"
+STEADY_GAP_MS = 8000
+
+
+def steady_traffic(until_ms):
+    """An app that is busy enough for each partition to tell a stall. A session is named after its start."""
+    events = []
+    for time_ms in range(T0, until_ms, STEADY_GAP_MS):
+        seconds = (time_ms - T0) // 1000
+        common = {"session": str(time_ms), "app": STEADY_APP}
+        events += [show(seconds, **common), click(seconds + 3, "abc"[seconds % 3], **common)]
+    return events
 
 
 class Load(threading.Thread):
@@ -20,6 +34,24 @@ class Load(threading.Thread):
         super().__init__(daemon=True)
         self.cluster, self.events = cluster, events
         self.allowed, self.sent, self.error = 0, 0, None
+        self.now_ms = events[0]["time"]
+        self.delays = []
+        """Functions from an event to the event time until which its producer holds it back, or 0."""
+        self.delayed = 0
+
+    def in_order_of_sending(self):
+        held = []
+        for number, event in enumerate(self.events):
+            self.now_ms = event["time"]
+            while held and held[0][0] <= self.now_ms:
+                yield heapq.heappop(held)[2]
+            until_ms = max((delay(event) for delay in self.delays), default=0)
+            if until_ms > self.now_ms:
+                self.delayed += 1
+                heapq.heappush(held, (until_ms, number, event))
+            else:
+                yield event
+        yield from (event for _, _, event in sorted(held))
 
     def run(self):
         settings, partitions = self.cluster.settings, self.cluster.topology.sessions
@@ -27,7 +59,7 @@ class Load(threading.Thread):
         try:
             with closing(KafkaProducer(bootstrap_servers=settings.servers, **options)) as producer:
                 deliveries = []
-                for event in self.events:
+                for event in self.in_order_of_sending():
                     # Past its allowance it trickles, so that no fault finds the workers idle.
                     time.sleep(
                         1 / _EVENTS_A_SECOND * (self.allowed < len(self.events)) * (1 + 9 * (self.sent >= self.allowed))

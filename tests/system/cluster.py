@@ -62,10 +62,9 @@ class Cluster(ExitStack):
     def send(self, *arguments):
         return goalstream("send", *arguments, *self.kafka)
 
-    def statuses(self):
-        return list(
-            map(read_status, self.store.fetch([Address("status", str(task)) for task in self.topology.tasks()]))
-        )
+    def statuses(self, stage=None):
+        tasks = [task for task in self.topology.tasks() if stage in (None, task.stage)]
+        return list(map(read_status, self.store.fetch([Address("status", str(task)) for task in tasks])))
 
     def counts(self):
         return added_up(status.counts for status in self.statuses())
