@@ -271,7 +271,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             raise BadRecordError(f"`session` has {held}, which is the limit", "too_large")
 
     def _open(self, routed: RoutedEvent, app: AppProgress, time_ms: int) -> SessionKeyState:
-        clock_ms = self._watermarks.clock_ms
+        clock_ms = max(self._watermarks.clock_ms, routed.clock_ms)
         client = routed.source.client
         header = SessionHeader(routed.app, routed.session, routed.user)
         header.counts_as_traffic = self._traffic.admits(client or routed.user, time_ms)

@@ -81,6 +81,7 @@ def test_the_whole_pipeline(kafka, guarded_redis, unique, tmp_path, security, me
         with serving(tmp_path, *cluster.both, *limited) as call:
             call("/v1/events", [show(0, query="private", user="private"), click(1, "a", dwell_s=1)])
             cluster.wait_until(lambda: call("/v1/sessions/s")[1]["urls"], "the click")
+            cluster.wait_until(lambda: all(one.progress_ms for one in cluster.statuses()), "both processes")
             assert call("/v1/admin/forget", {"user": "private"}) == (
                 200,
                 {"applied": True, "apps": ["default"], "every_app": True},

@@ -22,7 +22,7 @@ def call(tmp_path_factory):
     ids=["array", "indented", "lines"],
 )
 def test_good_events_are_accepted_and_bad_ones_named(call, unique, frame):
-    events = [show(0, session=unique), {"type": "click"}, click(1, "a", session=unique, dwell_s=40), show(-9000)]
+    events = [show(0, session=unique), {"type": "click"}, click(1, "a", session=unique, dwell_s=40), show(4e9)]
     status, reply = call("/v1/events", frame(events).encode())
     assert (status, reply["accepted"], [one["index"] for one in reply["rejected"]]) == (200, 2, [1, 3])
     assert "`impression`" in reply["rejected"][0]["reason"]
