@@ -119,6 +119,13 @@ class Erased(Struct, tag=6, array_like=True, gc=False):
 
 
 Event: TypeAlias = Impression | Click | Dwell | Conversion | End
+COUNT_NAMES: Final = {
+    Impression: "impressions",
+    Click: "clicks",
+    Dwell: "dwells",
+    Conversion: "conversions",
+    End: "ends",
+}
 
 
 def identity(event: Event) -> tuple[object, ...]:

@@ -91,6 +91,14 @@ class ClosedImpression(Struct, array_like=True, gc=False):
         shown = self.impression
         return bool(shown.query and shown.results and not shown.sorted_or_filtered)
 
+    def why_untrainable(self) -> str:
+        shown = self.impression
+        if not shown.results:
+            return "no_results"
+        if not shown.query:
+            return "no_query"
+        return "sorted" if shown.is_sorted() else "filtered"
+
     def clicked_positions(self) -> list[int]:
         """Each clicked position once, in the order of first clicks."""
         positions = []

@@ -1,10 +1,14 @@
 """The records that goalstream publishes. Field names are the JSON that users read."""
 
+import re
 from typing import ClassVar, Final, Literal, TypeAlias
 
 from msgspec import UNSET, Struct, UnsetType
 
 OUTPUTS: Final = ("feedback-sessions", "goal-updates", "rerank-signals", "drift-alerts", "rejects")
+
+_FIELD_AT_END: Final = re.compile(r" - at `\$\.([\w.\[\]]{1,60})`$")
+_FIELD: Final = re.compile(r"[^`'\"]*`([a-z][\w.\[\]]{0,60})`")
 
 RejectKind: TypeAlias = Literal["invalid", "too_large", "late", "future"]
 DriftKind: TypeAlias = Literal["shift", "new_goal", "goal_gone", "data_quality"]
@@ -129,6 +133,10 @@ class Source(Struct, omit_defaults=True, gc=False):
     log: int | None = None
     """Identifies the run of `send --close` that published the record."""
 
+    def place(self) -> "Source":
+        """Without what it says of the sender."""
+        return Source(self.file, self.line, self.topic, self.partition, self.offset, self.request, self.index)
+
 
 class Reject(Record, gc=False):
     output = "rejects"
@@ -137,3 +145,8 @@ class Reject(Record, gc=False):
     reason: str
     source: Source
     record: str
+
+    def cause(self) -> str:
+        """Its kind and the field that its reason names, such as `invalid.time`. It holds none of the record's text."""
+        named = _FIELD_AT_END.search(self.reason) or _FIELD.match(self.reason)
+        return f"{self.kind}.{re.sub(r'[0-9]+', '', named[1]) if named else ''}"

@@ -54,7 +54,7 @@ def test_impressions_of_each_result_are_not_counted_on_top_of_the_list(live):
 def test_a_conversion_with_no_list(live):
     purchase = {"event": "interaction", "id": "e", "type": "purchase", "item": "b", "session": "s", "timestamp": at(0)}
     live.send(purchase, convert(1, "b"), ubi_event(at(2), "purchase", "b", None)).finish()
-    assert live.counts == {"records": 3, "conversions": 3}
+    assert live.counts == {"records": 3, "conversions": 3, "orphan_conversions.no_search": 3}
 
 
 def test_several_surfaces(live):
@@ -152,7 +152,7 @@ def test_state_does_not_only_grow(live):
     live.send(*(record for pair in searched for record in pair)).wait(3 * HOUR)
     assert rows() > 2000
     live.wait(366 * DAY)
-    assert rows() <= 4  # what is kept of the app as a whole, which has a fixed bound
+    assert rows() <= 8  # what is kept of the app as a whole, which has a fixed bound
 
 
 def test_position_bias():

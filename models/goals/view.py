@@ -6,10 +6,12 @@ from typing import Final
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from models.events import Impression
 from models.goals.results import SHOWN_OFTEN, ResultTable, Usage
 from models.keys import record_id
 from models.records import Goal, GoalUpdate
 from models.text.vectors import Vector, strongest, total, unit
+from models.urls import without_tracking
 
 # How much a session's click raises the log odds that the session has the clicked result's goal: about 12 times for a
 # satisfied click, and 2 times for any other. The ranker and the order of groups both use these.
@@ -37,6 +39,16 @@ class GoalView(Struct, gc=False):
     """The labels that operators have set, by goal id."""
     hidden: list[str] = []
     """The ids of the goals that operators have hidden."""
+    spellings: dict[str, str] = {}
+    """How the app encodes those of the query's URLs whose ids are encoded in another way."""
+
+    def note_spellings(self, shown: Impression, results: ResultTable) -> None:
+        """Users look a goal's results up by the ids that they sent."""
+        for name, sent in zip(shown.results, shown.as_sent or (), strict=False):
+            is_new = name != sent and name not in self.spellings and name in results.by_id
+            if is_new and (spelling := without_tracking(sent)) != name:
+                kept = {known: text for known, text in self.spellings.items() if known in results.by_id}
+                self.spellings = kept | {name: spelling}
 
     def edit(self, goal_id: str, label: str | None, hidden: bool | None) -> None:
         """Applies an operator's edit. None changes nothing, and an empty label restores the learned one."""
@@ -91,9 +103,10 @@ class GoalView(Struct, gc=False):
 
     def update(self) -> GoalUpdate:
         update_id = record_id("goals", self.app, self.query, self.version)
-        return GoalUpdate(
-            update_id, self.app, self.time_ms, self.query, self.version, self.sessions, self.as_edited().goals
-        )
+        goals = self.as_edited().goals
+        if spellings := self.spellings:
+            goals = [replace(goal, results=[spellings.get(name, name) for name in goal.results]) for goal in goals]
+        return GoalUpdate(update_id, self.app, self.time_ms, self.query, self.version, self.sessions, goals)
 
 
 def centre_of(vectors: Iterable[Vector]) -> Vector:

@@ -1,13 +1,12 @@
 """Everything kept for one session id: its open events, its counters, and which of its impressions have closed."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Final
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from models.events import NEVER, NO_TIME, Click, Event, Impression, Revision
+from models.events import COUNT_NAMES, NEVER, NO_TIME, Click, Conversion, Event, Impression, Revision
 from models.impressions import ClosedImpression, PastImpression, RankerUse, Timing, Who
 from models.keys import next_version, packed_size, record_id
 from models.records import RerankSignal
@@ -15,6 +14,7 @@ from models.sessions.counters import Counters
 from models.sessions.rules import SessionRules
 from models.sessions.timeline import Timeline
 from models.sessions.window import DomainLookup, OpenImpression, SessionWindow
+from models.tally import Occurrence, Tally
 
 MAX_SESSION_BYTES: Final = 4_000_000
 # A signal lists all of a session's counters, so one at every click would cost the square of the session's length.
@@ -84,19 +84,38 @@ class Effects:
     """What sessions need from their task, and what they give out."""
 
     def __init__(
-        self, counts: Counter[str], domain_of: DomainLookup, ranker_use: Callable[[ClosedImpression], RankerUse]
+        self, tally: Tally, domain_of: DomainLookup, ranker_use: Callable[[ClosedImpression], RankerUse]
     ) -> None:
-        self.counts = counts
+        self.tally = tally
+        self.counts = tally.counts
         self.domain_of = domain_of
         self.ranker_use = ranker_use
         self.clock_ms = NO_TIME
-        self.first_orphans: dict[str, Click] = {}
         self.closed: list[ClosedImpression] = []
 
-    def orphan(self, cause: str, click: Click) -> None:
-        self.first_orphans.setdefault(cause, click)
+    def note(self, header: SessionHeader, name: str, event: Event) -> None:
+        self.tally.note(header.app, name, Occurrence(None, header.id, event))
+
+    def orphan(self, header: SessionHeader, cause: str, click: Click) -> None:
         self.counts["orphan_clicks"] += 1
-        self.counts[f"orphan_clicks.{cause}"] += 1
+        self.note(header, f"orphan_clicks.{cause}", click)
+
+    def count_joins(self, header: SessionHeader, window: SessionWindow) -> None:
+        """Counts what became of a closed window's events."""
+        joined = len(window.clicks)
+        for conversion, was_shown in window.conversions():
+            joined += was_shown
+            if not was_shown:
+                cause = "result_not_shown" if window.impressions else "no_search"
+                self.note(header, f"orphan_conversions.{cause}", conversion)
+        if joined:
+            self.tally.count(header.app, "joined", joined)
+        for event in window.repeats:
+            self.tally.count(header.app, COUNT_NAMES[type(event)], -1)
+            self.tally.count(header.app, "duplicates")
+            self.note(header, "logged_twice", event)
+        for dwell in window.unmatched_dwells():
+            self.note(header, "notice.dwell_without_click", dwell)
 
 
 class SessionKeyState:
@@ -149,7 +168,7 @@ class SessionKeyState:
 
     def add(self, event: Event, effects: Effects) -> None:
         if self.header.closed_impressions and type(event) is Click and self._has_missed_its_impression(event):
-            effects.orphan("impression_closed", event)
+            effects.orphan(self.header, "impression_closed", event)
             self._note_closed(event.time_ms, effects.clock_ms)
             return
         self.timeline.add(event)
@@ -211,6 +230,15 @@ class SessionKeyState:
             self._close_first_window(effects)
         if self.timeline.waiting:
             self._give_up_waiting(time_ms, effects)
+
+    def count_as_erased(self, tally: Tally) -> None:
+        """Its open events are about to go without closing, and the funnel must not wait for them."""
+        closed = set(self.header.closed_impressions)
+        for event in self.timeline.events():
+            if isinstance(event, Click | Conversion):
+                tally.count(self.header.app, "erased_clicks")
+            elif type(event) is Impression and (event.id, event.time_ms) not in closed:
+                tally.count(self.header.app, "unused_pages.erased")
 
     def take_first_click(self) -> Impression | None:
         """The latest impression, the first time that it is seen to have a click."""
@@ -287,10 +315,8 @@ class SessionKeyState:
             if not opened.is_closed:
                 self._close_impression(window, opened, effects)
         for cause, click in window.orphans:
-            effects.orphan(cause, click)
-        if window.repeats:
-            effects.counts["impressions"] -= window.repeats
-            effects.counts["duplicates"] += window.repeats
+            effects.orphan(header, cause, click)
+        effects.count_joins(header, window)
         if window.impressions:
             effects.counts["sessions"] += 1
             self._note_change()
@@ -308,7 +334,7 @@ class SessionKeyState:
         opened.is_closed = True
         header.closed_impressions += ((shown.id, shown.time_ms),)
         if not opened.clicks and opened.is_typing(self.rules.typing_pause_ms):
-            effects.counts["typing_impressions"] += 1
+            effects.note(header, "typing_impressions", shown)
             return
         closed = ClosedImpression(header.app, header.id, header.user, shown, window.final_clicks(opened))
         closed.continued = opened.is_continued()
@@ -345,7 +371,8 @@ class SessionKeyState:
         closed_ids = {impression_id for impression_id, _ in self.header.closed_impressions}
         while timeline.waiting and timeline.waiting[0].time_ms <= through_ms:
             click = timeline.pop_waiting()
-            effects.orphan("impression_closed" if click.impression in closed_ids else "impression_unknown", click)
+            cause = "impression_closed" if click.impression in closed_ids else "impression_unknown"
+            effects.orphan(self.header, cause, click)
             self._note_closed(click.time_ms, effects.clock_ms)
 
     def _note_closed(self, time_ms: int, clock_ms: int) -> None:

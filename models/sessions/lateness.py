@@ -211,7 +211,9 @@ class AppProgress(Struct, array_like=True, gc=False):
     def forget(self, wall_ms: int, memory_ms: int) -> None:
         """What has been seen is remembered for `memory_ms`, of the app's own time or of silence."""
         is_silent = self.heard_ms and wall_ms - self.heard_ms > memory_ms
-        forgotten_ms = max(self.clock.time_ms, self.clock.latest_ms) + 1 if is_silent else self.clock.time_ms - memory_ms
+        forgotten_ms = (
+            max(self.clock.time_ms, self.clock.latest_ms) + 1 if is_silent else self.clock.time_ms - memory_ms
+        )
         if forgotten_ms > self.remembered_from_ms:
             self.remembered_from_ms = forgotten_ms
 

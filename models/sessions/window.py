@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from models.events import NEVER, Click, Conversion, Dwell, Event, Impression
 from models.impressions import JudgedClick, PastImpression
 from models.sessions.counters import Counters
 from models.sessions.rules import SessionRules
+from models.urls import Respellings
 
 HISTORY: Final = 8
 """How many of a window's earlier impressions the models look back on."""
@@ -16,6 +18,8 @@ HISTORY: Final = 8
 _IMPRESSIONS_SEARCHED: Final = 20
 # Most windows are shorter than this, and an index would cost them more than it saves.
 _UNINDEXED_IMPRESSIONS: Final = 8
+# A double click, or a tracker that fires twice, logs one action again within this time.
+_REPEAT_MS: Final = 1000
 
 DomainLookup = Callable[[str, str], str]
 """From an app and a result id to the catalogue's domain for it, or ""."""
@@ -45,6 +49,15 @@ class OpenImpression(Struct, gc=False):
     next: Impression | None = None
     is_closed: bool = False
     """It has been sent on, and stays only as history."""
+    respellings: Respellings | None = None
+
+    def position_of(self, result: str) -> int | None:
+        """Where the list shows a result, even if its id has been rewritten on the way."""
+        try:
+            return self.impression.results.index(result)
+        except ValueError:
+            self.respellings = self.respellings or Respellings(self.impression.results)
+            return self.respellings.position(result)
 
     def is_continued(self) -> bool:
         shown = self.impression
@@ -61,9 +74,11 @@ class OpenImpression(Struct, gc=False):
 class _Outcomes:
     """Dwell reports and conversions. Most windows have none, so a window makes this only when it needs it."""
 
-    __slots__ = ("converted_ms", "indexed", "latest_clicks", "unmatched")
+    __slots__ = ("conversions", "converted_ms", "indexed", "latest_clicks", "unmatched")
 
     def __init__(self) -> None:
+        self.conversions: list[Conversion] = []
+        """Each names its result as the list that showed it does."""
         self.converted_ms: dict[str, int] = {}
         """The time of each result's first conversion."""
         self.unmatched: dict[_Target, list[Dwell]] = {}
@@ -99,7 +114,8 @@ class SessionWindow:
         self.impressions: list[OpenImpression] = []
         self.clicks: list[JoinedClick] = []
         self.orphans: tuple[tuple[str, Click], ...] = ()
-        self.repeats = 0
+        self.repeats: tuple[Event, ...] = ()
+        """Events that logged an action a second time."""
         self._by_id: dict[str, OpenImpression] | None = None
         self._outcomes: _Outcomes | None = None
         self._counters: Counters | None = None
@@ -155,7 +171,13 @@ class SessionWindow:
         if impressions:
             namesake = self.find(impression.id)
             if namesake and _is_resend(impression, namesake):
-                self.repeats += 1
+                self.repeats += (impression,)
+                return
+            if time_ms - impressions[-1].impression.time_ms < _REPEAT_MS and _is_twin(impression, impressions[-1]):
+                self.repeats += (impression,)
+                # Clicks may name either of its ids.
+                self._by_id = self._by_id or {opened.impression.id: opened for opened in impressions}
+                self._by_id[impression.id] = impressions[-1]
                 return
             impressions[-1].next = impression
             impressions[-1].closes_ms = time_ms + self.rules.impression_timeout_ms
@@ -175,14 +197,20 @@ class SessionWindow:
         if time_ms >= opened.closes_ms:
             self.orphans += (("impression_closed", click),)
             return False
-        try:
-            joined = JoinedClick(click, shown, shown.results.index(click.result))
-        except ValueError:
+        if (position := opened.position_of(click.result)) is None:
             self.orphans += (("result_not_shown", click),)
             return False
-        # The click drops its own copies of the ids, to save memory.
-        click.impression = shown.id
-        click.result = shown.results[joined.position]
+        if self.clicks and self._absorb_repeat(click, shown, position):
+            return True
+        result = shown.results[position]
+        if click.result == result and click.impression == shown.id:
+            # The click drops its own copies of the ids, to save memory.
+            click.impression = shown.id
+            click.result = result
+        else:
+            # The event itself stays as it was sent, so that a second delivery of it is still recognised.
+            click = Click(click.time_ms, shown.id, result, click.dwell_ms)
+        joined = JoinedClick(click, shown, position)
         self._move_on(click.time_ms, time_ms)
         if opened.closes_ms != NEVER:
             opened.closes_ms = time_ms + self.rules.impression_timeout_ms
@@ -198,14 +226,44 @@ class SessionWindow:
         for joined in self.clicks[outcomes.indexed :]:
             outcomes.latest_clicks[joined.click.impression, joined.click.result] = joined
         outcomes.indexed = len(self.clicks)
+        opened = self.find(dwell.impression, dwell.result)
+        position = opened.position_of(dwell.result) if opened else None
         target = dwell.impression, dwell.result
+        if opened and position is not None:
+            target = opened.impression.id, opened.impression.results[position]
         if latest := outcomes.latest_clicks.get(target):
             latest.reports += (dwell,)
         else:
             outcomes.unmatched.setdefault(target, []).append(dwell)
 
     def convert(self, conversion: Conversion) -> None:
-        self._note_outcome(conversion.time_ms).converted_ms.setdefault(conversion.result, conversion.time_ms)
+        earlier = self.events[-2] if len(self.events) > 1 else None
+        is_same = type(earlier) is Conversion and replace(earlier, time_ms=conversion.time_ms) == conversion
+        if earlier and is_same and conversion.time_ms - earlier.time_ms < _REPEAT_MS:
+            self.repeats += (conversion,)
+            return
+        if found := self.latest_showing(conversion.result):
+            conversion = replace(conversion, result=found[0].impression.results[found[1]])
+        outcomes = self._note_outcome(conversion.time_ms)
+        outcomes.conversions.append(conversion)
+        outcomes.converted_ms.setdefault(conversion.result, conversion.time_ms)
+
+    def latest_showing(self, result: str) -> tuple[OpenImpression, int] | None:
+        """The latest of the recent impressions that shows a result, and its position there."""
+        recent = self.impressions[: -_IMPRESSIONS_SEARCHED - 1 : -1]
+        for opened in [opened for opened in recent if result in opened.impression.results] or recent:
+            if (position := opened.position_of(result)) is not None:
+                return opened, position
+        return None
+
+    def conversions(self) -> Iterator[tuple[Conversion, bool]]:
+        """Each conversion, and whether any of the window's lists showed its result."""
+        if self._outcomes and self._outcomes.conversions:
+            listed = {result for opened in self.impressions for result in opened.impression.results}
+            yield from ((conversion, conversion.result in listed) for conversion in self._outcomes.conversions)
+
+    def unmatched_dwells(self) -> list[Dwell]:
+        return [dwell for dwells in self._outcomes.unmatched.values() for dwell in dwells] if self._outcomes else []
 
     def satisfied(self, joined: JoinedClick, before_ms: int = NEVER) -> bool | None:
         """The verdict from events before a moment, or None if nothing had ended the dwell by then."""
@@ -282,6 +340,21 @@ class SessionWindow:
                 self._count_again()
         self._with_domains = len(self.clicks)
 
+    def _absorb_repeat(self, click: Click, shown: Impression, position: int) -> bool:
+        """Returns whether this is the latest click again, a moment later and with nothing between."""
+        last = self.clicks[-1]
+        earlier = self.events[-2]
+        if last.position != position or last.impression is not shown or type(earlier) is not Click:
+            return False
+        is_last = earlier.time_ms == last.click.time_ms or bool(self.repeats and self.repeats[-1] is earlier)
+        if not is_last or last.next_ms != NEVER or click.time_ms - earlier.time_ms >= _REPEAT_MS:
+            return False
+        self.repeats += (click,)
+        if click.dwell_ms is not None:
+            last.reports += (Dwell(click.time_ms, click.impression, click.result, click.dwell_ms),)
+            self._count_again()
+        return True
+
     def _note_outcome(self, time_ms: int) -> _Outcomes:
         self.closes_ms = time_ms + self.rules.session_timeout_ms
         self._count_again()
@@ -321,6 +394,13 @@ def _is_resend(impression: Impression, earlier: OpenImpression) -> bool:
     shown = earlier.impression
     is_same = shown.query == impression.query and shown.results == impression.results
     return is_same and impression.time_ms < earlier.closes_ms
+
+
+def _is_twin(impression: Impression, earlier: OpenImpression) -> bool:
+    """A page that renders twice logs its list twice, each time under a new id."""
+    shown = earlier.impression
+    is_same = (shown.query, shown.offset, shown.filters) == (impression.query, impression.offset, impression.filters)
+    return is_same and not earlier.clicks and bool(shown.results) and shown.results == impression.results
 
 
 def _dwell(joined: JoinedClick, before_ms: int) -> int | None:

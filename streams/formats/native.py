@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final, TypeAlias, TypeVar, final
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from models.urls import without_tracking
+from models.urls import normal_id
 from streams.errors import BadRecordError
 
 MAX_RECORD_BYTES: Final = 1_000_000
@@ -186,7 +186,7 @@ def app_of(value: OptionalName) -> str:
 
 
 def result_id(result: ResultIn | ItemIn, index: int | None = None) -> str:
-    return without_tracking(sent_id(result, index))
+    return normal_id(sent_id(result, index))
 
 
 def sent_ids(results: Sequence[ResultIn]) -> list[str]:

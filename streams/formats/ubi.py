@@ -5,7 +5,7 @@ from typing import Any, Final
 from models.events import Click, Conversion
 from models.keys import normal_query
 from models.sessions.ubi import UbiEvent, UbiQuery
-from models.urls import without_tracking
+from models.urls import normal_id
 from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.loose import Fields, dig, name_in, time_in
@@ -73,7 +73,7 @@ def read_event(record: Fields, settings: FormatSettings, latest_ms: int) -> Tran
     session = name_in(record, "session_id", "event_attributes.session_id", "client_id") or search
     if not session:
         raise BadRecordError("the event needs `session_id`, `client_id` or `query_id`")
-    result = without_tracking(_hit(dig(record, "event_attributes.object.object_id")))
+    result = normal_id(_hit(dig(record, "event_attributes.object.object_id")))
     if not (result or is_click):
         raise BadRecordError("`event_attributes.object.object_id` is missing, or is not one id")
     made = Translated(app, search=search, user=user, hint=_hint(app, result, record))
@@ -107,7 +107,7 @@ def _hit(value: Any) -> str:
     """An id field may be indexed as a list. One value will do; several are no id."""
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     usable = isinstance(value, str | int) and not isinstance(value, bool) and len(str(value)) <= native.MAX_ID_CHARS
-    return without_tracking(str(value)) if usable else ""
+    return normal_id(str(value)) if usable else ""
 
 
 def _object(value: Any) -> Fields:

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Fields, FieldValue, Impression, Text
 from models.keys import normal_query, record_id
 from models.records import Reject, Source
-from models.urls import may_have_tracking, registrable_domain, without_tracking
+from models.urls import are_normal, normal_id, registrable_domain
 from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.native import app_of, text_of
@@ -85,15 +85,15 @@ def validate(written: native.EventIn, latest_ms: int) -> SessionEvent | Item:
     event: Event
     if type(written) is native.ClickIn:
         dwell_ms = None if written.dwell_s is None else int(written.dwell_s * 1000)
-        event = Click(at_ms, str(written.impression), without_tracking(str(written.result)), dwell_ms)
+        event = Click(at_ms, str(written.impression), normal_id(str(written.result)), dwell_ms)
     elif type(written) is native.ImpressionIn:
         return _impression(app, at_ms, written)
     elif type(written) is native.DwellIn:
         dwell_ms = int(written.dwell_s * 1000)
-        event = Dwell(at_ms, str(written.impression), without_tracking(str(written.result)), dwell_ms)
+        event = Dwell(at_ms, str(written.impression), normal_id(str(written.result)), dwell_ms)
     elif type(written) is native.ConversionIn:
         action = text_of(written.action)[:MAX_FIELD_CHARS]
-        result = without_tracking(str(written.result))
+        result = normal_id(str(written.result))
         event = Conversion(at_ms, result, action, finite(written.value), text_of(written.impression))
     else:
         event = End(at_ms)
@@ -170,7 +170,7 @@ def _item(app: str, written: native.ItemIn) -> Item:
     if written.url is not UNSET:
         item.url_domain = _url_domain(written.url)
     if written.links is not UNSET:
-        item.links = tuple(without_tracking(str(link)) for link in written.links or ())
+        item.links = tuple(normal_id(str(link)) for link in written.links or ())
     if written.fields is None:
         item.fields = None
     elif written.fields is not UNSET:
@@ -223,8 +223,8 @@ def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> SessionEv
 def _identified(results: list[R]) -> tuple[list[R], list[str], list[str] | None]:
     """The distinct results, their ids, and the ids as they were sent, if any differs."""
     ids = sent = native.sent_ids(results)
-    if may_have_tracking(sent):
-        ids = list(map(without_tracking, sent))
+    if not are_normal(sent):
+        ids = list(map(normal_id, sent))
     if len(set(ids)) < len(ids):
         firsts = sorted({name: index for index, name in reversed(list(enumerate(ids)))}.values())
         results, ids, sent = [results[n] for n in firsts], [ids[n] for n in firsts], [sent[n] for n in firsts]

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Final
 
-from models.events import Click
+from models.events import Event
 from models.impressions import ClosedImpression
 from models.options import DAY
 from models.ranking.settings import RankingSettings
 from models.records import Record, Reject, Source
+from models.tally import Occurrence
 from streams.embedded import Pipeline, open_store
 from streams.errors import BadRecordError
 from streams.formats import recognise
@@ -94,7 +95,12 @@ def check(log: Log, settings: PipelineSettings, progress: Callable[[int], None])
         observer = _Observer(TextReader(store))
         pipeline.on_closed = observer.on_impression
         counts = replay(log, pipeline, on_records=observer.on_records, progress=progress).counts
-    lines = _example_lines(log, settings, pipeline.sessions.stage.first_orphans, observer.textless)
+    lines = _example_lines(
+        log,
+        settings,
+        {n[14:]: o.event for n, o in pipeline.sessions.stage.tally.first.items() if n.startswith("orphan_clicks.")},
+        observer.textless,
+    )
     findings = Findings(
         summary(counts),
         [observer.clicked[rank] / max(observer.shown[rank], 1) for rank in range(max(observer.shown, default=-1) + 1)],
@@ -124,7 +130,7 @@ def check(log: Log, settings: PipelineSettings, progress: Callable[[int], None])
         counts["duplicates"],
         "duplicates",
         "They count once. Many may mean a tracker that fires twice.",
-        pipeline.sessions.stage.first_duplicate or pipeline.join.stage.first_duplicate,
+        (pipeline.join.stage.tally.first | pipeline.sessions.stage.tally.first).get("duplicates", Occurrence()).source,
     )
     add(
         counts["unusable_ids"],
@@ -154,7 +160,9 @@ class _ExampleLines(dict[str, Source]):
     outliers = 0
 
 
-def _example_lines(log: Log, settings: PipelineSettings, orphans: dict[str, Click], textless: str) -> _ExampleLines:
+def _example_lines(
+    log: Log, settings: PipelineSettings, orphans: dict[str, Event | None], textless: str
+) -> _ExampleLines:
     """Reads the log again, since events do not carry their lines through a session."""
     lines = _ExampleLines()
     now_ms = wall_ms()

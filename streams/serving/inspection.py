@@ -1,5 +1,6 @@
 """One session laid open: what it did, and what that does to its latest list."""
 
+from collections import defaultdict
 from typing import Final
 
 from msgspec import Struct
@@ -23,7 +24,7 @@ class TimelineStep(Struct, omit_defaults=True, gc=False):
     rank: int | None = None
     dwell_s: float | None = None
     verdict: str | None = None
-    """Of a click: `satisfied`, `unsatisfied`, `open` while its dwell is running, or `orphan`."""
+    """Of a click: `satisfied`, `unsatisfied`, `open` while its dwell is running, `orphan` or `repeat`."""
 
 
 class Inspection(Struct, gc=False):
@@ -37,14 +38,22 @@ class Inspection(Struct, gc=False):
 
 
 def timeline(session: SessionKeyState) -> list[TimelineStep]:
-    joined = {id(one.click): (window, one) for window in session.timeline.windows for one in window.clicks}
+    windows = session.timeline.windows
+    strays = set(map(id, session.timeline.strays()))
+    repeats = {id(event) for window in windows for event in window.repeats}
+    joined = defaultdict(list)
+    for window in windows:
+        for one in window.clicks:
+            joined[one.click.time_ms].append((window, one))
     steps = []
     for event in sorted(session.timeline.events(), key=lambda event: event.time_ms)[-_STEPS:]:
         steps.append(step := _step(event))
-        if isinstance(event, Click):
+        if id(event) in strays:
             step.verdict = "orphan"
-        if id(event) in joined:
-            window, one = joined[id(event)]
+        elif id(event) in repeats:
+            step.verdict = "repeat"
+        elif isinstance(event, Click) and (found := joined[event.time_ms]):
+            window, one = found.pop(0)
             step.rank = one.impression.offset + one.position + 1
             step.verdict = {True: "satisfied", False: "unsatisfied", None: "open"}[window.satisfied(one)]
     return steps

@@ -17,7 +17,7 @@ from models.ranking.semantic import SemanticInputs, all_features, feature_table
 from models.ranking.settings import RankingSettings
 from models.sessions.counters import Counters
 from models.sessions.key_state import SessionKeyState
-from models.urls import without_tracking
+from models.urls import normal_id
 from streams.formats.native import ResultIn, app_of, result_id, text_of
 from streams.formats.times import time_ms
 from streams.formats.validate import domain
@@ -150,7 +150,7 @@ def _fixed_places(listed: RerankList, query: str, history: Sequence[PastImpressi
             )
             if earlier and name in row_of and row_of[name] not in places.values():
                 places.setdefault(place, row_of[name])
-    for row in (row_of[name] for name in map(without_tracking, map(str, request.pinned or ())) if name in row_of):
+    for row in (row_of[name] for name in map(normal_id, map(str, request.pinned or ())) if name in row_of):
         if row not in places.values():
             places.setdefault(row, row)
     return places

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
+from models.events import NEVER, NO_TIME
 from models.records import Record, Reject, Source
+from models.tally import AppTally, Occurrence, Tally
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats.validate import reject
 from streams.settings import PipelineSettings
@@ -19,6 +21,7 @@ from streams.state.schema import (
     MANIFEST_CODEC,
     MAX_LISTED_APPS,
     PART_CODEC,
+    TALLY_CODEC,
     Checkpoint,
     Codec,
     ImportPart,
@@ -30,6 +33,7 @@ from streams.state.schema import (
     part_key,
     read_status,
     status_address,
+    tally_address,
 )
 from streams.state.store import Address, Changes, Lease, Reader, Store, Write
 
@@ -38,6 +42,7 @@ C = TypeVar("C", bound=Checkpoint)
 R = TypeVar("R", bound=Routed)
 
 _MAX_LINKED_SESSIONS: Final = 1000
+_TALLIES_IN_MEMORY: Final = 500
 
 log: Final = logging.getLogger(__name__)
 
@@ -78,7 +83,9 @@ class Stage(ABC):
     def __init__(self, context: TaskContext) -> None:
         self.status = context.status
         self.counts = Counter(context.status.counts)
-        self.first_duplicate: Source | None = None
+        self.tally = Tally(self.counts)
+        self._task = context.task
+        self._app_tallies: dict[str, AppTally] = {}
         self._name = str(context.task)
         self._partition = context.task.partition
         self._topology = context.topology
@@ -94,6 +101,21 @@ class Stage(ABC):
     @abstractmethod
     def take_changes(self) -> Changes:
         """What has changed since the last call."""
+
+    def take_tallies(self) -> list[Write]:
+        """The tallies of the apps that have changed since the last call."""
+        known = self._app_tallies
+        if len(known) > _TALLIES_IN_MEMORY:
+            known.clear()
+        addresses = {app: tally_address(self._task, app) for app in self.tally.unsaved}
+        if missing := [app for app in addresses if app not in known]:
+            stored = self._store.fetch([addresses[app] for app in missing])
+            known |= {app: TALLY_CODEC.read(raw) or AppTally() for app, raw in zip(missing, stored, strict=True)}
+        for app in addresses:
+            self.tally.save(app, known[app], self.clock_ms)
+        time_ms = NEVER if self.clock_ms == NO_TIME else self.clock_ms
+        keep_ms = self._settings.retention.longest_ms
+        return [Write(address.key, pack(known[app]), time_ms, keep_ms) for app, address in addresses.items()]
 
     def take_shared(self) -> list[Write]:
         """What must be in the store before the stage's envelopes are sent."""
@@ -144,9 +166,13 @@ class Stage(ABC):
         self._publish_reject(reject(error, raw, source, self.clock_ms, app))
 
     def _publish_reject(self, rejected: Reject) -> None:
-        self.counts["rejected"] += 1
-        self.counts[f"rejected.{rejected.kind}"] += 1
+        self.count_rejects(rejected.app, rejected.cause(), Occurrence(rejected.source, detail=rejected.reason))
         self._records.append(rejected)
+
+    def count_rejects(self, app: str, cause: str, occurrence: Occurrence, number: int = 1) -> None:
+        self.tally.count(app, "rejected", number)
+        self.counts[f"rejected.{cause.partition('.')[0]}"] += number
+        self.tally.note(app, f"reason.{cause}", occurrence, number)
 
     def _applied(self) -> int:
         log_id, offset = self.status.commands
@@ -192,13 +218,12 @@ class Stage(ABC):
         if len(self.status.linked_sessions) < _MAX_LINKED_SESSIONS and ("session", key) not in self._commands.forgotten:
             self.status.linked_sessions[key] = through_ms
 
-    def _count_duplicate(self, source: Source) -> None:
-        self.counts["duplicates"] += 1
-        self.first_duplicate = self.first_duplicate or source
+    def _count_duplicate(self, app: str, source: Source) -> None:
+        self.tally.note(app, "duplicates", Occurrence(source))
 
-    def _count_skipped(self, why: str) -> None:
-        self.counts["skipped"] += 1
-        self.counts[f"skipped.{why}"] += 1
+    def _count_skipped(self, app: str, why: str, source: Source) -> None:
+        self.tally.count(app, "skipped")
+        self.tally.note(app, f"skipped.{why}", Occurrence(source))
 
 
 class InnerStage(Stage, Generic[R, C]):
@@ -258,7 +283,9 @@ class Task(Generic[S]):
 
     def commit(self, outbox: bytes = b"") -> None:
         self.stage.status.offset = self.offset
-        self.store.commit(self.lease, self.offset, self.stage.take_changes(), outbox)
+        changes = self.stage.take_changes()
+        changes.owned = [*changes.owned, *self.stage.take_tallies()]
+        self.store.commit(self.lease, self.offset, changes, outbox)
 
 
 class TaskFactory:

@@ -75,12 +75,12 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
         is_counted_here = isinstance(record, UbiQuery) or record.only_seen
         if self._is_forgotten(routed.app, record):
             if is_counted_here:
-                self._count_skipped("(forgotten)")
+                self._count_skipped(routed.app, "(forgotten)", routed.source)
             self._drop(name)
             return None
         if record in search:
             if is_counted_here:
-                self._count_duplicate(routed.source)
+                self._count_duplicate(routed.app, routed.source)
             return None
         if refusal := search.refusal(record, rules):
             if is_counted_here:
@@ -89,7 +89,7 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
         search.arrived_ms = self.clock_ms
         if isinstance(record, UbiEvent):
             self._event_ms = max(self._event_ms, record.time_ms)
-        self.counts["merged"] += is_counted_here
+        self.tally.count(routed.app, "merged", is_counted_here)
         self._searches[name] = search
         search.add(record, routed.user)
         return search

@@ -19,6 +19,7 @@ from models.ranking.features import Situation
 from models.ranking.semantic import SemanticInputs, all_features
 from models.records import DriftAlert
 from models.sessions.counters import Counters
+from models.tally import Occurrence
 from models.watermarks import Watermark
 from streams.encoders.library import Encoders
 from streams.stages.base import InnerStage, TaskContext
@@ -112,10 +113,13 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         closed = routed.impression
         shown = closed.impression
         if not closed.is_trainable():
+            self._count_unused(closed, closed.why_untrainable())
             return
         app = self._cache.app(closed.app)
         if not self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms, closed.timing):
-            self.counts["paused_pages"] += app.is_paused(shown.time_ms, closed.timing)
+            is_paused = app.is_paused(shown.time_ms, closed.timing)
+            self.counts["paused_pages"] += is_paused
+            self._count_unused(closed, "paused" if is_paused else "erased")
             return
         # It is learned at its own time, so that a backlog decays as it would have live. A wrong clock must age nothing.
         now_ms = routed.clock_ms or NEVER
@@ -128,11 +132,36 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             self._send_example(closed)
         if closed.clicks and not closed.is_behind:
             self._checkpoint.rate.add(time_ms)
-        look_up = partial(self._texts.texts, closed.app, shown)
-        if changed := self._learner.learn(closed, time_ms, look_up, min(routed.due_ms, now_ms)):
+        if changed := self._learn_goals(closed, time_ms, min(routed.due_ms, now_ms)):
             self._publish(changed.state.view, routed.clock_ms)
         if (model := self._learner.models.get((closed.app, shown.query))) and model.monitor.changes:
             self._hold_alerts(model, min(last_ms, now_ms), routed.clock_ms)
+
+    def _learn_goals(self, closed: ClosedImpression, time_ms: int, closed_ms: int) -> QueryModel | None:
+        """Counts what the learner makes of the impression, for the funnel."""
+        learner = self._learner
+        shown = closed.impression
+        name = closed.app, shown.query
+        model = learner.models.get(name)
+        is_new = model is None and name not in learner.rare
+        learned = model.state.learned if model else 0
+        capped = self.counts["capped_pages"]
+        changed = learner.learn(closed, time_ms, partial(self._texts.texts, closed.app, shown), closed_ms)
+        if not closed.clicks or self.counts["capped_pages"] > capped:
+            self._count_unused(closed, "capped" if closed.clicks else "no_click")
+        else:
+            self.tally.count(closed.app, "taught_pages")
+            if is_new:
+                self.tally.note(closed.app, "clicked_queries", Occurrence(None, closed.session, shown))
+        if model := learner.models.get(name):
+            if learned < self._settings.goals.min_query_sessions <= model.state.learned:
+                self.tally.count(closed.app, "busy_queries")
+            if shown.as_sent:
+                model.state.view.note_spellings(shown, model.state.results)
+        return changed
+
+    def _count_unused(self, closed: ClosedImpression, cause: str) -> None:
+        self.tally.note(closed.app, f"unused_pages.{cause}", Occurrence(None, closed.session, closed.impression))
 
     def _may_learn(
         self, app: AppState, query: str, session: str, user: str, time_ms: int, timing: Timing = Timing.PUNCTUAL

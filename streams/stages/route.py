@@ -1,13 +1,13 @@
 """The route stage: validates one input partition, stores its text, and re-keys its events by session."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Final
+from typing import Any
 
 from models.events import NEVER, NO_TIME, Erased, Event, Impression
 from models.ranking.encoders.base import EncoderInput
 from models.records import Source
 from models.sessions.ubi import UbiQuery
-from models.urls import without_tracking
+from models.urls import normal_id
 from models.watermarks import EndOfInput, Watermark
 from streams.encoders.library import built_in
 from streams.errors import BadRecordError
@@ -21,9 +21,6 @@ from streams.state.commands import Import
 from streams.state.messages import Addressed, RepartitionWriter, RoutedEvent, RoutedUbiRecord
 from streams.state.schema import ImportPart, RouteCheckpoint, pack
 from streams.state.store import Changes, Write
-
-# Skipped actions are counted by name, and the names are users' text, so their number needs a bound.
-_MAX_COUNTS: Final = 200
 
 
 class RouteStage(Stage):
@@ -87,8 +84,8 @@ class RouteStage(Stage):
     def remove_item(self, key: bytes, source: Source) -> None:
         """Takes a Kafka tombstone, whose key is the item's id."""
         self.counts["records"] += 1
-        name = without_tracking(key.decode(errors="replace"))
-        self.counts["items"] += 1
+        name = normal_id(key.decode(errors="replace"))
+        self.tally.count(source.app or native.DEFAULT_APP, "items")
         self._texts.add_item(Item(source.app or native.DEFAULT_APP, name, is_deleted=True), 0)
 
     @property
@@ -144,7 +141,7 @@ class RouteStage(Stage):
         if event.time_ms < self._oldest_ms:
             self._oldest_ms = event.time_ms
         if checkpoint.imported_ms and event.time_ms <= checkpoint.imported_ms.get(app, NO_TIME):
-            self._count_skipped("(imported)")
+            self._count_skipped(app, "(imported)", source)
             return
         if event.time_ms <= self._commands.forgotten_through_ms:
             if through_ms := self._commands.forgets_person(app, valid.session, user, event.time_ms):
@@ -165,7 +162,7 @@ class RouteStage(Stage):
 
     def _take_item(self, item: Item, source: Source, wall_ms: int) -> None:
         check_trusted(source)
-        self.counts["items"] += 1
+        self.tally.count(item.app, "items")
         self._texts.add_item(item, wall_ms)
         if self._encodings.encoders and (whole := self._texts.item_text(item, self._store)):
             text = EncoderInput.of(item.id, whole.title, whole.snippet)
@@ -175,9 +172,7 @@ class RouteStage(Stage):
         check_app(found.app, source)
         self.counts["unusable_ids"] += found.unusable_ids
         if found.skipped:
-            name = found.skipped[:60]
-            has_room = f"skipped.{name}" in self.counts or len(self.counts) < _MAX_COUNTS
-            self._count_skipped(name if has_room else "(others)")
+            self._count_skipped(found.app, found.skipped[:60], source)
         if found.hint and not source.client:
             self._texts.add_item(found.hint, wall_ms)
         if found.event:
@@ -196,7 +191,7 @@ class RouteStage(Stage):
             routed = RoutedUbiRecord(seq, found.app, found.search, found.user, record, source, quoted)
             self._to_join.add(self._topology.search_partition(found.app, found.search), routed)
         elif not found.event:
-            self._count_skipped("(imported)")
+            self._count_skipped(found.app, "(imported)", source)
 
     def _store_text(self, app: str, shown: Impression, listed: list[native.ResultIn]) -> None:
         if any(shown.texts):

@@ -5,7 +5,18 @@ from typing import Any, Final
 
 from msgspec import json
 
-from models.events import NEVER, NO_TIME, Click, Conversion, Dwell, End, Erased, Event, Impression, Revision, identity
+from models.events import (
+    COUNT_NAMES,
+    NEVER,
+    NO_TIME,
+    Click,
+    End,
+    Erased,
+    Event,
+    Impression,
+    Revision,
+    identity,
+)
 from models.impressions import ClosedImpression, RankerUse, Timing, feedback_session
 from models.keys import fingerprint
 from models.options import DAY, MINUTE
@@ -37,13 +48,6 @@ from streams.state.migrations import VERSION_1_MEMORY_MS, closed_events
 from streams.state.schema import SESSION_CODEC, SessionsCheckpoint, pack, read_status, session_key, status_address
 from streams.state.store import Changes, CountersWrite
 
-_COUNT_NAMES: Final = {
-    Impression: "impressions",
-    Click: "clicks",
-    Dwell: "dwells",
-    Conversion: "conversions",
-    End: "ends",
-}
 # Settling a session costs as much as it is long. A longer one than this is settled once an envelope, not once an event.
 _SHORT_SESSION_EVENTS: Final = 32
 # A commit is asked for once the sessions that have changed are this large, each counted with some overhead.
@@ -69,7 +73,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._encoder = SessionEncoder(self._store, self._settings.ranking.encoder, self._texts)
         self._encodes = bool(self._settings.ranking.encoder)
         self._to_queries = RepartitionWriter[ToQueries](self._name, "queries", topology.queries)
-        self._effects = Effects(self.counts, self._texts.domain_of, self._ranker_use)
+        self._effects = Effects(self.tally, self._texts.domain_of, self._ranker_use)
         self._effects.clock_ms = self.clock_ms
         self._expect_sources(any(watermark.joins for watermark in self._watermarks.sources.values()))
         self._apps = self._checkpoint.apps
@@ -95,11 +99,6 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._stored = set(self._sessions)
         if context.checkpoint and self.status.format == 1:
             self._upgrade(stored)
-
-    @property
-    def first_orphans(self) -> dict[str, Click]:
-        """An example of each cause, since the task was loaded."""
-        return self._effects.first_orphans
 
     def session(self, app: str, session_id: str) -> SessionKeyState | None:
         return self._sessions.get((app, session_id))
@@ -173,7 +172,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         event = routed.event
         if (self._commands.forgotten or self._checkpoint.erased or type(event) is Erased) and self._is_erased(routed):
             if type(event) is not Revision:
-                self._count_skipped("(forgotten)")
+                self._count_skipped(routed.app, "(forgotten)", routed.source)
         elif type(event) is Revision:
             self._revise(routed, event)
         elif type(event) is not Erased:
@@ -189,14 +188,14 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         mark = fingerprint(identity(event))
         is_open = session and time_ms <= session.timeline.latest_ms and session.absorb_repeat(event)
         if is_open or self._has_gone(name, app, mark, time_ms):
-            self._count_duplicate(routed.source)
+            self._count_duplicate(routed.app, routed.source)
             if session:
                 self._note_event(name, session, routed)
             return
         if session and kind is not End and session.is_full():
             self._make_room(name, session)
         session = session or self._open(routed, app, time_ms)
-        self.counts[_COUNT_NAMES[kind]] += 1
+        self.tally.count(routed.app, COUNT_NAMES[kind])
         self._note_new(routed, session, app, event, mark)
         session.add(event, self._effects)
         if session.header.counts_as_traffic:
@@ -214,7 +213,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
                 self._make_room(name, session)
         except BadRecordError:
             # The join stage has counted the record behind this revision as merged.
-            self.counts["merged"] -= 1
+            self.tally.count(routed.app, "merged", -1)
             raise
         session = session or self._open(routed, app, shown_ms)
 
@@ -226,8 +225,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             return True
 
         removed, added = session.revise(revision, is_new)
-        self.counts["impressions"] += len(added) - len(removed)
-        self.counts["merged"] -= len(added) - len(removed)
+        self.tally.count(routed.app, "impressions", len(added) - len(removed))
+        self.tally.count(routed.app, "merged", len(removed) - len(added))
         if session.header.counts_as_traffic:
             self._traffic.recount_searches(routed.app, removed, added)
         self._note_event(name, session, routed)
@@ -415,6 +414,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._send_closed(due_ms)
 
     def _drop(self, name: SessionName) -> None:
+        if (session := self._sessions.get(name)) and session.is_open():
+            session.count_as_erased(self.tally)
         self._table.drop(name)
         for held in (self._unsettled, self._unsignalled):
             held.pop(name, None)

@@ -27,6 +27,7 @@ from models.sessions.key_state import StoredSession
 from models.sessions.lateness import AppProgress
 from models.sessions.traffic import TrafficCounter
 from models.sessions.ubi import UbiSearch
+from models.tally import AppTally
 from models.watermarks import EndOfInput, PartitionClock, WatermarkTracker
 from streams.state.commands import EVERY_APP
 from streams.state.messages import Deduplicator
@@ -176,6 +177,11 @@ def weights_key(app: str) -> str:
 
 def popularity_key(app: str) -> str:
     return f"p:{digest(app)}"
+
+
+def tally_address(task: TaskId, app: str) -> Address:
+    """What the task has counted of one app, for its funnel."""
+    return Address("owned", str(task), f"f:{digest(app)}")
 
 
 def status_address(task: TaskId) -> Address:
@@ -357,6 +363,7 @@ APP_CODEC: Final = Codec[AppState](AppState, upgrade_app)
 CLICK_STATS_CODEC: Final = Codec[ClickModelStats](ClickModelStats)
 RANKER_CODEC: Final = Codec[RankerState](RankerState)
 WEIGHTS_CODEC: Final = Codec[RankerView](RankerView)
+TALLY_CODEC: Final = Codec[AppTally](AppTally)
 TEXT_CODEC: Final = Codec[Text](Text)
 ENCODING_CODEC: Final = Codec[tuple[int, bytes]](tuple[int, bytes])
 """The event time from which the vector was known, and the vector."""
