@@ -159,7 +159,7 @@ class ServerSettings:
     host: str = setting("127.0.0.1", "The address to listen on. Any but loopback needs --key.")
     port: int = setting(8000, "The port to listen on.")
     key: tuple[str, ...] = setting(
-        (), "ROLE:SECRET or ROLE:SECRET:APP,APP. The roles are browser, send, read and admin.", secret=True
+        (), "ROLE:SECRET or ROLE:SECRET:APP,APP. The roles are browser, send, read, search and admin.", secret=True
     )
     allow_origin: tuple[str, ...] = setting(
         (), "A site whose pages may send events, such as https://shop.example; * for any."

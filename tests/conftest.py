@@ -8,34 +8,34 @@ from tests import servers
 from tests.running import Embedded
 
 
-def _started(server, tmp_path_factory):
+def started(server, tmp_path_factory):
     with ExitStack() as stack:
         try:
-            started = stack.enter_context(server(tmp_path_factory.mktemp(server.__name__)))
+            running = stack.enter_context(server(tmp_path_factory.mktemp(server.__name__)))
         except servers.MissingProgramError as missing:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
-        yield started
+        yield running
 
 
 @pytest.fixture(scope="session")
 def redis_url(tmp_path_factory):
-    for server in _started(servers.Redis, tmp_path_factory):
+    for server in started(servers.Redis, tmp_path_factory):
         yield server.url
 
 
 @pytest.fixture(scope="session")
 def kafka(tmp_path_factory):
-    yield from _started(servers.Kafka, tmp_path_factory)
+    yield from started(servers.Kafka, tmp_path_factory)
 
 
 @pytest.fixture(scope="module")
 def brokers(tmp_path_factory):
-    yield from _started(servers.kafka_cluster, tmp_path_factory)
+    yield from started(servers.kafka_cluster, tmp_path_factory)
 
 
 @pytest.fixture(scope="module")
 def redis_nodes(tmp_path_factory):
-    yield from _started(servers.redis_cluster, tmp_path_factory)
+    yield from started(servers.redis_cluster, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

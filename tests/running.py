@@ -138,5 +138,6 @@ def serving(folder, *options, command="serve", program=(GOALSTREAM,)):
 
     call.address = f"http://127.0.0.1:{port}"
     with Program([*program, command, "--port", port, *options], folder / "serve.log", port) as server:
+        call.server = server
         call.process = server.process
         yield call

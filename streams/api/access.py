@@ -22,6 +22,7 @@ _RIGHTS: Final[dict[str, tuple[Right, ...]]] = {
     "browser": ("send",),
     "send": ("send",),
     "read": ("read",),
+    "search": ("send", "read"),
     "admin": ("send", "read", "admin"),
 }
 _LEAST_SECRET_CHARS: Final = 16

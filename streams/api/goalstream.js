@@ -1,111 +1,721 @@
-// Sends a results page's impressions, clicks and dwell to the server that this script came from.
+// goalstream's browser tracker. It reports result lists, clicks, dwell and conversions, as docs/tracker.md describes.
+// It is one plain script so that it needs no build step, and so that a site can serve a copy of it.
 (() => {
   "use strict";
+  const stub = window.goalstream;
+  if (stub?.isLoaded) return;
+
   const script = document.currentScript;
-  const endpoint = new URL("v1/events", script.src);
-  if (script.dataset.key) endpoint.searchParams.set("key", script.dataset.key);
+  const settings = script.dataset;
+  const endpoint = new URL("v1/events?tracker", new URL(settings.server?.replace(/\/?$/, "/") ?? script.src, location.href));
+  if (settings.key) endpoint.searchParams.set("key", settings.key);
+
   const LIST = "[data-goalstream-query]";
   const RESULT = "[data-goalstream-result]";
-  const MAX_BEACON_BYTES = 20000;
-  const shown = new WeakMap();
-  const memory = new Map();
+  const HEADING = "[data-goalstream-title], h1, h2, h3, h4, h5, h6";
+  const SCAN_MS = 250;
+  const SETTLE_MS = 500;
+  const LOADING_MS = 5000;
+  const DOUBLE_CLICK_MS = 1000;
+  const OPENING_MS = 10_000;
+  const CLOCK_FRESH_MS = 300_000;
+  const REPLY_TIMEOUT_MS = 15_000;
+  const LONGEST_RETRY_MS = 30_000;
+  const MAX_RESULTS = 1000;
+  const MAX_REMEMBERED = 40;
+  const MAX_QUEUED_EVENTS = 200;
+  const MAX_QUEUED_CHARS = 500_000;
+  // Requests that outlive their page share 64 KB, and the site may need some of that.
+  const MAX_BATCH_BYTES = 30_000;
 
-  const newId = () => Array.from(crypto.getRandomValues(new Uint32Array(3)), (n) => n.toString(36)).join("");
+  const newId = () => Array.from(crypto.getRandomValues(new Uint32Array(3)), (part) => part.toString(36)).join("");
+  // A time in the future means that the clock has been set back, so nothing is known of its age.
+  const isOlder = (time, ms) => !(Math.abs(Date.now() - time) < ms);
+  const isHidden = () => document.visibilityState === "hidden";
+  const withoutFragment = (url) => url.split("#")[0];
+  const pathOf = (url) => url.split(/[?#]/)[0];
 
-  // Storage survives a visit to a result and back, but a browser may refuse it.
-  function recall(key) {
-    try {
-      return JSON.parse(sessionStorage.getItem(`goalstream.${key}`));
-    } catch {
-      return memory.get(key) ?? null;
+  function hash(value) {
+    let sum = 0x811c9dc5;
+    for (const character of JSON.stringify(value)) sum = Math.imul(sum ^ character.codePointAt(0), 0x01000193);
+    return (sum >>> 0).toString(36);
+  }
+
+  // Storage
+
+  /** Keeps JSON values in one of the browser's storages, or in memory if that is refused or full. */
+  function store(area) {
+    const prefix = `goalstream.${hash([endpoint.origin, settings.app ?? settings.key])}.`;
+    const memory = new Map();
+    function attempt(use) {
+      try {
+        return use(window[area]) ?? true;
+      } catch {
+        return false;
+      }
     }
-  }
-
-  function keep(key, value) {
-    try {
-      sessionStorage.setItem(`goalstream.${key}`, JSON.stringify(value));
-    } catch {
-      memory.set(key, value);
-    }
-    return value;
-  }
-
-  const session = script.dataset.session || recall("session") || keep("session", newId());
-
-  function send(event) {
-    const body = JSON.stringify({ session, app: script.dataset.app, time: Date.now(), ...event });
-    // Requests that outlive the page share a small quota, which a long list would use up.
-    fetch(endpoint, { method: "POST", body, credentials: "omit", keepalive: body.length < MAX_BEACON_BYTES }).catch(() => {});
-  }
-
-  // Cut by characters: half of an emoji is not valid text.
-  const words = (element, most) => element && Array.from(element.textContent.trim().replace(/\s+/g, " ")).slice(0, most).join("");
-
-  function describe(element) {
-    const link = element.matches("a[href]") ? element : element.querySelector("a[href]");
     return {
-      id: element.dataset.goalstreamResult || undefined,
-      url: link?.href,
-      title: words(element.querySelector("[data-goalstream-title]") ?? link, 300),
-      snippet: words(element.querySelector("[data-goalstream-snippet]"), 1000),
-      engine_rank: Number(element.dataset.goalstreamEngineRank) || undefined,
+      get(name) {
+        const text = memory.get(name) ?? attempt((storage) => storage.getItem(prefix + name));
+        return typeof text === "string" ? JSON.parse(text) : undefined;
+      },
+      set(name, value) {
+        const text = JSON.stringify(value);
+        memory.delete(name);
+        if (!attempt((storage) => storage.setItem(prefix + name, text))) memory.set(name, text);
+      },
+      remove(name) {
+        memory.delete(name);
+        attempt((storage) => storage.removeItem(prefix + name));
+      },
+      names(start = "") {
+        const keys = (attempt(Object.keys) || []).filter((key) => key.startsWith(prefix));
+        const names = new Set([...keys.map((key) => key.slice(prefix.length)), ...memory.keys()]);
+        return [...names].filter((name) => name.startsWith(start));
+      },
+      /** The values of one kind, oldest first. Each has a key of its own, so tabs cannot overwrite each other's. */
+      all(kind) {
+        const values = this.names(`${kind}.`).map((name) => this.get(name));
+        return values.filter(Boolean).sort((one, other) => one.at - other.at);
+      },
     };
   }
 
-  function report(list) {
-    const { goalstreamQuery: query, goalstreamOffset, goalstreamSort: sort, goalstreamFilters: filters, goalstreamArm: arm } = list.dataset;
-    const results = Array.from(list.querySelectorAll(RESULT), describe).filter((result) => result.id || result.url);
-    const signature = JSON.stringify([query, sort, filters, results.map((result) => result.id ?? result.url)]);
-    if (shown.get(list)?.signature === signature) return;
-    // Coming back from a result is the same search, not a new one.
-    const last = recall("list");
-    const cameBack = !shown.has(list) && performance.getEntriesByType("navigation")[0]?.type === "back_forward";
-    const isSame = cameBack && last?.signature === signature;
-    shown.set(list, isSame ? last : keep("list", { id: newId(), signature }));
-    if (!isSame) send({ type: "impression", id: shown.get(list).id, query, results, offset: Number(goalstreamOffset) || 0, sort, filters, arm });
+  const shared = store("localStorage");
+  const tab = store("sessionStorage");
+
+  // Consent and debugging
+
+  const needsConsent = "consent" in settings;
+  let isAllowed = !needsConsent;
+  let isDebugging = "debug" in settings;
+
+  // Consent that is withdrawn in another tab stops this one too, because that erases the shared storage.
+  const isTracking = () => isAllowed && (!needsConsent || shared.get("consent"));
+
+  function log(...parts) {
+    if (isDebugging) console.info("goalstream:", ...parts);
+  }
+
+  /** Wraps whatever the page or the browser calls, so that no fault of the tracker's reaches the site. */
+  function guarded(work) {
+    return (...values) => {
+      try {
+        return isTracking() ? work(...values) : undefined;
+      } catch (error) {
+        log("failed:", error);
+      }
+    };
+  }
+
+  function consent(isGiven = true) {
+    isAllowed = Boolean(isGiven);
+    if (isAllowed) {
+      if (needsConsent) shared.set("consent", true);
+      start();
+      return;
+    }
+    for (const area of [shared, tab]) area.names().forEach(area.remove);
+    watched = new WeakMap();
+    backgroundClicks = [];
+  }
+
+  // The queue
+
+  const inFlight = new Set();
+  let isAskingTime = false;
+  let failures = 0;
+  let retryTimer;
+  let latestAt = 0;
+
+  /** The server's clock and session rules, as its latest reply gave them. Until then, its defaults stand in. */
+  const server = () => shared.get("server") ?? { session_timeout_s: 1800, impression_timeout_s: 300, satisfied_dwell_s: 30 };
+
+  function send(event) {
+    // Two events of one millisecond would lose their order.
+    latestAt = isOlder(latestAt, SETTLE_MS) ? Date.now() : Math.max(Date.now(), latestAt + 1);
+    const name = `event.${newId()}`;
+    shared.set(name, { name, at: latestAt, event: { app: settings.app, user: settings.user, ...event } });
+    let count = 0;
+    let chars = 0;
+    for (const entry of shared.all("event").reverse()) {
+      count += 1;
+      chars += JSON.stringify(entry).length;
+      if (count > 1 && (count > MAX_QUEUED_EVENTS || chars > MAX_QUEUED_CHARS)) {
+        shared.remove(entry.name);
+        log("dropped, because the queue is full:", entry.event);
+      }
+    }
+    flush();
+  }
+
+  const flush = guarded(() => {
+    const { offsetMs, at } = server();
+    // A page that is going away has no time to ask, so it makes do with an old reading of the clock.
+    if (offsetMs === undefined || (isOlder(at, CLOCK_FRESH_MS) && !isHidden() && !isUnloading)) {
+      if (!isAskingTime) post([]);
+      return;
+    }
+    const batch = [];
+    let bytes = 0;
+    for (const entry of shared.all("event").filter(({ name }) => !inFlight.has(name))) {
+      bytes += new Blob([JSON.stringify(entry.event)]).size;
+      if (batch.length && bytes > MAX_BATCH_BYTES) break;
+      // The server knows a repeat by its time, so that is corrected once, before the first attempt.
+      if (entry.event.time === undefined) {
+        entry.event.time = entry.at + offsetMs;
+        shared.set(entry.name, entry);
+      }
+      batch.push(entry);
+    }
+    if (batch.length) post(batch);
+  });
+
+  /** Posts queued events, and tries again later if they were not taken. An empty batch only asks for the time. */
+  async function post(batch) {
+    const events = batch.map(({ event }) => event);
+    isAskingTime ||= !batch.length;
+    for (const { name } of batch) inFlight.add(name);
+    const failure = await deliver(events).catch((error) => error);
+    isAskingTime &&= batch.length > 0;
+    for (const { name } of batch) {
+      inFlight.delete(name);
+      if (!failure) shared.remove(name);
+    }
+    clearTimeout(retryTimer);
+    if (failure) {
+      log(`not sent (${failure.message}), and will be tried again:`, ...events);
+      retryTimer = setTimeout(flush, Math.min(1000 * 2 ** failures, LONGEST_RETRY_MS) * (0.5 + Math.random() / 2));
+      failures += 1;
+    } else {
+      failures = 0;
+      flush();
+    }
+  }
+
+  async function deliver(events) {
+    // Half of an emoji is not valid text, and would spoil the whole batch.
+    const body = JSON.stringify(events, (_, value) => value?.toWellFormed?.() ?? value);
+    const keepalive = new Blob([body]).size < 2 * MAX_BATCH_BYTES;
+    const sentAt = Date.now();
+    const signal = AbortSignal.timeout?.(REPLY_TIMEOUT_MS);
+    const response = await fetch(endpoint, { method: "POST", body, credentials: "omit", keepalive, signal });
+    if (!response.ok) {
+      const reason = `${response.status} ${await response.text()}`;
+      // Only a fault of the body itself is sure to come again.
+      if (!events.length || ![400, 413].includes(response.status)) throw new Error(reason);
+      log(`refused (${reason}):`, ...events);
+      return;
+    }
+    const reply = await response.json();
+    if (isTracking()) noteServer(reply.tracker, sentAt);
+    events.forEach((event, index) => {
+      const refusal = reply.rejected?.find((one) => one.index === index);
+      log(refusal ? `refused ${event.type} (${refusal.reason}):` : `sent ${event.type}:`, event);
+    });
+  }
+
+  /** The server read its clock between the request and the reply. The offset moves only as far as that requires. */
+  function noteServer(rules, sentAt) {
+    const now = Date.now();
+    const { time = now } = rules ?? {};
+    const known = server();
+    const offsetMs = Math.min(Math.max(known.offsetMs ?? 0, time - now), time - sentAt);
+    shared.set("server", { ...known, ...rules, offsetMs, at: sentAt });
+  }
+
+  // The session, and which of its impressions the server still holds open
+
+  // A click may be on its way as a timeout passes, so the tracker's timeouts are a little shorter than the server's.
+  const timeoutMs = (name) => server()[`${name}_timeout_s`] * 950;
+
+  function session() {
+    const stored = shared.get("session");
+    const id = settings.session || (stored && !isOlder(stored.at, timeoutMs("session")) ? stored.id : newId());
+    shared.set("session", { id, at: Date.now() });
+    return id;
+  }
+
+  /** The impressions since the session last timed out. */
+  function recent() {
+    const stored = shared.get("recent");
+    return stored && !isOlder(stored.at, timeoutMs("session")) ? stored : { since: Date.now(), impressions: [] };
+  }
+
+  /** Follows every event that keeps the session open on the server. */
+  function noteActivity(change = () => {}) {
+    const state = recent();
+    change(state.impressions);
+    shared.set("recent", { ...state, at: Date.now(), impressions: state.impressions.slice(-MAX_REMEMBERED) });
+  }
+
+  /** Once there is a newer impression, the older ones start to time out. */
+  function noteImpression(added) {
+    noteActivity((impressions) => {
+      for (const one of impressions) one.closesAt ??= Date.now() + timeoutMs("impression");
+      if (added) impressions.push(added);
+    });
+  }
+
+  const isOpen = (impression) => impression?.session === session() && !(impression.closesAt <= Date.now());
+  const recentImpression = (id) => recent().impressions.findLast((one) => one.id === id);
+
+  // Reading the page
+
+  const isShown = (element) => element.checkVisibility?.({ visibilityProperty: true }) ?? element.getClientRects().length > 0;
+  // An element with `display: contents` has no box of its own.
+  const hasShownPart = (element) => isShown(element) || Array.from(element.children).some(isShown);
+  const shownLists = () => Array.from(document.querySelectorAll(LIST)).filter(hasShownPart);
+  const isTitled = (link) => Boolean(link.closest("[data-goalstream-title]") ?? link.querySelector(HEADING) ?? link.parentNode.matches(HEADING));
+  const textOf = (text, most) => Array.from(text?.trim().replace(/\s+/g, " ") ?? "").slice(0, most).join("") || undefined;
+
+  function linksOf(row) {
+    const links = row.matches("a[href]") ? [row] : Array.from(row.querySelectorAll("a[href]"));
+    return links.filter((link) => !link.closest("[data-goalstream-ignore]"));
+  }
+
+  function mainLink(row) {
+    const links = linksOf(row);
+    const leading = links.filter((link) => !/^(#?$|javascript:)/i.test(link.getAttribute("href")));
+    const candidates = leading.length ? leading : links;
+    return candidates.find(isTitled) ?? candidates[0];
+  }
+
+  /** Whether a link opens the result, as its title and its picture do, and "Save for later" does not. */
+  function opensResult(link, main) {
+    if (link.matches("[data-goalstream-link]") || link.href === main.href) return true;
+    if (withoutFragment(main.href) === withoutFragment(location.href)) return false;
+    // A picture's link often differs from the title's by a parameter that says which was clicked.
+    const place = link.querySelector("img") || isTitled(link) ? pathOf : withoutFragment;
+    return place(link.href) === place(main.href);
+  }
+
+  function describe(row) {
+    const main = mainLink(row);
+    const links = linksOf(row).filter((link) => opensResult(link, main));
+    const titles = [
+      row.querySelector("[data-goalstream-title]"),
+      ...links.map((link) => link.querySelector(HEADING)),
+      ...links.filter((link) => !link.querySelector("img")),
+      row.querySelector(HEADING),
+      ...links,
+    ];
+    return {
+      id: row.dataset.goalstreamResult || undefined,
+      url: main?.href,
+      title: titles.map((element) => textOf(element?.textContent, 300)).find(Boolean) ?? textOf(row.querySelector("img")?.alt, 300),
+      snippet: textOf(row.querySelector("[data-goalstream-snippet]")?.textContent, 1000),
+      domain: row.dataset.goalstreamDomain,
+      engine_rank: Number(row.dataset.goalstreamEngineRank) || undefined,
+    };
+  }
+
+  const resultId = (row) => row.dataset.goalstreamResult || mainLink(row)?.href;
+  const recordedId = (element) => element.closest("[data-goalstream-impression]")?.dataset.goalstreamImpression;
+
+  function parsed(text) {
+    try {
+      return JSON.parse(text);
+    } catch {
+      return text;
+    }
+  }
+
+  /** A list as the user sees it now. `marks` are hashes of its results' ids, which are short enough to store. */
+  function viewOf(list) {
+    const data = list.dataset;
+    const rows = Array.from(list.querySelectorAll(RESULT)).filter((row) => row.closest(LIST) === list && hasShownPart(row) && resultId(row));
+    const search = { query: data.goalstreamQuery, sort: data.goalstreamSort || undefined, filters: parsed(data.goalstreamFilters) };
+    const marks = rows.map((row) => hash(resultId(row)));
+    const offset = Number(data.goalstreamOffset) || 0;
+    return { list, rows, search, marks, offset, arm: data.goalstreamArm, content: marks.join(), signature: hash([search, offset, marks]) };
+  }
+
+  // Impressions
+
+  /** For each list: the view that was `reported`, and the one that has been `seen` since some time. */
+  let watched = new WeakMap();
+  let lastReported;
+  const recordedIds = new Set();
+  const [navigation] = performance.getEntriesByType("navigation");
+  let isFirstScan = true;
+  let scanTimer;
+
+  function sendImpression(view, from, count) {
+    const results = view.rows.slice(from, from + count).map(describe);
+    const offset = view.offset + from;
+    const impression = { id: newId(), session: session(), search: hash(view.search), offset, marks: view.marks.slice(from, from + count) };
+    reportSharedAbsence();
+    noteImpression(impression);
+    send({ type: "impression", id: impression.id, session: impression.session, ...view.search, results, offset, arm: view.arm });
+    return impression;
+  }
+
+  /** The impressions that make up a view, in order. Results that none of the session's covers are sent as a later page. */
+  function report(view) {
+    const search = hash(view.search);
+    const known = recent().impressions.filter((one) => one.search === search);
+    known.sort((one, other) => one.marks.length - other.marks.length);
+    let pages = [];
+    let covered = 0;
+    const comesNext = ({ offset, marks }) =>
+      offset === view.offset + covered && (marks.length ? marks.every((mark, index) => mark === view.marks[covered + index]) : !view.marks.length);
+    while (!pages.length || covered < view.marks.length) {
+      const page = known.findLast(comesNext);
+      if (!page) break;
+      pages.push(page);
+      covered += page.marks.length;
+    }
+    if (!pages.some(isOpen)) {
+      pages = [];
+      covered = 0;
+    }
+    for (; !pages.length || covered < view.marks.length; covered += MAX_RESULTS) pages.push(sendImpression(view, covered, MAX_RESULTS));
+    watched.set(view.list, { reported: view });
+    lastReported = view;
+    return pages;
+  }
+
+  /** Notes the impressions that the site's back end has logged. Returns whether the list has any. */
+  function noteRecorded(view) {
+    const ids = new Set([view.list, ...view.rows].map(recordedId).filter(Boolean));
+    // A page from the browser's cache was logged when it was first shown, which may be long ago.
+    const isCached = isFirstScan && navigation?.type === "back_forward" && !navigation.transferSize;
+    for (const id of ids) {
+      if (!recordedIds.has(id) && !isCached) {
+        const known = recentImpression(id);
+        const isLatest = known && known.closesAt === undefined;
+        if (!isLatest) noteImpression(isOpen(known) ? undefined : { id, session: session() });
+      }
+      recordedIds.add(id);
+    }
+    return ids.size > 0;
+  }
+
+  /** The view as it was reported, if its query has changed since and its results have not. */
+  function outdated(view) {
+    // A list that has been mounted again stands in for the one that it replaced.
+    const before = watched.get(view.list)?.reported ?? (lastReported?.list.isConnected ? undefined : lastReported);
+    return before?.content === view.content && before.signature !== view.signature && view.content ? before : undefined;
+  }
+
+  /** A list is reported once it has stopped changing. One that may still be loading gets longer. */
+  function hasSettled(view) {
+    const state = watched.get(view.list) ?? {};
+    const isBusy = view.list.closest("[aria-busy=true]");
+    if (state.seen !== view.signature || isBusy) watched.set(view.list, { ...state, seen: view.signature, since: Date.now() });
+    return isOlder(watched.get(view.list).since, !view.content || outdated(view) ? LOADING_MS : SETTLE_MS);
+  }
+
+  const scan = guarded(() => {
+    const lists = shownLists();
+    followVisit(lists.length > 0);
+    for (const view of lists.map(viewOf)) {
+      if (noteRecorded(view) || isHidden()) continue;
+      const reported = watched.get(view.list)?.reported;
+      if (reported?.signature === view.signature) watched.set(view.list, { reported });
+      else if (hasSettled(view) || (isUnloading && !outdated(view) && !view.list.closest("[aria-busy=true]"))) report(view);
+      else scanSoon();
+    }
+    isFirstScan = false;
+  });
+
+  function scanSoon() {
+    scanTimer ??= setTimeout(() => {
+      scanTimer = undefined;
+      scan();
+    }, SCAN_MS);
+  }
+
+  /** The open impression that shows a row. If the server has closed it, its results are sent again as a new one. */
+  function impressionOf(row) {
+    let view = viewOf(row.closest(LIST));
+    const index = view.rows.indexOf(row);
+    if (index < 0) return undefined;
+    noteRecorded(view);
+    const recorded = recentImpression(recordedId(row));
+    if (isOpen(recorded)) return recorded;
+    // These results still belong to the query that they were found for.
+    if (outdated(view) && !hasSettled(view)) view = { ...outdated(view), rows: view.rows };
+    const page = report(view).findLast(({ offset }) => offset <= view.offset + index);
+    return isOpen(page) ? page : sendImpression(view, page.offset - view.offset, page.marks.length);
+  }
+
+  // Clicks and conversions
+
+  const keepClick = (click) => shared.set(click.name, click);
+  const isClaimed = (click) => shared.get(click.name)?.isClaimed;
+
+  function sendClick(click) {
+    noteActivity((impressions) => {
+      const impression = impressions.findLast(({ id }) => id === click.impression);
+      if (impression?.closesAt) impression.closesAt = Date.now() + timeoutMs("impression");
+    });
+    send({ type: "click", session: click.session, impression: click.impression, result: click.result });
+  }
+
+  /** Remembers that a result may be about to open, so that its page can find out which click it follows. */
+  function noteClick(row, link, isSent) {
+    const impression = impressionOf(row);
+    if (!impression) return undefined;
+    const url = link.href ?? mainLink(row)?.href ?? "";
+    const name = `click.${newId()}`;
+    const click = { name, at: Date.now(), session: session(), impression: impression.id, result: resultId(row), url, from: location.href, isSent };
+    for (const old of shared.all("click").slice(0, -MAX_REMEMBERED)) shared.remove(old.name);
+    keepClick(click);
+    return click;
+  }
+
+  function isRepeat(row, isInBackground) {
+    const last = shared.all("click").findLast((click) => click.isSent);
+    if (last?.result !== resultId(row)) return false;
+    const visit = tab.get("visit");
+    const isOwnVisit = visit?.click.name === last.name;
+    if (isOwnVisit && visit.isOver) return false;
+    // An impatient user clicks again while the result is still loading.
+    return !isOlder(last.at, isOwnVisit && !visit.hasLeft && !isInBackground ? OPENING_MS : DOUBLE_CLICK_MS);
   }
 
   function onClick(event) {
-    const element = event.button < 2 && event.target.closest?.("a[href]")?.closest(RESULT);
-    const list = element && element.closest(LIST);
-    if (!list) return;
-    report(list);
-    const { id, url } = describe(element);
-    const click = { impression: shown.get(list).id, result: id ?? url };
-    send({ type: "click", ...click });
-    keep("away", { ...click, at: Date.now(), left: false });
+    const link = event.target.closest?.("a[href], [data-goalstream-link]");
+    const row = link?.closest(RESULT);
+    if (!row?.closest(LIST) || event.target.closest("[data-goalstream-ignore]") || !opensResult(link, mainLink(row))) return;
+    // The browser does not say whether "Open link in new tab" was chosen, so the page that opens sends that click.
+    if (event.type === "contextmenu") noteClick(row, link, false);
+    if (event.type === "contextmenu" || event.button > 1) return;
+    const isInBackground = event.button === 1 || event.ctrlKey || event.metaKey || event.shiftKey;
+    const control = event.target.closest("button, input, select, label");
+    if (control && control !== link && link.contains(control)) {
+      // A control inside a link opens the result only if its own handler lets it.
+      setTimeout(guarded(() => event.defaultPrevented || open(row, link, isInBackground)));
+    } else {
+      open(row, link, isInBackground);
+    }
   }
 
-  // Dwell is the time from a click to the user's return. A tab opened in the background gives none until it is visited.
-  function onLeave() {
-    const away = recall("away");
-    if (away) keep("away", { ...away, left: true });
+  function open(row, link, isInBackground) {
+    if (isRepeat(row, isInBackground)) return;
+    endVisit();
+    reportSharedAbsence();
+    const click = noteClick(row, link, true);
+    if (!click) return;
+    sendClick(click);
+    if (isInBackground) {
+      tab.remove("visit");
+      backgroundClicks.push(click);
+    } else {
+      tab.set("visit", { click, url: click.url, ms: 0, since: Date.now() });
+    }
+    scanSoon();
   }
 
-  function onReturn() {
-    const away = recall("away");
-    if (!away?.left) return;
-    keep("away", null);
-    send({ type: "dwell", impression: away.impression, result: away.result, dwell_s: Math.max(Date.now() - away.at, 0) / 1000 });
+  /** The id that a result was listed under, from that id or from any form of its URL. */
+  function listedId(name) {
+    const rows = Array.from(document.querySelectorAll(RESULT), (row) => ({ result: resultId(row), url: mainLink(row)?.href ?? "" }));
+    const known = [...rows, ...shared.all("click")];
+    if (known.some(({ result }) => result === name) || !/^(https?:|\.{0,2}\/)/.test(name)) return name;
+    const wanted = new URL(name, location.href).href;
+    const found = known.findLast(({ url }) => url === wanted) ?? known.findLast(({ url }) => [withoutFragment(url), pathOf(url)].includes(wanted));
+    return found?.result ?? wanted;
   }
 
-  let timer;
-  const scan = () => document.querySelectorAll(LIST).forEach(report);
-  function start() {
-    onReturn();
+  function convert(name, { action, value } = {}) {
+    const visit = tab.get("visit");
+    const result = listedId(String(name ?? (visit?.url === location.href ? visit.click.result : location.href)));
+    noteActivity();
+    send({ type: "conversion", session: session(), result, action, value });
+  }
+
+  // Dwell. A tab's `visit` is the time that it spends on a result, over however many pages, while it is not hidden.
+
+  /** Clicks on this page that opened a tab behind it, and have no dwell yet. */
+  let backgroundClicks = [];
+  let hiddenAt;
+  let isUnloading = false;
+  let dwellTimer;
+  let absenceTimer;
+
+  function sendDwell(click, ms) {
+    // The server has judged the click already if the session has timed out since.
+    if (recent().since > click.at) return;
+    noteActivity();
+    send({ type: "dwell", session: click.session, impression: click.impression, result: click.result, dwell_s: Math.round(ms) / 1000 });
+  }
+
+  function currentVisit() {
+    const visit = tab.get("visit");
+    return visit?.hasLeft && !visit.isOver ? visit : undefined;
+  }
+
+  /** Adds the running time to the visit, and sets whether the time runs on. */
+  function timeVisit(isRunning) {
+    const visit = currentVisit();
+    clearTimeout(dwellTimer);
+    if (!visit) return;
+    const ms = visit.ms + (visit.since ? Math.max(Date.now() - visit.since, 0) : 0);
+    tab.set("visit", { ...visit, ms, since: isRunning ? Date.now() : undefined });
+    // A browser can be killed without notice, so a visit is also reported as soon as it is long enough to satisfy.
+    const leftMs = server().satisfied_dwell_s * 1000 - ms;
+    if (isRunning && leftMs > 0) dwellTimer = setTimeout(guarded(() => reportVisit(!isHidden())), leftMs + SETTLE_MS);
+  }
+
+  function reportVisit(isRunning, isOver = false) {
+    timeVisit(isRunning);
+    const visit = currentVisit();
+    if (!visit) return;
+    // The moment that it takes to go Back is not worth a second report.
+    const isNews = visit.ms > (visit.reportedMs ? visit.reportedMs + SCAN_MS : 0);
+    tab.set("visit", { ...visit, isOver, reportedMs: isNews ? visit.ms : visit.reportedMs });
+    if (isNews) sendDwell(visit.click, visit.ms);
+  }
+
+  const endVisit = () => reportVisit(false, true);
+
+  /** The tab has left the list for the result, unless the result turns out to have opened in another tab. */
+  function leaveList() {
+    const visit = tab.get("visit");
+    if (visit && !visit.hasLeft && !isClaimed(visit.click)) tab.set("visit", { ...visit, hasLeft: true });
+  }
+
+  /** A visit lasts until the tab shows a list again. A list on the result's own page, of related items, does not end it. */
+  function followVisit(showsList) {
+    const visit = tab.get("visit");
+    if (!visit || isUnloading) return;
+    const place = pathOf(visit.url) === pathOf(visit.click.from) ? String : pathOf;
+    const isOnResult = place(location.href) === place(visit.url) && !visit.url.endsWith("#") && visit.url !== visit.click.from;
+    if (showsList && !isOnResult) endVisit();
+    else if (!visit.hasLeft) leaveList();
+    // The user has gone Back, and then Forward.
+    else if (visit.isOver && isOnResult) resumeVisit({ ...visit, isOver: false });
+  }
+
+  function resumeVisit(visit) {
+    tab.set("visit", { ...visit, since: undefined });
+    timeVisit(!isHidden());
+  }
+
+  /** If a click has opened this page, in whichever tab, its dwell is measured here from now on. */
+  function claimClick() {
+    if (navigation?.type !== "navigate") return;
+    const url = withoutFragment(navigation.name);
+    const waiting = shared.all("click").filter(({ at, isClaimed, isSent }) => !isClaimed && !isOlder(at, isSent ? timeoutMs("session") : 3 * OPENING_MS));
+    const mayRedirect = ({ at, from, isSent }) => isSent && !isOlder(at, OPENING_MS) && withoutFragment(from) === document.referrer;
+    const click = waiting.findLast((one) => withoutFragment(one.url) === url) ?? (navigation.redirectCount ? waiting.find(mayRedirect) : undefined);
+    if (!click || withoutFragment(click.from) === url) return;
+    keepClick({ ...click, isClaimed: true, isSent: true });
+    if (!click.isSent) sendClick(click);
+    resumeVisit({ click, url: location.href, ms: 0, hasLeft: true });
+  }
+
+  /** A result without the tracker cannot time itself in another tab. It gets the time that this tab was hidden. */
+  function reportAbsence(ms) {
+    const visit = tab.get("visit");
+    if (visit && !visit.hasLeft && hiddenAt - visit.click.at < OPENING_MS) {
+      tab.remove("visit");
+      if (!isClaimed(visit.click)) sendDwell(visit.click, ms);
+      return;
+    }
+    // Tabs are usually read in the order that they were opened.
+    const [first, ...others] = backgroundClicks.filter((click) => !isClaimed(click));
+    if (first) sendDwell(first, ms);
+    backgroundClicks = others.map((click) => ({ ...click, sharedMs: Math.max(click.sharedMs ?? 0, ms) }));
+  }
+
+  /** The user moves on. Tabs that have had no absence of their own were read during an earlier one, if at all. */
+  function reportSharedAbsence() {
+    for (const click of backgroundClicks) {
+      if (click.sharedMs && !isClaimed(click)) sendDwell(click, click.sharedMs);
+    }
+    backgroundClicks = backgroundClicks.filter((click) => !click.sharedMs);
+  }
+
+  /** The user may never come back to this tab, so an absence that is long enough for all of its results is reported. */
+  function reportLongAbsence() {
+    const ms = (Date.now() - hiddenAt) / backgroundClicks.length;
+    for (const click of backgroundClicks) {
+      if (!isClaimed(click)) sendDwell(click, ms);
+    }
+  }
+
+  function onVisibilityChange() {
+    if (isUnloading) return;
+    clearTimeout(absenceTimer);
+    reportVisit(!isHidden());
+    if (isHidden()) {
+      hiddenAt = Date.now();
+      const enoughMs = backgroundClicks.length * server().satisfied_dwell_s * 1000 + SCAN_MS;
+      if (backgroundClicks.length) absenceTimer = setTimeout(guarded(reportLongAbsence), enoughMs);
+    } else if (hiddenAt) {
+      reportAbsence(Date.now() - hiddenAt);
+      hiddenAt = undefined;
+    }
     scan();
-    // Waiting for the page to settle passes over most lists that appear while the user is typing.
-    new MutationObserver(() => {
-      timer ??= setTimeout(() => ((timer = undefined), scan()), 500);
-    }).observe(document.body, { subtree: true, childList: true, attributeFilter: ["data-goalstream-query"] });
+    flush();
   }
 
-  addEventListener("click", onClick, true);
-  addEventListener("auxclick", onClick, true);
-  addEventListener("pagehide", onLeave);
-  addEventListener("pageshow", onReturn);
-  document.addEventListener("visibilitychange", () => (document.hidden ? onLeave() : onReturn()));
-  if (document.readyState === "loading") document.addEventListener("DOMContentLoaded", start);
+  function onPageHide() {
+    isUnloading = true;
+    hiddenAt = undefined;
+    scan();
+    // The time runs on, because the next page may have no tracker.
+    reportVisit(true);
+    clearTimeout(dwellTimer);
+    clearTimeout(absenceTimer);
+    leaveList();
+    reportSharedAbsence();
+    flush();
+  }
+
+  function onPageShow() {
+    isUnloading = false;
+    const visit = tab.get("visit");
+    if (visit && isHidden()) resumeVisit(visit);
+    scan();
+    timeVisit(!isHidden());
+    flush();
+  }
+
+  // Starting
+
+  let isListening = false;
+
+  const start = guarded(() => {
+    if (document.prerendering) document.addEventListener("prerenderingchange", start, { once: true });
+    else if (document.readyState === "loading") document.addEventListener("DOMContentLoaded", start, { once: true });
+    else if (isListening) scan();
+    else listen();
+  });
+
+  function listen() {
+    isListening = true;
+    for (const type of ["click", "auxclick", "contextmenu"]) addEventListener(type, guarded(onClick), true);
+    // A ticked box can hide rows through CSS alone.
+    for (const type of ["change", "popstate"]) addEventListener(type, scanSoon, true);
+    addEventListener("pagehide", guarded(onPageHide));
+    addEventListener("pageshow", guarded((event) => event.persisted && onPageShow()));
+    document.addEventListener("visibilitychange", guarded(onVisibilityChange));
+    new MutationObserver(scanSoon).observe(document.documentElement, { subtree: true, childList: true, attributes: true });
+    // A session that the site names here also holds on its pages that name none.
+    if (settings.session) session();
+    claimClick();
+    onPageShow();
+  }
+
+  window.goalstream = {
+    isLoaded: true,
+    get session() {
+      return guarded(session)();
+    },
+    convert: guarded(convert),
+    consent,
+    debug(isOn = true) {
+      isDebugging = isOn;
+    },
+  };
+  const calls = stub?.calls ?? [];
+  // The last word on consent comes first, so that a refusal is heard before anything is stored.
+  const answer = calls.findLast(([name]) => name === "consent");
+  if (answer) consent(...answer[1]);
   else start();
-  window.goalstream = { session, convert: (result) => send({ type: "conversion", result }) };
+  for (const [name, values] of calls.filter(([name]) => name !== "consent")) window.goalstream[name]?.(...values);
 })();

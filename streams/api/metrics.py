@@ -67,19 +67,19 @@ class Snapshot(Collector):
 
 class Metrics:
     def __init__(self, webhook: Webhook | None) -> None:
-        self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
         if webhook:
-            self._registry.register(webhook)
+            self.registry.register(webhook)
         self._latency = Histogram(
             "goalstream_request_seconds",
             "Time to answer.",
             ["route", "status"],
-            registry=self._registry,
+            registry=self.registry,
             buckets=_SECONDS,
         )
         self.degraded = Counter(
-            "goalstream_degraded", "Replies given without the store.", ["route"], registry=self._registry
+            "goalstream_degraded", "Replies given without the store.", ["route"], registry=self.registry
         )
         for route in ("/v1/rerank", "/v1/group"):
             self.degraded.labels(route)
@@ -94,4 +94,4 @@ class Metrics:
         return reply
 
     def text(self, snapshot: Snapshot) -> bytes:
-        return generate_latest(self._registry) + generate_latest(snapshot)
+        return generate_latest(self.registry) + generate_latest(snapshot)

@@ -1,4 +1,4 @@
-"""What anybody may fetch: the dashboard's files, the browser script and the API's description."""
+"""What anybody may fetch: the dashboard's files, the browser tracker and the API's description."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -14,6 +14,8 @@ from streams.api.routes import as_json
 _HERE: Final = Path(__file__).parent
 # Plotly styles its charts inline.
 _POLICY: Final = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+# A browser that has the tracker goes on using it while the server is down, and so keeps its events for later.
+_TRACKER_CACHING: Final = "max-age=3600, stale-while-revalidate=604800, stale-if-error=604800"
 
 
 def page_routes() -> list[web.RouteDef]:
@@ -22,20 +24,26 @@ def page_routes() -> list[web.RouteDef]:
         file_route("/", _HERE / "dashboard" / "index.html"),
         *(file_route(f"/dashboard/{path.name}", path) for path in (_HERE / "dashboard").iterdir()),
         file_route("/dashboard/plotly.min.js", chart_library),
-        file_route(SCRIPT, _HERE / "goalstream.js", "max-age=3600"),
+        web.get(SCRIPT, _tracker),
         web.get("/openapi.json", _description),
         web.get("/schemas/{name}.json", _description),
     ]
 
 
-def file_route(route: str, path: Path, caching: str = "no-cache") -> web.RouteDef:
-    headers = {"Cache-Control": caching, "Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer"}
+def file_route(route: str, path: Path) -> web.RouteDef:
+    headers = {"Cache-Control": "no-cache", "Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer"}
 
     async def send(_: web.Request) -> web.FileResponse:
         return web.FileResponse(path, headers=headers)
 
     handler: Handler = send
     return web.get(route, handler)
+
+
+async def _tracker(_: web.Request) -> web.FileResponse:
+    reply = web.FileResponse(_HERE / "goalstream.js", headers={"Cache-Control": _TRACKER_CACHING})
+    reply.enable_compression()
+    return reply
 
 
 async def _description(request: web.Request) -> web.Response:

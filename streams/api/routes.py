@@ -7,13 +7,15 @@ from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
 from aiohttp import web
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from models.events import NO_TIME
 from models.records import GoalUpdate, RerankSignal
+from models.sessions.rules import SessionRules
 from streams.api.access import Access, Key, RefusedError, Right
 from streams.api.events import EventReceiver, EventsReply, FeedbackReply
 from streams.api.metrics import Metrics, Snapshot
+from streams.api.recorder import Recorder
 from streams.control.operator import CommandReply, Operator
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats.native import EventIn, Name, OptionalName, Query, text_of
@@ -43,6 +45,8 @@ class Api:
     insights: Insights
     operator: Operator
     events: EventReceiver
+    recorder: Recorder
+    rules: SessionRules
     access: Access
     metrics: Metrics
     stall_after_ms: int
@@ -117,6 +121,20 @@ class GoalRequest(_CommandRequest, gc=False):
     hidden: bool | None = None
 
 
+class TrackerAdvice(Struct, gc=False):
+    """The browser tracker corrects its times by this clock, and works out from the rest what is still open here."""
+
+    time: int
+    session_timeout_s: float
+    impression_timeout_s: float
+    satisfied_dwell_s: float
+
+
+class OwnEventsReply(EventsReply, gc=False):
+    tracker: TrackerAdvice | UnsetType = UNSET
+    """Given if the request has the parameter `tracker`."""
+
+
 class ErrorReply(Struct, gc=False):
     error: str
 
@@ -130,6 +148,17 @@ async def _events(api: Api, call: Call) -> EventsReply:
     return await api.events.receive(call.request, call.key, client)
 
 
+async def _own_events(api: Api, call: Call) -> OwnEventsReply:
+    arrived_ms = wall_ms()
+    taken = await _events(api, call)
+    reply = OwnEventsReply(taken.accepted, taken.rejected)
+    if "tracker" in call.request.query:
+        rules = api.rules
+        durations_ms = (rules.session_timeout_ms, rules.impression_timeout_ms, rules.satisfied_dwell_ms)
+        reply.tracker = TrackerAdvice(arrived_ms, *(ms / 1000 for ms in durations_ms))
+    return reply
+
+
 async def _feedback(api: Api, call: Call) -> FeedbackReply:
     started_ms = wall_ms()
     reply = await _events(api, call)
@@ -138,7 +167,11 @@ async def _feedback(api: Api, call: Call) -> FeedbackReply:
 
 async def _rerank(api: Api, call: Call) -> RerankReply:
     call.body.app = call.app
+    if call.body.record:
+        api.access.require(call.request, "send")
     reply = await api.service.rerank(call.body)
+    if call.body.record:
+        api.recorder.record(call.body, reply, is_caller_waiting=call.request.transport is not None)
     if reply.degraded:
         api.metrics.degraded.labels(call.request.path).inc()
     return reply
@@ -223,7 +256,7 @@ async def _scrape(api: Api, call: Call) -> web.Response:
 
 # fmt: off
 ROUTES: Final = (
-    Route("POST", "/v1/events", "send", "Send events", _events, EventsReply, EventIn | list[EventIn]),
+    Route("POST", "/v1/events", "send", "Send events", _own_events, OwnEventsReply, EventIn | list[EventIn]),
     Route("POST", "/ubi_queries", "send", "Send UBI query records", _events, EventsReply, list[_Object]),
     Route("POST", "/ubi_events", "send", "Send UBI events", _events, EventsReply, list[_Object]),
     Route("POST", "/feedback", "send", "Send Metarank events", _feedback, FeedbackReply, _Object | list[_Object]),

@@ -22,6 +22,7 @@ from streams.api.embedded_intake import EmbeddedIntake
 from streams.api.events import EventReceiver, Intake
 from streams.api.metrics import Metrics
 from streams.api.pages import page_routes
+from streams.api.recorder import Recorder
 from streams.api.routes import ROUTES, Api, Call, ErrorReply, Lags, Route, as_json
 from streams.background import WorkThread, in_background
 from streams.control.operator import CommandLog, Operator
@@ -166,11 +167,14 @@ class Server:
     def _application(self, backend: Backend, access: Access) -> web.Application:
         metrics = Metrics(backend.webhook)
         insights = Insights(backend.service)
+        recorder = Recorder(backend.intake, self.pipeline.clock.future_after_ms, metrics.registry)
         api = Api(
             backend.service,
             insights,
             Operator(backend.commands, insights, self.pipeline.clock.future_after_ms, _COMMAND_WAIT_S),
             EventReceiver(backend.intake, self.pipeline.formats),
+            recorder,
+            self.pipeline.session,
             access,
             metrics,
             self.alerts.stall_after_ms,
@@ -189,6 +193,7 @@ class Server:
             add = made.router.add_get if route.method == "GET" else made.router.add_post
             add(route.path, _handler(route, api, readers.get(route.right or "")))
         made.add_routes(page_routes())
+        made.cleanup_ctx.append(lambda _: recorder.running())
         return made
 
 

@@ -21,6 +21,11 @@ class RerankRequest(msgspec.Struct, gc=False):
     explain: bool | None = None
     pinned: list[Name] | None = None
     page_start: Rank | None = None
+    user: OptionalName = None
+    filters: Any = None
+    record: bool | None = None
+    impression: OptionalName = None
+    page_size: Rank | None = None
 
 
 class GroupRequest(msgspec.Struct, gc=False):

@@ -47,6 +47,9 @@ class RerankReply(Struct, omit_defaults=True, gc=False):
     """`goalstream` if the order is ours. It is the engine's under `holdout`, `shadow` and `engine`."""
     results: list[Ranked]
     degraded: bool = False
+    impression: str | None = None
+    """With `record`, the id under which the list is logged."""
+    not_recorded: str | None = None
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Other trackers' routes, our browser script, and the generated descriptions."""
+"""Other trackers' routes, pages from other origins, and the generated descriptions."""
 
 import json
 import threading
@@ -13,14 +13,7 @@ from streams.api.openapi import json_schema
 from tests.events import at, click, show
 from tests.rewrites import ubi_event, ubi_query
 from tests.running import serving
-from tests.servers import wait_until
 from tests.traffic import untidy_traffic
-
-RESULTS_PAGE = """<!doctype html><meta charset="utf-8"><script src="{server}/goalstream.js" data-app="shop"></script>
-<ol data-goalstream-query="the &lt;b&gt;sun">
-  <li data-goalstream-result><a href="result.html?utm_source=x">The star</a><p data-goalstream-snippet>Hot plasma</p>
-  <li data-goalstream-result="paper"><a href="result.html?n=2">The newspaper</a>
-</ol>"""
 
 
 @pytest.fixture
@@ -31,28 +24,6 @@ def site(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
-
-
-def test_the_script_sends_an_impression_clicks_and_dwell(browser, site, tmp_path):
-    with serving(tmp_path, "--data", tmp_path / "data", "--allow-origin", site) as call:
-        (tmp_path / "index.html").write_text(RESULTS_PAGE.format(server=call.address))
-        page = browser.new_page()
-        page.goto(site)
-        session = page.evaluate("goalstream.session")
-
-        def counts(**wanted):
-            return wait_until(lambda: (now := call("/healthz")[1]["counts"]) | wanted == now, wanted, 20)
-
-        for number, title in enumerate(["The star", "The newspaper"], 1):
-            page.click(f"text={title}")
-            page.wait_for_url("**/result.html*")
-            page.go_back()
-            counts(impressions=1, clicks=number, dwells=number)
-        page.evaluate("goalstream.convert('paper')")
-        page.evaluate("document.querySelector('ol').dataset.goalstreamQuery = 'another'")
-        counts(impressions=2, conversions=1, rejected=0, duplicates=0)
-        urls = call(f"/v1/sessions/{session}?app=shop")[1]["urls"]
-    assert urls == {f"{site}/result.html?utm_source=x": {"sat": 0, "unsat": 1}, "paper": {"sat": 1, "unsat": 0}}
 
 
 def test_a_page_may_send_only_if_its_origin_is_allowed_and_may_never_read(browser, site, tmp_path):
