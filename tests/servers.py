@@ -252,14 +252,18 @@ def _require_java():
         raise MissingProgramError(f"Kafka needs Java 17 or later. {how}")
 
 
+def require_maven():
+    if not shutil.which("mvn"):
+        raise MissingProgramError("Maven fetches Kafka and OpenSearch. " + INSTALL.format(apt="maven", brew="maven"))
+
+
 def _kafka_jars():
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "goalstream")
     jars = cache / f"kafka-{hashlib.sha256(POM.read_bytes()).hexdigest()[:12]}"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / "lock"):
         if not jars.exists():
-            if not shutil.which("mvn"):
-                raise MissingProgramError("Maven fetches Kafka's jars. " + INSTALL.format(apt="maven", brew="maven"))
+            require_maven()
             draft = jars.with_suffix(".part")
             fetch = ["mvn", "-q", "-B", "-f", POM, "dependency:copy-dependencies", f"-DoutputDirectory={draft}"]
             done = subprocess.run(fetch, capture_output=True, text=True)

@@ -31,7 +31,7 @@ def test_ci_runs_the_readmes_test_command():
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")):
         for name, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", path.read_text(encoding="utf-8")):
             target = path.parent / name if name else path
             assert target.is_file(), (path.name, name)

@@ -270,15 +270,20 @@
   const textOf = (text, most) => Array.from(text?.trim().replace(/\s+/g, " ") ?? "").slice(0, most).join("") || undefined;
 
   function linksOf(row) {
-    const links = row.matches("a[href]") ? [row] : Array.from(row.querySelectorAll("a[href]"));
+    const around = row.closest("a[href]");
+    const links = around ? [around] : Array.from(row.querySelectorAll("a[href]"));
     return links.filter((link) => !link.closest("[data-goalstream-ignore]"));
   }
 
+  /** Whether a link stands for a button, or only enlarges a picture. */
+  const isAction = (link) => link.role === "button" || /^#?$|^javascript:|\.(jpe?g|png|webp|avif|gif)$/i.test(link.getAttribute("href"));
+
+  /** The title's link. Failing that, one that the row has twice, as on a picture and a name, or else its first. */
   function mainLink(row) {
-    const links = linksOf(row);
-    const leading = links.filter((link) => !/^(#?$|javascript:)/i.test(link.getAttribute("href")));
-    const candidates = leading.length ? leading : links;
-    return candidates.find(isTitled) ?? candidates[0];
+    const all = linksOf(row);
+    const links = all.every(isAction) ? all : all.filter((link) => !isAction(link));
+    const isRepeated = (link) => links.some((other) => other !== link && other.href === link.href);
+    return links.find(isTitled) ?? links.find(isRepeated) ?? links[0];
   }
 
   /** Whether a link opens the result, as its title and its picture do, and "Save for later" does not. */
@@ -333,9 +338,9 @@
 
   // Impressions
 
-  /** For each list: the view that was `reported`, and the one that has been `seen` since some time. */
+  /** For each list: the view that its results were `found` for, and the signatures last `reported` and last `seen`. */
   let watched = new WeakMap();
-  let lastReported;
+  let lastWatched;
   const recordedIds = new Set();
   const [navigation] = performance.getEntriesByType("navigation");
   let isFirstScan = true;
@@ -371,8 +376,7 @@
       covered = 0;
     }
     for (; !pages.length || covered < view.marks.length; covered += MAX_RESULTS) pages.push(sendImpression(view, covered, MAX_RESULTS));
-    watched.set(view.list, { reported: view });
-    lastReported = view;
+    Object.assign(watched.get(view.list), { found: view, reported: view.signature });
     return pages;
   }
 
@@ -392,19 +396,20 @@
     return ids.size > 0;
   }
 
-  /** The view as it was reported, if its query has changed since and its results have not. */
-  function outdated(view) {
+  /** Notes how a list looks now, and says whether it is ready to be reported. */
+  function watch(view) {
     // A list that has been mounted again stands in for the one that it replaced.
-    const before = watched.get(view.list)?.reported ?? (lastReported?.list.isConnected ? undefined : lastReported);
-    return before?.content === view.content && before.signature !== view.signature && view.content ? before : undefined;
-  }
-
-  /** A list is reported once it has stopped changing. One that may still be loading gets longer. */
-  function hasSettled(view) {
-    const state = watched.get(view.list) ?? {};
-    const isBusy = view.list.closest("[aria-busy=true]");
-    if (state.seen !== view.signature || isBusy) watched.set(view.list, { ...state, seen: view.signature, since: Date.now() });
-    return isOlder(watched.get(view.list).since, !view.content || outdated(view) ? LOADING_MS : SETTLE_MS);
+    const state = watched.get(view.list) ?? { found: lastWatched?.found.list.isConnected ? undefined : lastWatched?.found };
+    const isBusy = Boolean(view.list.closest("[aria-busy=true]"));
+    if (state.found?.content !== view.content || !view.content) state.found = view;
+    if (state.seen !== view.signature || isBusy) state.since = Date.now();
+    state.seen = view.signature;
+    watched.set(view.list, state);
+    lastWatched = state;
+    // If the query has changed and the results have not, the new ones are probably still on their way.
+    const isOutdated = state.found.signature !== view.signature;
+    const hasSettled = isOlder(state.since, isOutdated || !view.content ? LOADING_MS : SETTLE_MS);
+    return { ...state, hasSettled, isLoading: isBusy || (isOutdated && !hasSettled) };
   }
 
   const scan = guarded(() => {
@@ -412,9 +417,9 @@
     followVisit(lists.length > 0);
     for (const view of lists.map(viewOf)) {
       if (noteRecorded(view) || isHidden()) continue;
-      const reported = watched.get(view.list)?.reported;
-      if (reported?.signature === view.signature) watched.set(view.list, { reported });
-      else if (hasSettled(view) || (isUnloading && !outdated(view) && !view.list.closest("[aria-busy=true]"))) report(view);
+      const { reported, hasSettled, isLoading } = watch(view);
+      if (reported === view.signature) continue;
+      if (hasSettled || (isUnloading && !isLoading)) report(view);
       else scanSoon();
     }
     isFirstScan = false;
@@ -435,8 +440,9 @@
     noteRecorded(view);
     const recorded = recentImpression(recordedId(row));
     if (isOpen(recorded)) return recorded;
-    // These results still belong to the query that they were found for.
-    if (outdated(view) && !hasSettled(view)) view = { ...outdated(view), rows: view.rows };
+    // While a list is loading, its results still belong to the query that they were found for.
+    const { found, isLoading } = watch(view);
+    if (isLoading) view = { ...found, list: view.list, rows: view.rows };
     const page = report(view).findLast(({ offset }) => offset <= view.offset + index);
     return isOpen(page) ? page : sendImpression(view, page.offset - view.offset, page.marks.length);
   }
@@ -478,7 +484,7 @@
 
   function onClick(event) {
     const link = event.target.closest?.("a[href], [data-goalstream-link]");
-    const row = link?.closest(RESULT);
+    const row = link && event.target.closest(RESULT);
     if (!row?.closest(LIST) || event.target.closest("[data-goalstream-ignore]") || !opensResult(link, mainLink(row))) return;
     // The browser does not say whether "Open link in new tab" was chosen, so the page that opens sends that click.
     if (event.type === "contextmenu") noteClick(row, link, false);

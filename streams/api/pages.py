@@ -41,7 +41,9 @@ def file_route(route: str, path: Path) -> web.RouteDef:
 
 
 async def _tracker(_: web.Request) -> web.FileResponse:
-    reply = web.FileResponse(_HERE / "goalstream.js", headers={"Cache-Control": _TRACKER_CACHING})
+    reply = web.FileResponse(
+        _HERE / "goalstream.js", headers={"Cache-Control": _TRACKER_CACHING, "Vary": "Accept-Encoding"}
+    )
     reply.enable_compression()
     return reply
 

@@ -171,7 +171,8 @@ async def _rerank(api: Api, call: Call) -> RerankReply:
         api.access.require(call.request, "send")
     reply = await api.service.rerank(call.body)
     if call.body.record:
-        api.recorder.record(call.body, reply, is_caller_waiting=call.request.transport is not None)
+        connection = call.request.transport
+        api.recorder.record(call.body, reply, is_caller_waiting=bool(connection and not connection.is_closing()))
     if reply.degraded:
         api.metrics.degraded.labels(call.request.path).inc()
     return reply

@@ -85,6 +85,13 @@ def test_a_new_query_waits_for_its_results(site, meanwhile):
     assert lists(site) == [("boots", 0, "abc"), ("hats", 0, "xy")]
 
 
+def test_a_click_on_results_that_are_about_to_be_replaced_belongs_to_their_own_query(site):
+    tab = site.open(f"<div aria-busy=true>{results('abc', link='onclick=event.preventDefault()')}</div>")
+    tab.run("document.querySelector('ol').dataset.goalstreamQuery = 'hats'")
+    tab.click("#b")
+    site.expect(tab, "boots", "b open")
+
+
 def test_a_new_query_with_the_same_results_or_with_none_is_a_search_after_all(site):
     tab = site.open(results("abc"))
     site.expect(tab, "boots")
@@ -108,6 +115,17 @@ def test_only_a_link_to_the_result_is_a_click_and_a_double_click_is_one(site):
     tab.click("#view")
     site.expect(tab, "boots", "c unsatisfied", "d open")
     assert len(site.sent("click")) == 2
+
+
+def test_a_results_own_link_is_found_among_others(site):
+    tab = site.open("""<div data-goalstream-query="boots" onclick="return false">
+        <p data-goalstream-result><a href="/save">Save</a><a href="/p/1"><img></a><a href="/p/1">One</a></p>
+        <p data-goalstream-result><a href="/2.jpg"><img></a><a href="/s" role=button>Save</a><a href="/p/2">Two</a></p>
+        <a href="/p/3"><span id="three" data-goalstream-result>Three</span></a></div>""")
+    tab.click("#three")
+    site.expect(tab, "boots", f"{site.address}/p/3 open")
+    found = [(one["url"].removeprefix(site.address), one["title"]) for one in site.sent("impression")[0]["results"]]
+    assert found == [("/p/1", "One"), ("/p/2", "Two"), ("/p/3", "Three")]
 
 
 def test_a_picture_link_a_relative_url_and_empty_filters(site):
