@@ -7,7 +7,10 @@
 
   const script = document.currentScript;
   const settings = script.dataset;
-  const endpoint = new URL("v1/events?tracker", new URL(settings.server?.replace(/\/?$/, "/") ?? script.src, location.href));
+  const endpoint = new URL(
+    "v1/events?tracker",
+    new URL(settings.server?.replace(/\/?$/, "/") ?? script.src, location.href),
+  );
   if (settings.key) endpoint.searchParams.set("key", settings.key);
 
   const LIST = "[data-goalstream-query]";
@@ -19,6 +22,7 @@
   const DOUBLE_CLICK_MS = 1000;
   const OPENING_MS = 10_000;
   const CLOCK_FRESH_MS = 300_000;
+  const CLOCK_JUMP_MS = 60_000;
   const REPLY_TIMEOUT_MS = 15_000;
   const LONGEST_RETRY_MS = 30_000;
   const MAX_RESULTS = 1000;
@@ -127,9 +131,13 @@
   let failures = 0;
   let retryTimer;
   let latestAt = 0;
+  // This is constant until the user's clock is set, or the computer sleeps.
+  const clockBase = () => Date.now() - performance.now();
+  let knownClockBase = clockBase();
 
   /** The server's clock and session rules, as its latest reply gave them. Until then, its defaults stand in. */
-  const server = () => shared.get("server") ?? { session_timeout_s: 1800, impression_timeout_s: 300, satisfied_dwell_s: 30 };
+  const server = () =>
+    shared.get("server") ?? { session_timeout_s: 1800, impression_timeout_s: 300, satisfied_dwell_s: 30 };
 
   function send(event) {
     // Two events of one millisecond would lose their order.
@@ -150,9 +158,14 @@
   }
 
   const flush = guarded(() => {
+    if (Math.abs(clockBase() - knownClockBase) > CLOCK_JUMP_MS) {
+      knownClockBase = clockBase();
+      shared.set("server", { ...server(), offsetMs: undefined });
+    }
     const { offsetMs, at } = server();
-    // A page that is going away has no time to ask, so it makes do with an old reading of the clock.
-    if (offsetMs === undefined || (isOlder(at, CLOCK_FRESH_MS) && !isHidden() && !isUnloading)) {
+    // A page that is going away has no time to ask, so it makes do with an old reading of the server's clock.
+    const isStale = isOlder(at, CLOCK_FRESH_MS) && !isHidden() && !isUnloading;
+    if (offsetMs === undefined || isStale) {
       if (!isAskingTime) post([]);
       return;
     }
@@ -262,12 +275,17 @@
 
   // Reading the page
 
-  const isShown = (element) => element.checkVisibility?.({ visibilityProperty: true }) ?? element.getClientRects().length > 0;
+  const isShown = (element) =>
+    element.checkVisibility?.({ visibilityProperty: true }) ?? element.getClientRects().length > 0;
   // An element with `display: contents` has no box of its own.
   const hasShownPart = (element) => isShown(element) || Array.from(element.children).some(isShown);
   const shownLists = () => Array.from(document.querySelectorAll(LIST)).filter(hasShownPart);
-  const isTitled = (link) => Boolean(link.closest("[data-goalstream-title]") ?? link.querySelector(HEADING) ?? link.parentNode.matches(HEADING));
-  const textOf = (text, most) => Array.from(text?.trim().replace(/\s+/g, " ") ?? "").slice(0, most).join("") || undefined;
+  const isTitled = (link) =>
+    Boolean(link.closest("[data-goalstream-title]") ?? link.querySelector(HEADING) ?? link.parentNode.matches(HEADING));
+  const textOf = (text, most) =>
+    Array.from(text?.trim().replace(/\s+/g, " ") ?? "")
+      .slice(0, most)
+      .join("") || undefined;
 
   function linksOf(row) {
     const around = row.closest("a[href]");
@@ -276,7 +294,8 @@
   }
 
   /** Whether a link stands for a button, or only enlarges a picture. */
-  const isAction = (link) => link.role === "button" || /^#?$|^javascript:|\.(jpe?g|png|webp|avif|gif)$/i.test(link.getAttribute("href"));
+  const isAction = (link) =>
+    link.role === "button" || /^#?$|^javascript:|\.(jpe?g|png|webp|avif|gif)$/i.test(link.getAttribute("href"));
 
   /** The title's link. Failing that, one that the row has twice, as on a picture and a name, or else its first. */
   function mainLink(row) {
@@ -308,7 +327,9 @@
     return {
       id: row.dataset.goalstreamResult || undefined,
       url: main?.href,
-      title: titles.map((element) => textOf(element?.textContent, 300)).find(Boolean) ?? textOf(row.querySelector("img")?.alt, 300),
+      title:
+        titles.map((element) => textOf(element?.textContent, 300)).find(Boolean) ??
+        textOf(row.querySelector("img")?.alt, 300),
       snippet: textOf(row.querySelector("[data-goalstream-snippet]")?.textContent, 1000),
       domain: row.dataset.goalstreamDomain,
       engine_rank: Number(row.dataset.goalstreamEngineRank) || undefined,
@@ -329,11 +350,26 @@
   /** A list as the user sees it now. `marks` are hashes of its results' ids, which are short enough to store. */
   function viewOf(list) {
     const data = list.dataset;
-    const rows = Array.from(list.querySelectorAll(RESULT)).filter((row) => row.closest(LIST) === list && hasShownPart(row) && resultId(row));
-    const search = { query: data.goalstreamQuery, sort: data.goalstreamSort || undefined, filters: parsed(data.goalstreamFilters) };
+    const rows = Array.from(list.querySelectorAll(RESULT)).filter(
+      (row) => row.closest(LIST) === list && hasShownPart(row) && resultId(row),
+    );
+    const search = {
+      query: data.goalstreamQuery,
+      sort: data.goalstreamSort || undefined,
+      filters: parsed(data.goalstreamFilters),
+    };
     const marks = rows.map((row) => hash(resultId(row)));
     const offset = Number(data.goalstreamOffset) || 0;
-    return { list, rows, search, marks, offset, arm: data.goalstreamArm, content: marks.join(), signature: hash([search, offset, marks]) };
+    return {
+      list,
+      rows,
+      search,
+      marks,
+      offset,
+      arm: data.goalstreamArm,
+      content: marks.join(),
+      signature: hash([search, offset, marks]),
+    };
   }
 
   // Impressions
@@ -349,14 +385,28 @@
   function sendImpression(view, from, count) {
     const results = view.rows.slice(from, from + count).map(describe);
     const offset = view.offset + from;
-    const impression = { id: newId(), session: session(), search: hash(view.search), offset, marks: view.marks.slice(from, from + count) };
+    const impression = {
+      id: newId(),
+      session: session(),
+      search: hash(view.search),
+      offset,
+      marks: view.marks.slice(from, from + count),
+    };
     reportSharedAbsence();
     noteImpression(impression);
-    send({ type: "impression", id: impression.id, session: impression.session, ...view.search, results, offset, arm: view.arm });
+    send({
+      type: "impression",
+      id: impression.id,
+      session: impression.session,
+      ...view.search,
+      results,
+      offset,
+      arm: view.arm,
+    });
     return impression;
   }
 
-  /** The impressions that make up a view, in order. Results that none of the session's covers are sent as a later page. */
+  /** The impressions that make up a view, in order. Results that have not been sent yet become a later page. */
   function report(view) {
     const search = hash(view.search);
     const known = recent().impressions.filter((one) => one.search === search);
@@ -364,7 +414,8 @@
     let pages = [];
     let covered = 0;
     const comesNext = ({ offset, marks }) =>
-      offset === view.offset + covered && (marks.length ? marks.every((mark, index) => mark === view.marks[covered + index]) : !view.marks.length);
+      offset === view.offset + covered &&
+      (marks.length ? marks.every((mark, index) => mark === view.marks[covered + index]) : !view.marks.length);
     while (!pages.length || covered < view.marks.length) {
       const page = known.findLast(comesNext);
       if (!page) break;
@@ -375,7 +426,10 @@
       pages = [];
       covered = 0;
     }
-    for (; !pages.length || covered < view.marks.length; covered += MAX_RESULTS) pages.push(sendImpression(view, covered, MAX_RESULTS));
+    while (!pages.length || covered < view.marks.length) {
+      pages.push(sendImpression(view, covered, MAX_RESULTS));
+      covered += MAX_RESULTS;
+    }
     Object.assign(watched.get(view.list), { found: view, reported: view.signature });
     return pages;
   }
@@ -399,7 +453,9 @@
   /** Notes how a list looks now, and says whether it is ready to be reported. */
   function watch(view) {
     // A list that has been mounted again stands in for the one that it replaced.
-    const state = watched.get(view.list) ?? { found: lastWatched?.found.list.isConnected ? undefined : lastWatched?.found };
+    const state = watched.get(view.list) ?? {
+      found: lastWatched?.found.list.isConnected ? undefined : lastWatched?.found,
+    };
     const isBusy = Boolean(view.list.closest("[aria-busy=true]"));
     if (state.found?.content !== view.content || !view.content) state.found = view;
     if (state.seen !== view.signature || isBusy) state.since = Date.now();
@@ -466,7 +522,16 @@
     if (!impression) return undefined;
     const url = link.href ?? mainLink(row)?.href ?? "";
     const name = `click.${newId()}`;
-    const click = { name, at: Date.now(), session: session(), impression: impression.id, result: resultId(row), url, from: location.href, isSent };
+    const click = {
+      name,
+      at: Date.now(),
+      session: session(),
+      impression: impression.id,
+      result: resultId(row),
+      url,
+      from: location.href,
+      isSent,
+    };
     for (const old of shared.all("click").slice(0, -MAX_REMEMBERED)) shared.remove(old.name);
     keepClick(click);
     return click;
@@ -485,7 +550,8 @@
   function onClick(event) {
     const link = event.target.closest?.("a[href], [data-goalstream-link]");
     const row = link && event.target.closest(RESULT);
-    if (!row?.closest(LIST) || event.target.closest("[data-goalstream-ignore]") || !opensResult(link, mainLink(row))) return;
+    if (!row?.closest(LIST) || event.target.closest("[data-goalstream-ignore]")) return;
+    if (!opensResult(link, mainLink(row))) return;
     // The browser does not say whether "Open link in new tab" was chosen, so the page that opens sends that click.
     if (event.type === "contextmenu") noteClick(row, link, false);
     if (event.type === "contextmenu" || event.button > 1) return;
@@ -517,11 +583,16 @@
 
   /** The id that a result was listed under, from that id or from any form of its URL. */
   function listedId(name) {
-    const rows = Array.from(document.querySelectorAll(RESULT), (row) => ({ result: resultId(row), url: mainLink(row)?.href ?? "" }));
+    const rows = Array.from(document.querySelectorAll(RESULT), (row) => ({
+      result: resultId(row),
+      url: mainLink(row)?.href ?? "",
+    }));
     const known = [...rows, ...shared.all("click")];
     if (known.some(({ result }) => result === name) || !/^(https?:|\.{0,2}\/)/.test(name)) return name;
     const wanted = new URL(name, location.href).href;
-    const found = known.findLast(({ url }) => url === wanted) ?? known.findLast(({ url }) => [withoutFragment(url), pathOf(url)].includes(wanted));
+    const found =
+      known.findLast(({ url }) => url === wanted) ??
+      known.findLast(({ url }) => [withoutFragment(url), pathOf(url)].includes(wanted));
     return found?.result ?? wanted;
   }
 
@@ -545,7 +616,13 @@
     // The server has judged the click already if the session has timed out since.
     if (recent().since > click.at) return;
     noteActivity();
-    send({ type: "dwell", session: click.session, impression: click.impression, result: click.result, dwell_s: Math.round(ms) / 1000 });
+    send({
+      type: "dwell",
+      session: click.session,
+      impression: click.impression,
+      result: click.result,
+      dwell_s: Math.round(ms) / 1000,
+    });
   }
 
   function currentVisit() {
@@ -562,7 +639,7 @@
     tab.set("visit", { ...visit, ms, since: isRunning ? Date.now() : undefined });
     // A browser can be killed without notice, so a visit is also reported as soon as it is long enough to satisfy.
     const leftMs = server().satisfied_dwell_s * 1000 - ms;
-    if (isRunning && leftMs > 0) dwellTimer = setTimeout(guarded(() => reportVisit(!isHidden())), leftMs + SETTLE_MS);
+    if (isRunning && leftMs > 0) dwellTimer = setTimeout(guarded(reportVisit), leftMs + SETTLE_MS, true);
   }
 
   function reportVisit(isRunning, isOver = false) {
@@ -583,16 +660,21 @@
     if (visit && !visit.hasLeft && !isClaimed(visit.click)) tab.set("visit", { ...visit, hasLeft: true });
   }
 
-  /** A visit lasts until the tab shows a list again. A list on the result's own page, of related items, does not end it. */
+  /** A visit lasts until the tab shows a list again. Related items on the result's own page do not end it. */
   function followVisit(showsList) {
     const visit = tab.get("visit");
     if (!visit || isUnloading) return;
     const place = pathOf(visit.url) === pathOf(visit.click.from) ? String : pathOf;
-    const isOnResult = place(location.href) === place(visit.url) && !visit.url.endsWith("#") && visit.url !== visit.click.from;
-    if (showsList && !isOnResult) endVisit();
-    else if (!visit.hasLeft) leaveList();
-    // The user has gone Back, and then Forward.
-    else if (visit.isOver && isOnResult) resumeVisit({ ...visit, isOver: false });
+    const isOnResult =
+      place(location.href) === place(visit.url) && !visit.url.endsWith("#") && visit.url !== visit.click.from;
+    if (showsList && !isOnResult) {
+      endVisit();
+    } else if (!visit.hasLeft) {
+      leaveList();
+    } else if (visit.isOver && isOnResult) {
+      // The user has gone Back, and then Forward.
+      resumeVisit({ ...visit, isOver: false });
+    }
   }
 
   function resumeVisit(visit) {
@@ -604,9 +686,16 @@
   function claimClick() {
     if (navigation?.type !== "navigate") return;
     const url = withoutFragment(navigation.name);
-    const waiting = shared.all("click").filter(({ at, isClaimed, isSent }) => !isClaimed && !isOlder(at, isSent ? timeoutMs("session") : 3 * OPENING_MS));
-    const mayRedirect = ({ at, from, isSent }) => isSent && !isOlder(at, OPENING_MS) && withoutFragment(from) === document.referrer;
-    const click = waiting.findLast((one) => withoutFragment(one.url) === url) ?? (navigation.redirectCount ? waiting.find(mayRedirect) : undefined);
+    const waiting = shared
+      .all("click")
+      .filter(
+        ({ at, isClaimed, isSent }) => !isClaimed && !isOlder(at, isSent ? timeoutMs("session") : 3 * OPENING_MS),
+      );
+    const mayRedirect = ({ at, from, isSent }) =>
+      isSent && !isOlder(at, OPENING_MS) && withoutFragment(from) === document.referrer;
+    const click =
+      waiting.findLast((one) => withoutFragment(one.url) === url) ??
+      (navigation.redirectCount ? waiting.find(mayRedirect) : undefined);
     if (!click || withoutFragment(click.from) === url) return;
     keepClick({ ...click, isClaimed: true, isSent: true });
     if (!click.isSent) sendClick(click);
@@ -698,9 +787,14 @@
     // A ticked box can hide rows through CSS alone.
     for (const type of ["change", "popstate"]) addEventListener(type, scanSoon, true);
     addEventListener("pagehide", guarded(onPageHide));
-    addEventListener("pageshow", guarded((event) => event.persisted && onPageShow()));
+    const onRestored = guarded((event) => event.persisted && onPageShow());
+    addEventListener("pageshow", onRestored);
     document.addEventListener("visibilitychange", guarded(onVisibilityChange));
-    new MutationObserver(scanSoon).observe(document.documentElement, { subtree: true, childList: true, attributes: true });
+    new MutationObserver(scanSoon).observe(document.documentElement, {
+      subtree: true,
+      childList: true,
+      attributes: true,
+    });
     // A session that the site names here also holds on its pages that name none.
     if (settings.session) session();
     claimClick();

@@ -129,8 +129,9 @@ class Site(ExitStack):
         is_sent = "Object.keys(localStorage).every((key) => !key.includes('.event.'))"
         with suppress(AssertionError):
             wait_until(lambda: tab.run(is_sent) and found() == steps, steps, 45)
-        assert found() == steps
-        assert not tab.errors()
+        assert found() == steps, self.timeline(session)
+        assert tab.run(is_sent)
+        assert not tab.errors(), tab.errors()
 
     def _set_ahead(self, ms):
         self._ahead_ms = ms

@@ -70,6 +70,17 @@ def test_a_wrong_clock_gives_a_normal_session(site, minutes):
     assert earliest_ms - margin_ms <= min(times_ms) <= max(times_ms) <= latest_ms + margin_ms
 
 
+def test_a_clock_that_is_set_while_the_page_is_open_loses_no_click(site):
+    tab = site.open(results("abc"))
+    site.expect(tab, "boots")
+    site.skew_ms = 6 * MIN * 1000
+    site.skip(0)
+    site.fault = "503"
+    bounce(site, tab, "a")
+    site.fault = None
+    site.expect(tab, "boots", "a unsatisfied")
+
+
 def test_the_queue_keeps_the_newest_events_within_its_bound(site):
     tab = site.open("")
     site.fault = "503"

@@ -40,6 +40,15 @@ def test_dwell_goes_on_over_further_pages_and_a_list_of_related_items(site):
     site.expect(site.loaded(tab), "boots", "a satisfied", "")
 
 
+def test_a_visit_is_reported_as_soon_as_it_satisfies(site):
+    tab = site.open(results("abc"))
+    tab.follow("#a")
+    site.loaded(tab)
+    site.skip(28)
+    tab.reload()
+    site.expect(site.loaded(tab), "boots", "a satisfied")
+
+
 def test_time_in_another_tab_is_not_dwell(site):
     tab = site.open(results("abc"))
     tab.follow("#a")
@@ -96,8 +105,11 @@ def open_three_behind(site, path):
 def test_each_background_tab_has_the_time_that_it_was_read(site):
     tab, opened = open_three_behind(site, "/p/")
     site.skip(60)
+    front = tab
     for index, seconds in ((1, 33), (2, 1.5), (0, 33)):
         site.loaded(opened[index]).show()
+        front.wait_for("document.hidden")
+        front = opened[index]
         site.skip(seconds)
     opened[0].close()
     tab.show()
