@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence, Sized
 from enum import IntEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -30,6 +30,7 @@ class JudgedClick(Struct, array_like=True, gc=False):
     time_ms: int
     satisfied: bool
     dwell_ms: int = 0
+    converted: bool = False
 
 
 class PastImpression(Struct, array_like=True, gc=False):
@@ -49,8 +50,6 @@ class RankerUse(IntEnum):
     """What the ranker takes from a closed impression."""
 
     NOTHING = 0
-    OUTCOME = 1
-    """Only its outcome, to compare the arms of an experiment."""
     EXAMPLE = 2
 
 
@@ -86,6 +85,12 @@ class ClosedImpression(Struct, array_like=True, gc=False):
     timing: Timing = Timing.PUNCTUAL
     is_behind: bool = False
     """It came well after later searches of its own app, and so must feed no drift test."""
+    is_followed: bool = False
+    """Its session searched again, and so may go on after this has closed."""
+
+    def teaches_ranking(self) -> bool:
+        """Unlike goals, rates and weights are learned from filtered lists and browse pages too."""
+        return bool(self.clicks) and not self.impression.is_sorted()
 
     def is_trainable(self) -> bool:
         shown = self.impression
@@ -108,6 +113,33 @@ class ClosedImpression(Struct, array_like=True, gc=False):
         return positions
 
 
+class ArmTotals(NamedTuple):
+    """What came of the impressions in one arm of an experiment."""
+
+    sessions: float = 0
+    pages: float = 0
+    clicked: float = 0
+    satisfied: float = 0
+    """Impressions with a satisfied click."""
+    reciprocal_rank: float = 0
+    """Of each impression's first satisfied click."""
+    conversions: float = 0
+    value: float = 0
+
+
+class SessionOutcome(Struct, array_like=True, gc=False):
+    """What the ranker needs of a closed session beyond its examples."""
+
+    app: str
+    session: str
+    user: str
+    time_ms: int
+    arms: dict[str, ArmTotals]
+    """Conversions in a session with no arm are under "", for the ranker to give to the user's last arm."""
+    late_conversions: dict[str, str]
+    """The results whose conversion no closed impression carries, each with its cause if it counts as an orphan."""
+
+
 class _Clicked(Protocol):
     @property
     def impression(self) -> Impression: ...
@@ -123,16 +155,21 @@ def has_clicked_for(query: str, earlier: Sequence[_Clicked]) -> bool:
 
 def feedback_session(closed: ClosedImpression, clock_ms: int) -> FeedbackSession:
     """The results of a clicked impression, down to the lowest one clicked."""
-    shown, order = closed.impression, 0
+    shown = closed.impression
+    order = 0
     results: list[FeedbackResult] = []
     for click in closed.clicks:
         if click.position >= len(results):
             results += map(FeedbackResult, (shown.as_sent or shown.results)[len(results) : click.position + 1])
         result = results[click.position]
         if not result.clicked:
-            result.clicked, result.click_order = True, (order := order + 1)
+            order += 1
+            result.clicked = True
+            result.click_order = order
         if click.satisfied:
             result.satisfied = True
+        if click.converted:
+            result.converted = True
     return FeedbackSession(
         record_id("feedback", closed.app, closed.session, shown.id, shown.time_ms),
         closed.app,
@@ -143,4 +180,5 @@ def feedback_session(closed: ClosedImpression, clock_ms: int) -> FeedbackSession
         shown.offset,
         shown.sorted_or_filtered,
         results,
+        shown.arm or None,
     )

@@ -32,6 +32,7 @@ class FeedbackResult(Struct, gc=False):
     clicked: bool = False
     satisfied: bool = False
     click_order: int | None = None
+    converted: bool = False
 
 
 class FeedbackSession(Record, gc=False):
@@ -43,6 +44,7 @@ class FeedbackSession(Record, gc=False):
     offset: int
     sorted_or_filtered: bool
     results: list[FeedbackResult]
+    arm: str | None = None
 
     def key(self) -> tuple[str, str]:
         return self.app, self.query

@@ -29,6 +29,7 @@ from streams.state.schema import EMBEDDED
 from streams.state.sqlite import SqliteStore
 from streams.state.status import added_up
 from streams.state.store import Address
+from streams.wall import wall_ms
 
 _RECORDS_BETWEEN_WEIGHTS: Final = 2000
 _UNCOMMITTED: Final = 5000
@@ -73,11 +74,13 @@ class Pipeline:
         """Unless it `learns`, closed impressions go no further than `on_closed`."""
         self.settings = settings
         self.store = store
-        self.service = Service(self._fetch, EMBEDDED, settings)
+        self.service = Service(self._fetch, EMBEDDED, settings, wall_ms)
         self.on_closed: Callable[[ClosedImpression], None] | None = None
         self.needs_purge = True
         """A reader may have kept erased data in the files, even during an earlier run."""
         self._learns = learns
+        self._learned_early: list[Record] = []
+        """The outputs of what was learned in the middle of a batch."""
         self._weights_due = 0
         self._swept_ms = NO_TIME
         self._commands = Commands()
@@ -104,6 +107,17 @@ class Pipeline:
         self._is_ahead_of_store = False
         if self.needs_purge:
             self.needs_purge = not self.store.purge()
+
+    def watch_searches(self, on_search: Callable[[ClosedImpression], None]) -> None:
+        """Calls back for each new impression, once all that closed before it has been learned from."""
+        sessions = self.sessions.stage
+
+        def learn_first(search: ClosedImpression) -> None:
+            if sessions.has_sent_impressions:
+                self._learned_early = self._learn()
+            on_search(search)
+
+        sessions.on_search = learn_first
 
     def has_commands(self) -> bool:
         """Whether the next transaction has new ones to apply."""
@@ -166,7 +180,9 @@ class Pipeline:
         if self.ranker.stage.changed and self.route.offset >= self._weights_due:
             self.ranker.commit()  # The sessions stage reads the weights for its boosts from the store.
             self._weights_due = self.route.offset + _RECORDS_BETWEEN_WEIGHTS
-        return of_sessions.records + of_queries.records + self.ranker.stage.take_output().records
+        records = self._learned_early + of_sessions.records + of_queries.records
+        self._learned_early = []
+        return records + self.ranker.stage.take_output().records
 
     def _apply_commands(self) -> None:
         for number, raw in self.store.commands(self._commands.end):

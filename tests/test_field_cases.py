@@ -4,12 +4,10 @@ Those of workers dying, stalling and restarting need real servers, and are in `t
 """
 
 import json
-import math
 
 import pytest
 
 from models.keys import normal_query
-from models.ranking.features import log_lift
 from models.sessions.key_state import SessionKeyState
 from models.text.clusters import MicroClusters
 from models.text.vectors import term_weights
@@ -153,13 +151,6 @@ def test_state_does_not_only_grow(live):
     assert rows() > 2000
     live.wait(366 * DAY)
     assert rows() <= 8  # what is kept of the app as a whole, which has a fixed bound
-
-
-def test_position_bias():
-    assert [math.exp(log_lift(*counts, prior=0)) for counts in ((30, 100, 0.4), (10, 100, 0.05))] == pytest.approx(
-        [0.75, 2]
-    )
-    assert log_lift(0, 100, 0) == 0
 
 
 @pytest.mark.parametrize("command", ["replay", "check"])

@@ -8,12 +8,14 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from models.arrays import Floats
+from models.events import NEVER
 from models.impressions import ClosedImpression
 from models.measures.metrics import average_precision, ndcg, reciprocal_rank
-from models.ranking.controls import limited_order
-from models.ranking.examples import engine_ranks
-from models.ranking.features import Feature
-from models.ranking.ranker import Example, Popularity, Ranker, RankerState
+from models.ranking.examples import Example
+from models.ranking.features import FIELD_FEATURE, Columns, Feature, engine_ranks
+from models.ranking.ordering import Bounce, from_engine_order, scores_for
+from models.ranking.ranker import Ranker, RankerState
+from models.ranking.rates import RateTable
 
 MEASURES: Final = ("map", "mrr", "ndcg", "unsatisfied_clicks", "success_position", "time_to_success_s")
 _BOOTSTRAP_DRAWS: Final = 1000
@@ -24,12 +26,24 @@ ImpressionKey = tuple[str, str, str, int]
 """An app, a session, and an impression's id and time."""
 
 
-class RecordedStep(NamedTuple):
-    """One step of a replay: a list to rank, in the engine's order, or an example to learn from."""
+class Search(NamedTuple):
+    """A list to rank, with its features in the order shown. It has none if it keeps that order."""
 
-    app: str
-    matrix: Floats
-    subject: ImpressionKey | Example
+    closed: ClosedImpression
+    columns: Columns
+    bounced: dict[int, Bounce]
+
+    def order(self, weights: Mapping[str, float], max_move: int) -> list[int]:
+        scores = scores_for(self.columns, weights, self.bounced)
+        return from_engine_order(scores, engine_ranks(self.closed.impression), max_move)
+
+
+class Lesson(NamedTuple):
+    """What a ranker learned from."""
+
+    example: Example
+    columns: Columns
+    gains: Floats
 
 
 @dataclass(frozen=True)
@@ -48,19 +62,25 @@ def impression_key(closed: ClosedImpression) -> ImpressionKey:
 
 
 def served_orders(
-    steps: Sequence[RecordedStep], table: Mapping[str, Feature], groups: Collection[str], max_move: int
+    steps: Sequence[Search | Lesson], table: Mapping[str, Feature], groups: Collection[str], max_move: int
 ) -> dict[ImpressionKey, list[int]]:
     """What rankers that see only these groups of features would have served, each learning as it goes."""
-    seen = np.array([feature.group == "position" or feature.group in groups for feature in table.values()])
-    rankers = defaultdict[str, Ranker](lambda: Ranker(table, max_move, RankerState(), Popularity()))
+    seen = {name: feature for name, feature in table.items() if feature.group in ("position", *groups)}
+    rankers = defaultdict[str, Ranker](lambda: Ranker(seen, max_move, NEVER, RankerState.empty(), RateTable()))
     served = {}
-    for app, matrix, subject in steps:
-        if isinstance(subject, Example):
-            rankers[app].learn(matrix * seen, subject)
+    for step in steps:
+        columns = {name: one for name, one in step.columns.items() if name in seen or group_of(name, table) in groups}
+        if isinstance(step, Lesson):
+            rankers[step.example.app].learn(columns, step.gains, step.example)
         else:
-            scores = (matrix * seen) @ rankers[app].view().serving_weights(table)
-            served[subject] = limited_order(scores.tolist(), max_move)
+            weights = rankers[step.closed.app].view.serving_weights(table)
+            search = Search(step.closed, columns, step.bounced if "clicks" in groups else {})
+            served[impression_key(step.closed)] = search.order(weights, max_move)
     return served
+
+
+def group_of(name: str, table: Mapping[str, Feature]) -> str:
+    return table.get(name, FIELD_FEATURE).group
 
 
 def compare(
@@ -73,12 +93,10 @@ def compare(
     totals: defaultdict[str, list[Floats]] = defaultdict(list)
     for session in sessions.values():
         sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(3))
-        engine = [np.argsort(engine_ranks(closed.impression), kind="stable") for closed in session]
-        ours = [
-            order[served[name]] if (name := impression_key(p)) in served else order
-            for p, order in zip(session, engine, strict=True)
-        ]
-        before, after = (_measures(session, [order.tolist() for order in some]) for some in (engine, ours))
+        engine = [np.argsort(engine_ranks(closed.impression), kind="stable").tolist() for closed in session]
+        ours = [served.get(impression_key(closed), order) for closed, order in zip(session, engine, strict=True)]
+        before = _measures(session, engine)
+        after = _measures(session, ours)
         for (measure, theirs), (_, mine) in zip(before, after, strict=True):
             sums[measure] += (1, theirs, mine - theirs)
         for measure, row in sums.items():

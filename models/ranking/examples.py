@@ -1,67 +1,105 @@
-"""Makes the ranker's examples from impressions."""
+"""The ranker's examples: which impressions become one, and what it holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Final
 
+import numpy as np
 from msgspec import Struct, field
 
-from models.arrays import Floats
-from models.events import Impression
-from models.impressions import ClosedImpression, RankerUse
+from models.events import NO_TIME
+from models.impressions import ClosedImpression, RankerUse, Who
 from models.quota import REFILL_MS, Quota
-from models.ranking.ranker import Example, result_key
+from models.ranking.features import Columns, Described, Lookups, engine_ranks
+from models.ranking.rates import MAX_RESULTS, by_position, name_hash
 
-_APP_BURST: Final = 3000
+_APP_BURST: Final = 2000
 # One sender must not be able to steer the weights. An untrusted client gets fewer examples than a long session has.
 _CLIENT_BURST: Final = 5
 _SESSION_BURST: Final = 12
-MAX_RESULTS: Final = 100
 
 
 class ExampleSampler(Struct, array_like=True, gc=False):
-    """Chooses what the ranker learns from. A quiet app's every impression is an example, and a busy one needs few."""
+    """Chooses what the ranker learns from: a quiet app's every clicked impression, and a few of a busy one's."""
 
     apps: Quota = field(default_factory=Quota)
     senders: Quota = field(default_factory=Quota)
 
     def choose(self, closed: ClosedImpression, time_ms: int, every_ms: int, partitions: int) -> RankerUse:
         burst = max(_APP_BURST // partitions, 1)
-        is_wanted = self.apps.has_token(closed.app, burst, every_ms, time_ms)
-        if not (is_wanted or closed.impression.arm) or not closed.is_trainable():
+        if not (closed.teaches_ranking() and self.apps.has_token(closed.app, burst, every_ms, time_ms)):
             return RankerUse.NOTHING
-        sender = f"{closed.app} {closed.client or closed.user or closed.session}"
-        if not self.senders.take(sender, _CLIENT_BURST if closed.client else _SESSION_BURST, REFILL_MS, time_ms):
+        if not self.admits(closed.app, (closed.session, closed.user, closed.client), time_ms):
             return RankerUse.NOTHING
-        if not is_wanted:
-            return RankerUse.OUTCOME
         self.apps.take(closed.app, burst, every_ms, time_ms)
         return RankerUse.EXAMPLE
 
-
-def engine_ranks(impression: Impression) -> list[int]:
-    """A result that names no `engine_rank` is where the engine put it."""
-    told = impression.engine_ranks or [None] * len(impression.results)
-    return [rank or impression.offset + position for position, rank in enumerate(told, 1)]
-
-
-def outcome(closed: ClosedImpression) -> Example:
-    good = sorted({click.position for click in closed.clicks if click.satisfied})
-    return Example(
-        closed.app,
-        "" if closed.continued and not good else closed.impression.arm,
-        good,
-        offset=closed.impression.offset,
-    )
+    def admits(self, scope: str, who: Who, time_ms: int) -> bool:
+        session, user, client = who
+        sender = f"{scope} {client or user or session}"
+        return self.senders.take(sender, _CLIENT_BURST if client else _SESSION_BURST, REFILL_MS, time_ms)
 
 
-def example(closed: ClosedImpression, propensity: Sequence[float], features: Callable[[], Floats]) -> Example:
-    """Of the top of an impression."""
-    made, shown = outcome(closed), closed.impression
+class Example(Struct, array_like=True, gc=False):
+    """The top of a clicked impression, as the ranker learns from it. Its lists are in the order shown."""
+
+    app: str
+    arm: str
+    good: list[int]
+    """Positions with a satisfied click."""
+    keys: list[int] = []
+    """The hash of each result."""
+    propensity: list[float] = []
+    engine_ranks: list[int] = []
+    offset: int = 0
+    features: bytes = b""
+    """A row of float32 for each result. It is empty unless there are results to compare."""
+    names: list[str] = []
+    """Of the columns of `features`."""
+    lookups: Lookups = field(default_factory=Lookups)
+    converted: list[int] = []
+    """Positions whose result has converted."""
+    time_ms: int = NO_TIME
+    buyer: str = ""
+    """The `buyer_key` of whoever may yet convert on one of its results, if anybody can."""
+
+    def columns(self) -> Columns:
+        matrix = np.frombuffer(self.features, "<f4").reshape(len(self.keys), len(self.names))
+        return dict(zip(self.names, matrix.T.astype(float), strict=True))
+
+    def set_columns(self, columns: Columns) -> None:
+        self.names = list(columns)
+        self.features = np.array(list(columns.values()), "<f4")[:, : len(self.keys)].T.tobytes()
+
+
+class Buyer(Struct, array_like=True, gc=False):
+    """What is remembered of a user or a session, so that a later conversion can be credited."""
+
+    arm: str = ""
+    examples: list[Example] = []
+    """The latest first."""
+
+    def find(self, result: str) -> tuple[Example, int] | None:
+        """The example in which a result satisfied, or else the latest that showed it, unless it has been credited."""
+        key = name_hash(result)
+        shown = [(one, one.keys.index(key)) for one in self.examples if key in one.keys]
+        if not shown or any(position in one.converted for one, position in shown):
+            return None
+        return max(shown, key=lambda pair: pair[1] in pair[0].good)
+
+
+def example(closed: ClosedImpression, described: Described, propensity: Sequence[float], time_ms: int) -> Example:
+    shown = closed.impression
     size = min(len(shown.results), MAX_RESULTS)
-    made.good = [position for position in made.good if position < size]
-    made.keys = list(map(result_key, shown.results[:size]))
-    made.propensity = [propensity[min(position, len(propensity) - 1)] for position in range(size)]
+    clicks = [click for click in closed.clicks if click.position < size]
+    made = Example(closed.app, shown.arm, sorted({click.position for click in clicks if click.satisfied}))
+    made.converted = sorted({click.position for click in clicks if click.converted})
+    made.keys = described.keys[:size].tolist()
+    made.propensity = by_position(propensity, size)
     made.engine_ranks = engine_ranks(shown)[:size]
-    if 0 < len(made.good) < size:
-        made.features = features()[:size].astype("<f4").tobytes()
+    made.offset = shown.offset
+    made.lookups = described.lookups
+    made.lookups.strings = {name: strings[:size] for name, strings in described.lookups.strings.items()}
+    made.time_ms = time_ms
+    if size > 1:
+        made.set_columns(described.columns)
     return made

@@ -1,18 +1,37 @@
-"""What the ranker knows of each result. Serving and learning both get it from `features`."""
+"""What the ranker knows of each result. Serving and learning both get it from `features` and `app_features`."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Final, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 
 from models.arrays import Floats
+from models.events import Impression, Text
 from models.goals.view import SATISFIED_LOG_ODDS, UNSATISFIED_LOG_ODDS, GoalView
 from models.impressions import PastImpression
+from models.ranking.fields import PREFIX, RATE, Choice, Row, Values, field_features, standardised
+from models.ranking.rates import (
+    CLICKS,
+    CONVERSIONS,
+    SATISFIED,
+    TOTAL,
+    Keys,
+    RateTable,
+    hashes,
+    name_hash,
+    paired,
+    rates_name,
+)
 from models.sessions.counters import Counters
 from models.text.terms import terms
 from models.text.vectors import dot, unit
+
+Columns: TypeAlias = dict[str, Floats]
+"""Each feature's value for each result. A feature that is left out is 0 for all."""
 
 
 class Feature(NamedTuple):
@@ -30,10 +49,10 @@ FEATURES: Final = {
     "clickcount_url_sat": Feature("clicks", 2.5),
     "clickcount_url_unsat": Feature("clicks", 2.5),
     "repeated_unsat": Feature("clicks", 0.2, -0.4),
-    "sat_click_urls": Feature("clicks", 0.15),
-    "unsat_click_urls": Feature("clicks", 0.15),
-    "sat_click_count": Feature("clicks", 0.15),
-    "unsat_click_count": Feature("clicks", 0.15),
+    "sat_click_urls": Feature("clicks", 0.4),
+    "unsat_click_urls": Feature("clicks", 0.4),
+    "sat_click_count": Feature("clicks", 0.4),
+    "unsat_click_count": Feature("clicks", 0.4),
     "domain_click_total": Feature("domains", 0.5),
     "domain_click_sat": Feature("domains", 0.5),
     "domain_click_unsat": Feature("domains", 0.5),
@@ -46,41 +65,149 @@ FEATURES: Final = {
     "app_sat_rate": Feature("rates", 0.8),
     "app_exposure": Feature("rates", 0.8),
     "session_goal": Feature("goal", 0.7),
+    "similar_queries": Feature("rates", 1.0),
+    "similar_queries_if_rare": Feature("rates", 1.0),
+    "query_conversions": Feature("conversions", 0.7),
+    "app_conversion_rate": Feature("conversions", 0.7),
+    "query_in_title": Feature("title", 0.7),
+    "engine_score": Feature("position", 0.3),
 }
-COLUMN: Final = {name: column for column, name in enumerate(FEATURES)}
+FIELD_FEATURE: Final = Feature("fields", 0.4)
+"""Stands for every feature that a field gives."""
 
+_PAGE_COUNTS: Final = ("sat_click_urls", "unsat_click_urls", "sat_click_count", "unsat_click_count")
+URL_COUNTS: Final = ("clickcount_url_total", "clickcount_url_sat", "clickcount_url_unsat", "repeated_unsat")
+DOMAIN_COUNTS: Final = ("domain_click_total", "domain_click_sat", "domain_click_unsat")
+_EXPOSURE: Final = ("shown_before", "passed_over", "skipped_before", "on_last_page")
 _MAX_REPEATS: Final = 5
 _QUERY_LOG_ODDS: Final = 6.0
-_PAGE_COUNTS: Final = slice(COLUMN["sat_click_urls"], COLUMN["unsat_click_count"] + 1)
-_URL_COUNTS: Final = slice(COLUMN["clickcount_url_total"], COLUMN["repeated_unsat"] + 1)
-_DOMAIN_COUNTS: Final = slice(COLUMN["domain_click_total"], COLUMN["domain_click_unsat"] + 1)
-_EXPOSURE: Final = slice(COLUMN["shown_before"], COLUMN["on_last_page"] + 1)
+_MOST_WORDS: Final = 8
+# A user is taken to have passed over this many results of a list, or all above their lowest click.
+_RESULTS_CONSIDERED: Final = 30
+
+# These were tuned on the first halves of the Best Buy, RankLens and Yandex logs. A prior is in clicks.
+_SATISFIED_PRIOR: Final = 1.0
+_CLICK_PRIOR: Final = 3.0
+_APP_PRIOR: Final = 0.4
+_VALUE_PRIOR: Final = 2.0
+_GRAM_LETTERS: Final = 5
+_MOST_GRAMS: Final = 32
+_SMALL_SHARE: Final = 0.02
+_RARE_CLICKS: Final = 8
 
 
 @dataclass
 class Situation:
     """A list that is about to be shown."""
 
+    query: str
     results: Sequence[str]
     engine_ranks: Sequence[int]
-    domains: Callable[[], Sequence[str]]
-    history: Sequence[PastImpression]
-    counters: Counters
-    query: GoalView
+    filters: str = ""
+    history: Sequence[PastImpression] = ()
+    counters: Counters = field(default_factory=Counters)
+    domains: Callable[[], Sequence[str]] = list
+    titles: Sequence[str] = ()
+    scores: Sequence[float | None] | None = None
+    fields: Sequence[Row | None] | None = None
+    """The results' own."""
+    catalogue: Mapping[str, Text] = field(default_factory=dict)
+    """Of the results, and of those that `considered` gives for the history."""
+    rates: RateTable | None = None
+    """The query's."""
+    goals: GoalView | None = None
 
 
-def features(situation: Situation) -> Floats:
-    """A row for each result. `displacement` and the app's rates are left for the ranker to fill in."""
-    matrix = np.zeros((len(situation.results), len(FEATURES)))
-    matrix[:, COLUMN["engine_rank"]] = -np.log(situation.engine_ranks)
-    row_of = {name: row for row, name in enumerate(situation.results)}
-    if situation.counters.urls:
-        _add_clicks(matrix, row_of, situation)
-    if situation.history:
-        _add_exposure(matrix, row_of, situation.history)
-        _add_goal(matrix, row_of, situation)
-    _add_rates(matrix, row_of, situation.query)
-    return matrix
+class Lookups(Struct, array_like=True, gc=False):
+    """What finds a list's rows in its app's table, beside its results' keys."""
+
+    query: int = 0
+    grams: list[int] = []
+    """The hashes of the query's runs of letters, which similar queries share."""
+    query_clicks: float = 0.0
+    strings: dict[str, Values] = {}
+
+
+class Described(NamedTuple):
+    """A list's features, but for those that need the app's table."""
+
+    columns: Columns
+    keys: Keys
+    lookups: Lookups
+
+
+def features(situation: Situation) -> Described:
+    """`displacement` is left for the ranker to fill in."""
+    columns = {"engine_rank": -np.log(situation.engine_ranks)}
+    keys = hashes(situation.results)
+    name = rates_name(situation.query, situation.filters)
+    lookups = Lookups(name_hash(f"\n{name}"), _grams(name))
+    if situation.history or situation.counters.urls:
+        row_of = {name: row for row, name in enumerate(situation.results)}
+        columns |= _clicks(row_of, situation, columns["engine_rank"])
+        columns |= _exposure(row_of, situation.history)
+        columns |= _goal(row_of, situation)
+    if rates := situation.rates:
+        counts = rates.get(keys)
+        columns["query_sat_rate"] = rates.lift(counts, SATISFIED, _SATISFIED_PRIOR)
+        columns["query_click_rate"] = rates.lift(counts, CLICKS, _CLICK_PRIOR)
+        lookups.query_clicks = rates.total()[SATISFIED]
+    if situation.query and any(situation.titles):
+        columns["query_in_title"] = _in_title(situation.query, situation.titles)
+    if situation.scores:
+        columns["engine_score"] = standardised([situation.scores])[0]
+    if rows := _rows(situation.results, situation.fields, situation.catalogue):
+        of_fields, lookups.strings = field_features(rows, _choices(situation))
+        columns |= of_fields
+    return Described(columns, keys, lookups)
+
+
+def app_features(described: Described, table: RateTable) -> Columns:
+    """All of a list's features."""
+    columns, keys, lookups = described
+    if not table:
+        return columns
+    counts = table.get(keys)
+    columns = columns | {
+        "app_sat_rate": table.lift(counts, SATISFIED, _APP_PRIOR),
+        "app_exposure": np.log1p(counts[:, -1]) / 2,
+    }
+    if table.total()[CONVERSIONS]:
+        columns["app_conversion_rate"] = table.lift(counts, CONVERSIONS, _APP_PRIOR)
+        columns["query_conversions"] = np.log1p(table.get(paired(lookups.query, keys))[:, CONVERSIONS])
+    if lookups.grams:
+        columns |= _similar_queries(table, keys, lookups)
+    for name, strings in lookups.strings.items():
+        rows, value_keys = string_keys(name, strings)
+        lifts = table.lift(table.get(value_keys), SATISFIED, _VALUE_PRIOR)
+        sizes = np.maximum(np.bincount(rows, minlength=len(keys)), 1)
+        columns[PREFIX + name + RATE] = np.bincount(rows, lifts, len(keys)) / sizes
+    return columns
+
+
+def string_keys(name: str, strings: Values) -> tuple[np.ndarray, Keys]:
+    """For each string of each result in one field: the result's row, and the string's key in the app's table."""
+    rows = np.repeat(np.arange(len(strings)), list(map(len, strings)))
+    return rows, paired(name_hash(f"\t{name}"), hashes(chain.from_iterable(strings)))
+
+
+def is_of_session(name: str) -> bool:
+    """Whether a feature is 0 for a session that has only just begun."""
+    if feature := FEATURES.get(name):
+        return feature.group in ("clicks", "domains", "exposure", "goal")
+    return name.endswith((".liking", "sat"))
+
+
+def considered(past: PastImpression) -> list[str]:
+    """The results among which a user chose. There are none unless one of them satisfied."""
+    lowest = max((click.position for click in past.clicks if click.satisfied), default=None)
+    return [] if lowest is None else past.impression.results[: max(lowest + 1, _RESULTS_CONSIDERED)]
+
+
+def engine_ranks(impression: Impression) -> list[int]:
+    """A result that names no `engine_rank` is where the engine put it."""
+    told = impression.engine_ranks or [None] * len(impression.results)
+    return [rank or impression.offset + position for position, rank in enumerate(told, 1)]
 
 
 def url_features(sat: int, unsat: int) -> tuple[float, ...]:
@@ -91,38 +218,36 @@ def domain_features(sat: int, unsat: int) -> tuple[float, ...]:
     return math.log1p(sat + unsat), math.log1p(sat), math.log1p(unsat)
 
 
-def click_score(weights: Sequence[float], sat: int, unsat: int, of_domain: bool) -> float:
-    """What this session's clicks on a URL or a domain add to a result's score."""
-    if of_domain:
-        return float(np.dot(weights[_DOMAIN_COUNTS], domain_features(sat, unsat)))
-    return float(np.dot(weights[_URL_COUNTS], url_features(sat, unsat)))
+def _named(names: Sequence[str], by_row: Mapping[int, Sequence[float]], size: int) -> Columns:
+    if not by_row:
+        return {}
+    matrix = np.zeros((size, len(names)))
+    matrix[list(by_row)] = list(by_row.values())
+    return dict(zip(names, matrix.T, strict=True))
 
 
-def log_lift(clicks: float, examinations: float, usual_rate: float, prior: float = 1.0) -> float:
-    """Clicks over those expected from where a result was shown, smoothed towards 1."""
-    return math.log((clicks + prior) / (examinations * usual_rate + prior))
-
-
-def _add_clicks(matrix: Floats, row_of: dict[str, int], situation: Situation) -> None:
+def _clicks(row_of: dict[str, int], situation: Situation, engine_rank: Floats) -> Columns:
     urls = situation.counters.urls
-    domains = situation.counters.domains
-    for name in urls.keys() & row_of.keys():
-        matrix[row_of[name], _URL_COUNTS] = url_features(urls[name].sat, urls[name].unsat)
-    for row, domain in enumerate(situation.domains() if domains else ()):
-        if domain in domains:
-            matrix[row, _DOMAIN_COUNTS] = domain_features(domains[domain].sat, domains[domain].unsat)
+    if not urls:
+        return {}
+    of_urls = {row_of[name]: url_features(urls[name].sat, urls[name].unsat) for name in urls.keys() & row_of.keys()}
+    counts = situation.counters.domains
+    listed = enumerate(situation.domains() if counts else ())
+    of_domains = {row: domain_features(counts[name].sat, counts[name].unsat) for row, name in listed if name in counts}
     # These are the same for every result, so they act through how far the engine's order is trusted.
     sat = [count.sat for count in urls.values()]
     unsat = [count.unsat for count in urls.values()]
-    of_page = np.log1p([sum(map(bool, sat)), sum(map(bool, unsat)), sum(sat), sum(unsat)])
-    matrix[:, _PAGE_COUNTS] = matrix[:, [COLUMN["engine_rank"]]] * (0.2 * of_page)
+    totals = zip(_PAGE_COUNTS, [sum(map(bool, sat)), sum(map(bool, unsat)), sum(sat), sum(unsat)], strict=True)
+    of_page = {name: engine_rank * (0.2 * math.log1p(total)) for name, total in totals if total}
+    return _named(URL_COUNTS, of_urls, len(row_of)) | of_page | _named(DOMAIN_COUNTS, of_domains, len(row_of))
 
 
-def _add_exposure(matrix: Floats, row_of: dict[str, int], history: Sequence[PastImpression]) -> None:
+def _exposure(row_of: dict[str, int], history: Sequence[PastImpression]) -> Columns:
     seen: dict[int, list[float]] = {}
     for past in history:
         clicked = {click.position for click in past.clicks}
         lowest = max(clicked, default=0)
+        is_last = past is history[-1]
         for position, name in enumerate(past.impression.results):
             if name in row_of:
                 counts = seen.setdefault(row_of[name], [0.0] * 4)
@@ -130,39 +255,74 @@ def _add_exposure(matrix: Floats, row_of: dict[str, int], history: Sequence[Past
                 if position not in clicked:
                     counts[1] += (position + 1) ** -0.5
                     counts[2] += position < lowest
-                counts[3] = past is history[-1]
-    if seen:
-        matrix[list(seen), _EXPOSURE] = np.log1p(list(seen.values()))
+                counts[3] = is_last
+    return {name: np.log1p(column) for name, column in _named(_EXPOSURE, seen, len(row_of)).items()}
 
 
-def _add_rates(matrix: Floats, row_of: dict[str, int], query: GoalView) -> None:
-    usage = query.usage
-    known = [(row_of[name], number) for number, name in enumerate(usage.results) if name in row_of]
-    if known:
-        examinations, rows = sum(usage.examinations) + 1, [row for row, _ in known]
-        for name, clicks in (("query_sat_rate", usage.satisfied), ("query_click_rate", usage.clicks)):
-            usual = (sum(clicks) + 0.1) / examinations
-            matrix[rows, COLUMN[name]] = [
-                log_lift(clicks[number], usage.examinations[number], usual) for _, number in known
-            ]
-
-
-def _add_goal(matrix: Floats, row_of: dict[str, int], situation: Situation) -> None:
+def _goal(row_of: dict[str, int], situation: Situation) -> Columns:
     """How much likelier the session makes each result's goal: by its clicks, and by its other queries' words."""
-    view = situation.query
-    if len(view.goals) < 2:
-        return
+    view = situation.goals
+    if view is None or len(view.goals) < 2:
+        return {}
     goal_of = {name: number for number, goal in enumerate(view.goals) for name in goal.results}
-    odds, own_terms = np.zeros(len(view.goals)), terms(view.query)
+    odds = np.zeros(len(view.goals))
+    own_terms = terms(view.query)
     for past in situation.history:
         for click in past.clicks:
             if (goal := goal_of.get(past.impression.results[click.position])) is not None:
                 odds[goal] += SATISFIED_LOG_ODDS if click.satisfied else UNSATISFIED_LOG_ODDS
-        if words := unit({term: 1.0 for term in terms(past.impression.query) if term not in own_terms}):
+        if past.impression.query != view.query:
+            words = unit({term: 1.0 for term in terms(past.impression.query) if term not in own_terms})
             odds += [_QUERY_LOG_ODDS * dot(words, centre) for centre in view.centres]
-    if odds.any():
-        shares = np.array([goal.share for goal in view.goals]) + 1e-3
-        likely = shares * np.exp(odds - odds.max())
-        lift = np.log((likely / likely.sum() + 0.05) / (shares + 0.05))
-        for name in goal_of.keys() & row_of.keys():
-            matrix[row_of[name], COLUMN["session_goal"]] = lift[goal_of[name]]
+    if not odds.any():
+        return {}
+    shares = np.array([goal.share for goal in view.goals]) + 1e-3
+    likely = shares * np.exp(odds - odds.max())
+    lift = np.log((likely / likely.sum() + 0.05) / (shares + 0.05)).tolist()
+    by_row = {row_of[name]: [lift[goal_of[name]]] for name in goal_of.keys() & row_of.keys()}
+    return _named(["session_goal"], by_row, len(row_of))
+
+
+def _in_title(query: str, titles: Sequence[str]) -> Floats:
+    """The share of the query's words that each title holds, whole or as part of a word."""
+    words = query.split()[:_MOST_WORDS]
+    folded = list(map(str.casefold, titles))
+    return np.asarray(np.array([[word in title for title in folded] for word in words]).sum(0) / len(words))
+
+
+def _grams(query: str) -> list[int]:
+    padded = f" {query[:_MOST_GRAMS]} "
+    starts = range(max(len(padded) - _GRAM_LETTERS + 1, 1))
+    return sorted({name_hash(padded[start : start + _GRAM_LETTERS]) for start in starts})
+
+
+def _similar_queries(table: RateTable, keys: Keys, lookups: Lookups) -> Columns:
+    """Each result's share of the satisfied clicks of queries that have a run of letters in common with this one."""
+    grams = np.array(lookups.grams, np.uint64)
+    clicks = table.get(paired(grams, np.append(keys, np.uint64(TOTAL))))[..., SATISFIED]
+    if not (listed := clicks[:, :-1]).any():
+        return {}
+    of_all = 1 / (clicks[:, -1] + 1) @ listed / len(grams)
+    of_listed = 1 / (listed.sum(1) + 1) @ listed / len(grams)
+    return {
+        "similar_queries": np.log1p(of_all / _SMALL_SHARE) / 3,
+        "similar_queries_if_rare": np.sqrt(of_listed) / (1 + lookups.query_clicks / _RARE_CLICKS),
+    }
+
+
+def _rows(names: Sequence[str], own: Sequence[Row | None] | None, catalogue: Mapping[str, Text]) -> list[Row]:
+    """Each result's fields, with its own over the catalogue's. The list is empty if none has any."""
+    rows: list[Row] = [row or {} for row in own[: len(names)]] if own else [{}] * len(names)
+    if catalogue:
+        for number, item in enumerate(map(catalogue.get, names)):
+            if item and item.fields:
+                rows[number] = {**item.fields, **rows[number]} if rows[number] else item.fields
+    return rows if any(rows) else []
+
+
+def _choices(situation: Situation) -> list[Choice]:
+    choices = []
+    for past in situation.history:
+        if rows := _rows(considered(past), past.impression.fields, situation.catalogue):
+            choices.append(Choice(rows, sorted({click.position for click in past.clicks if click.satisfied})))
+    return choices

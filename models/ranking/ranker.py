@@ -4,79 +4,132 @@ The priors and the guard were tuned on the Yandex and TREC Session logs that doc
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Mapping
 from typing import Final, Literal
 
 import numpy as np
 from msgspec import Struct, field
 
-from models.arrays import Flags, Floats
-from models.keys import fingerprint
+from models.arrays import Floats
 from models.measures.metrics import average_precision
-from models.ranking.controls import limited_order
-from models.ranking.features import COLUMN, Feature, log_lift
+from models.ranking.examples import Example
+from models.ranking.experiment import Experiment
+from models.ranking.features import (
+    DOMAIN_COUNTS,
+    FIELD_FEATURE,
+    URL_COUNTS,
+    Columns,
+    Described,
+    Feature,
+    app_features,
+    string_keys,
+)
+from models.ranking.fields import MAX_FIELDS, PREFIX
+from models.ranking.ordering import from_engine_order, weighted
+from models.ranking.rates import (
+    CONVERSIONS,
+    EXAMINATIONS,
+    MAX_APP_ROWS,
+    SATISFIED,
+    TOTAL,
+    BurstLimiter,
+    Keys,
+    RateTable,
+    paired,
+)
 
-# All the pairs of an impression with one satisfied click weigh as much as this many independent pairs.
-_IMPRESSION_WEIGHT: Final = 2.0
-# The weights, the guard and the arms each remember about this many impressions. A longer memory is steadier, and slower
-# to notice a change.
+# A conversion counts as this many more satisfied clicks. No public log has conversions to tune it on.
+_CONVERSION_GAIN: Final = 4.0
+# The weights and the guard each remember about this many impressions. A longer memory is steadier, and slower to notice
+# a change.
 _WEIGHT_MEMORY: Final = 5000
 _GUARD_MEMORY: Final = 500
-_ARM_MEMORY: Final = 100_000
 # In standard errors, the lead over the engine at which the learned weights are served, and the deficit at which even
-# the cautious ones are not. The lead was tuned on the TREC 2013 and 2014 logs: at 0.6 the first trusts mere noise.
-_TRUSTED_LEAD: Final = 0.7
+# the cautious ones are not. The lead was tuned on the TREC 2013 and 2014 logs: at 1.2 the first trusts mere noise.
+_TRUSTED_LEAD: Final = 1.5
 _HARMFUL_LEAD: Final = -2.0
-# This bounds the table that every server loads.
-MAX_POPULAR_RESULTS: Final = 20_000
-# Smoothing, which keeps a rarely shown result's click rate near the app's average.
-_PRIOR_CLICKS: Final = 0.5
-ARMS: Final = ("goalstream", "holdout", "engine", "shadow")
-# Without this floor, the engine's rank loses all its weight to features that are correlated with it.
-_MIN_ENGINE_WEIGHT: Final = 0.5
 # Only these features are served before the learned weights have beaten the engine.
 _CAUTIOUS_FEATURES: Final = ("engine_rank", "repeated_unsat")
-_APP_RATES: Final = [COLUMN["app_sat_rate"], COLUMN["app_exposure"]]
+# The engine's order is never reversed, and settles what the other features leave equal.
+_MIN_ENGINE_WEIGHT: Final = 0.01
+_MAX_FIELD_FEATURES: Final = 2 * MAX_FIELDS
+# A field that has been absent for this many examples gives up its place to a new one.
+_ABSENT_EXAMPLES: Final = 500
 
 
 class StoredWeights(Struct, array_like=True, gc=False):
     names: list[str] = []
     weights: list[float] = []
     precision: bytes = b""
+    absent: dict[str, int] = {}
+    """For each of the fields' features, the examples since the last that had it."""
 
 
-class Pairwise:
-    """Online pairwise logistic regression.
+class ChoiceModel:
+    """Online multinomial logistic regression: the chance that a result is chosen grows with its score's exponent.
 
     It keeps a Gaussian posterior over the weights and takes one Newton step for each impression, so it learns from a
     few hundred.
     """
 
     def __init__(self, table: Mapping[str, Feature], stored: StoredWeights) -> None:
-        """Keeps the stored weights of the features that are still in the table."""
-        self.names = list(table)
-        self.weights = np.array([feature.start for feature in table.values()])
-        self._prior = np.diag([feature.spread**-2 for feature in table.values()])
-        self._precision = self._prior.copy()
-        if old := [n for n, name in enumerate(stored.names) if name in table]:
-            new = [self.names.index(stored.names[n]) for n in old]
-            self.weights[new] = np.array(stored.weights)[old]
-            precision = np.frombuffer(stored.precision).reshape(len(stored.names), -1)
-            self._precision[np.ix_(new, new)] = precision[np.ix_(old, old)]
+        self._table = table
+        self._absent = dict(stored.absent)
+        self._names = stored.names
+        self._weights = np.array(stored.weights)
+        self._precision = np.frombuffer(stored.precision).reshape(len(stored.names), len(stored.names))
+        self._lay_out()
 
-    def learn(self, matrix: Floats, good: Flags) -> None:
-        """Each good result should score above each of the others."""
-        differences = (matrix[good][:, None] - matrix[~good]).reshape(-1, len(self.names))
-        wrong = 1 / (1 + np.exp(np.clip(differences @ self.weights, -30, 30)))
-        # An impression's pairs are far from independent, so they share one weight.
-        weight = _IMPRESSION_WEIGHT * np.sqrt(good.sum()) / len(differences)
-        self._precision += (self._prior - self._precision) / _WEIGHT_MEMORY
-        self._precision += weight * (differences.T * (wrong * (1 - wrong))) @ differences
-        self.weights = self.weights + np.linalg.solve(self._precision, weight * wrong @ differences)
+    def weights(self) -> dict[str, float]:
+        return dict(zip(self._names, self._weights.tolist(), strict=True))
 
     def snapshot(self) -> StoredWeights:
-        return StoredWeights(self.names, self.weights.tolist(), self._precision.tobytes())
+        return StoredWeights(self._names, self._weights.tolist(), self._precision.tobytes(), self._absent)
+
+    def learn(self, columns: Columns, gains: Floats) -> None:
+        """Results should score higher the more gain they gave."""
+        self._note_fields(name for name in columns if name.startswith(PREFIX))
+        matrix = np.zeros((len(self._names), len(gains)))
+        for name, column in columns.items():
+            if name in self._row_of:
+                matrix[self._row_of[name]] = column
+        scores = self._weights @ matrix
+        chances = np.exp(scores - scores.max())
+        chances /= chances.sum()
+        centred = matrix - (matrix @ chances)[:, None]
+        # An impression's clicks are far from independent, so together they weigh less than their number.
+        weight = gains.sum() / math.sqrt(np.count_nonzero(gains))
+        self._precision += (self._prior - self._precision) / _WEIGHT_MEMORY
+        self._precision += weight * (centred * chances) @ centred.T
+        self._weights += np.linalg.solve(self._precision, weight * centred @ gains / gains.sum())
+
+    def _note_fields(self, names: Iterable[str]) -> None:
+        absent = {name: count + 1 for name, count in self._absent.items()}
+        for name in names:
+            if name not in absent and len(absent) >= _MAX_FIELD_FEATURES:
+                if absent[stalest := max(absent, key=absent.__getitem__)] < _ABSENT_EXAMPLES:
+                    continue
+                del absent[stalest]
+            absent[name] = 0
+        has_changed = absent.keys() != self._absent.keys()
+        self._absent = absent
+        if has_changed:
+            self._lay_out()
+
+    def _lay_out(self) -> None:
+        """Keeps what has been learned of the features that are still in use, and starts the others at their priors."""
+        table = {**self._table, **dict.fromkeys(self._absent, FIELD_FEATURE)}
+        self._row_of = {name: row for row, name in enumerate(table)}
+        old = [row for row, name in enumerate(self._names) if name in table]
+        new = [self._row_of[self._names[row]] for row in old]
+        weights = np.array([feature.start for feature in table.values()])
+        weights[new] = self._weights[old]
+        self._prior = np.diag([feature.spread**-2 for feature in table.values()])
+        precision = self._prior.copy()
+        precision[np.ix_(new, new)] = self._precision[np.ix_(old, old)]
+        self._names = list(table)
+        self._weights = weights
+        self._precision = precision
 
 
 Trust = Literal["cautious", "learned", "engine"]
@@ -110,163 +163,130 @@ class Guard(Struct, array_like=True, gc=False):
         return self.gain / max(self.impressions, 1), math.sqrt(self.squares) / max(self.impressions, 1)
 
 
-class Arm(Struct, gc=False):
-    """The outcomes of the impressions in one arm of an experiment, as decayed sums."""
-
-    pages: float = 0.0
-    """The number of impressions. The field is stored and reported under this name."""
-    satisfied: float = 0.0
-    reciprocal_rank: float = 0.0
-    squares: float = 0.0
-
-    def update(self, first_satisfied_rank: int) -> None:
-        """The rank is 0 for an impression with no satisfied click."""
-        keep = 1 - 1 / _ARM_MEMORY
-        score = first_satisfied_rank and 1 / first_satisfied_rank
-        self.pages = self.pages * keep + 1
-        self.satisfied = self.satisfied * keep + bool(score)
-        self.reciprocal_rank = self.reciprocal_rank * keep + score
-        self.squares = self.squares * keep + score**2
-
-    def mrr_and_error(self) -> tuple[float, float]:
-        mean = self.reciprocal_rank / self.pages
-        return mean, math.sqrt(max(self.squares / self.pages - mean**2, 0) / self.pages)
-
-
-def result_key(name: str) -> int:
-    return fingerprint(name) >> 32
-
-
-class Popularity:
-    """How each of an app's most shown results fares, over all queries."""
-
-    def __init__(self, stored: bytes = b"") -> None:
-        rows = np.frombuffer(stored).reshape(-1, 3).tolist()
-        self._counts = {int(key): [satisfied, examinations] for key, satisfied, examinations in rows[1:]}
-        self._satisfied, self._examinations = rows[0][1:] if rows else (0.0, 0.0)
-
-    def __len__(self) -> int:
-        return len(self._counts)
-
-    def columns(self, keys: Sequence[int]) -> list[tuple[float, float]]:
-        """The `app_sat_rate` and `app_exposure` features of each result."""
-        usual = (self._satisfied + 0.1) / (self._examinations + 1)
-        counts = map(self._counts.get, keys)
-        return [(log_lift(c[0], c[1], usual, _PRIOR_CLICKS), math.log1p(c[1]) / 2) if c else (0.0, 0.0) for c in counts]
-
-    def update(self, keys: Sequence[int], good: Sequence[int], propensity: Sequence[float]) -> None:
-        for position, (key, examinations) in enumerate(zip(keys, propensity, strict=False)):
-            counts = self._counts.setdefault(key, [0.0, 0.0])
-            counts[0] += position in good
-            counts[1] += examinations
-            self._satisfied += position in good
-            self._examinations += examinations
-        if len(self._counts) > MAX_POPULAR_RESULTS:
-            # The counts that are kept are decayed, so that results that are no longer shown drop out in their turn.
-            ranked = sorted(self._counts.items(), key=lambda item: -item[1][1] - 5 * item[1][0])
-            kept = ranked[: MAX_POPULAR_RESULTS // 2]
-            self._counts = {key: [0.8 * satisfied, 0.8 * examinations] for key, (satisfied, examinations) in kept}
-
-    def snapshot(self) -> bytes:
-        counts = np.fromiter(chain([self._satisfied, self._examinations], *self._counts.values()), float).reshape(-1, 2)
-        return np.column_stack([[0, *self._counts], counts]).tobytes()
-
-
-class Example(Struct, array_like=True, gc=False):
-    """An impression as the ranker learns from it. Its lists are in the order shown."""
-
-    app: str
-    arm: str
-    good: list[int]
-    """Positions with a satisfied click."""
-    keys: list[int] = []
-    """The `result_key` of each result. It is empty if the impression was not sampled and only counts for its arm."""
-    propensity: list[float] = []
-    engine_ranks: list[int] = []
-    offset: int = 0
-    features: bytes = b""
-    """The feature matrix as float32. It is empty unless there are both good results and others to compare."""
-
-
 class RankerView(Struct, gc=False):
     """All that serving needs to know of a ranker."""
 
     weights: dict[str, float] = {}
     guard: Guard = field(default_factory=Guard)
-    arms: dict[str, Arm] = {}
     examples: int = 0
-    popularity_version: int = 0
+    rates_version: int = field(default=0, name="popularity_version")
 
-    def serving_weights(self, table: Mapping[str, Feature]) -> list[float]:
+    def serving_weights(self, table: Mapping[str, Feature]) -> dict[str, float]:
         if self.guard.trust == "engine":
-            return [float(name == "engine_rank") for name in table]
-        learned = self.weights if self.guard.trust == "learned" else {}
-        return [learned.get(name, feature.start * (name in _CAUTIOUS_FEATURES)) for name, feature in table.items()]
+            return {"engine_rank": 1.0}
+        cautious = {name: table[name].start for name in _CAUTIOUS_FEATURES}
+        return sensible(cautious | self.weights) if self.guard.trust == "learned" else cautious
+
+
+def sensible(weights: dict[str, float]) -> dict[str, float]:
+    """Limits the weights in place, so that an unsatisfied click adds nothing to the score of its result or domain."""
+    weights["engine_rank"] = max(weights["engine_rank"], _MIN_ENGINE_WEIGHT)
+    weights["repeated_unsat"] = min(weights.get("repeated_unsat", 0.0), 0.0)
+    for total, _, unsat, *_ in (URL_COUNTS, DOMAIN_COUNTS):
+        weights[unsat] = min(weights.get(unsat, 0.0), 0.0, -weights.get(total, 0.0))
+    return weights
 
 
 class RankerState(Struct, array_like=True, gc=False):
-    view: RankerView = field(default_factory=RankerView)
-    model: StoredWeights = field(default_factory=StoredWeights)
+    view: RankerView
+    model: StoredWeights
+    experiment: Experiment
 
-
-def with_app_rates(matrix: Floats, popularity: Popularity, keys: Sequence[int]) -> Floats:
-    if len(popularity) and len(keys):
-        matrix[:, _APP_RATES] = popularity.columns(keys)
-    return matrix
+    @classmethod
+    def empty(cls) -> "RankerState":
+        return cls(RankerView(), StoredWeights(), Experiment())
 
 
 class Ranker:
-    def __init__(self, table: Mapping[str, Feature], max_move: int, state: RankerState, popularity: Popularity) -> None:
+    def __init__(
+        self, table: Mapping[str, Feature], max_move: int, half_life_ms: int, state: RankerState, rates: RateTable
+    ) -> None:
         self._max_move = max_move
-        self._model = Pairwise(table, state.model)
-        self._view = state.view
-        self.popularity = popularity
-
-    def view(self) -> RankerView:
-        self._view.weights = dict(zip(self._model.names, self._weights().tolist(), strict=True))
-        return self._view
+        self._half_life_ms = half_life_ms
+        self._model = ChoiceModel(table, state.model)
+        self._bursts = BurstLimiter()
+        self.view = state.view
+        self.experiment = state.experiment
+        self.rates = rates
 
     def snapshot(self) -> RankerState:
-        return RankerState(self.view(), self._model.snapshot())
+        return RankerState(self.view, self._model.snapshot(), self.experiment)
 
-    def take(self, example: Example) -> Floats | None:
-        """Counts an example, and learns from it if it has features. Returns those features, or None."""
-        if example.arm in ARMS:
-            first = example.offset + min(example.good) + 1 if example.good else 0
-            self._view.arms.setdefault(example.arm, Arm()).update(first)
-        matrix = None
-        # A worker with other encoders makes examples of another width.
-        if example.features and len(example.features) == 4 * len(example.keys) * len(self._model.names):
-            matrix = np.frombuffer(example.features, "<f4").reshape(len(example.keys), -1).astype(float)
-            self.learn(with_app_rates(matrix, self.popularity, example.keys), example)
-        self.popularity.update(example.keys, example.good, example.propensity)
-        return matrix
+    def take(self, example: Example) -> tuple[Columns, Floats] | None:
+        """Learns from an example, and completes its features. Returns what `learn` was given, if it was called."""
+        keys = np.array(example.keys, np.uint64)
+        counts = np.zeros((len(keys), 3))
+        counts[example.good, SATISFIED] = 1
+        counts[example.converted, CONVERSIONS] = 1
+        counts[:, EXAMINATIONS] = example.propensity
+        first_ms = self.rates.first_ms if self.rates else example.time_ms
+        if not self._bursts.admits(keys[example.good].tolist(), example.time_ms, first_ms):
+            return None
+        lesson = None
+        gains = counts @ (1, _CONVERSION_GAIN, 0)
+        if example.features:
+            columns = app_features(Described(example.columns(), keys, example.lookups), self.rates)
+            if example.buyer:
+                example.set_columns(columns)
+            if gains.min() < gains.max():
+                self.learn(*(lesson := (columns, gains)), example)
+        self._count(example, keys, counts)
+        return lesson
 
-    def learn(self, matrix: Floats, example: Example) -> None:
+    def take_conversion(self, example: Example, position: int) -> tuple[Columns, Floats] | None:
+        """Credits a conversion that came after `take` had the example."""
+        counts = np.zeros((len(example.keys), 3))
+        counts[position, CONVERSIONS] = 1
+        counts[position, SATISFIED] = position not in example.good
+        example.converted.append(position)
+        lesson = (example.columns(), counts @ (1, _CONVERSION_GAIN, 0)) if example.features else None
+        if lesson:
+            self.learn(*lesson, example)
+        self._count(example, np.array(example.keys, np.uint64), counts)
+        return lesson
+
+    def learn(self, columns: Columns, gains: Floats, example: Example) -> None:
         """Scores the current weights on the example for the guard, and then learns from it."""
-        good = np.zeros(len(matrix), bool)
-        good[example.good] = True
-        self._view.guard.update(self._gain(matrix, good, example))
-        shown = matrix.copy()
+        self.view.guard.update(self._gain(columns, gains, example))
         # This feature absorbs the clicks that a result won or lost only because we had moved it.
-        shown[:, COLUMN["displacement"]] = np.log(example.engine_ranks / (np.arange(len(matrix)) + example.offset + 1))
-        self._model.learn(shown, good)
-        self._view.examples += 1
+        moved = np.log(example.engine_ranks / (np.arange(len(gains)) + example.offset + 1))
+        self._model.learn(columns | {"displacement": moved}, gains)
+        self.view.weights = self._model.weights()
+        self.view.examples += 1
 
-    def _weights(self) -> Floats:
-        weights = self._model.weights.copy()
-        weights[COLUMN["engine_rank"]] = max(weights[COLUMN["engine_rank"]], _MIN_ENGINE_WEIGHT)
-        return weights
+    def _count(self, example: Example, keys: Keys, counts: Floats) -> None:
+        lookups = example.lookups
+        counts = counts * self.rates.weight_at(example.time_ms, self._half_life_ms)
+        self.rates.add_results(keys, counts, MAX_APP_ROWS)
+        # Beside results and strings, only what was chosen gets a row, which keeps the table small.
+        good = counts[:, SATISFIED].nonzero()[0]
+        bought = counts[:, CONVERSIONS].nonzero()[0]
+        of_good = counts[good] * (1, 0, 0)
+        of_grams = paired(np.array(lookups.grams, np.uint64), np.append(keys[good], np.uint64(TOTAL)))
+        parts = [
+            (paired(lookups.query, keys[bought]), counts[bought] * (0, 1, 0)),
+            (of_grams.ravel(), np.tile(np.vstack([of_good, of_good.sum(0)]), (len(lookups.grams), 1))),
+        ]
+        for name, strings in lookups.strings.items():
+            rows, value_keys = string_keys(name, strings)
+            parts.append((value_keys, counts[rows]))
+        more_keys, more_counts = zip(*parts, strict=True)
+        self.rates.add(np.concatenate(more_keys), np.concatenate(more_counts), MAX_APP_ROWS)
 
-    def _gain(self, matrix: Floats, good: Flags, example: Example) -> float:
+    def _gain(self, columns: Columns, gains: Floats, example: Example) -> float:
         """How much better our order is than the engine's on one example.
 
         Clicks favour the order that was shown. If that was not the engine's, they are weighted by inverse propensity.
         """
-        engine = np.argsort(example.engine_ranks, kind="stable")
-        ours = engine[limited_order((matrix[engine] @ self._weights()).tolist(), self._max_move)]
-        if example.engine_ranks == sorted(example.engine_ranks):
-            return average_precision(good[ours].tolist()) - average_precision(good.tolist())
-        propensity = np.array(example.propensity)
-        debiased = good / propensity
-        return float((debiased[ours] - debiased[engine]) @ propensity / (2 * good.sum()))
+        scores = weighted(columns, sensible(self._model.weights()))
+        ours = from_engine_order(scores.tolist(), example.engine_ranks, self._max_move)
+        if example.engine_ranks != sorted(example.engine_ranks):
+            engine = np.argsort(example.engine_ranks, kind="stable")
+            propensity = np.array(example.propensity)
+            debiased = gains / propensity
+            return float((debiased[ours] - debiased[engine]) @ propensity / (2 * np.count_nonzero(gains)))
+        gain = 0.0
+        for weight, good in ((1, gains > 0), (_CONVERSION_GAIN, gains > 1)):
+            if good.any():
+                gain += weight * (average_precision(good[ours].tolist()) - average_precision(good.tolist()))
+        return gain

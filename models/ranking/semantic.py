@@ -8,7 +8,7 @@ import numpy as np
 
 from models.arrays import Floats
 from models.ranking.encoders.base import Encoder, EncoderInput, Prepared, Role, dequantised, embedding_key
-from models.ranking.features import FEATURES, Feature, Situation, features
+from models.ranking.features import FEATURES, Described, Feature, Situation, features
 
 _NAMES: Final = (
     "query",
@@ -38,7 +38,7 @@ class SemanticInputs(NamedTuple):
 
 
 def feature_table(encoders: Sequence[str]) -> dict[str, Feature]:
-    """Every feature, in the order of the columns. An encoder's are a group of their own."""
+    """Every feature but those of fields. An encoder's are a group of their own."""
     return FEATURES | {
         f"{encoder}.{name}": Feature(encoder, _SPREAD, _QUERY_START * (name == "query"))
         for encoder in encoders
@@ -46,12 +46,13 @@ def feature_table(encoders: Sequence[str]) -> dict[str, Feature]:
     }
 
 
-def all_features(situation: Situation, semantics: SemanticInputs | None) -> Floats:
-    if semantics is None:
-        return features(situation)
-    return np.hstack(
-        [features(situation), *(_encoder_features(encoder, situation, semantics) for encoder in semantics.encoders)]
-    )
+def all_features(situation: Situation, semantics: SemanticInputs | None) -> Described:
+    described = features(situation)
+    if semantics:
+        for encoder in semantics.encoders:
+            names = [f"{encoder.name}.{name}" for name in _NAMES]
+            described.columns.update(zip(names, _encoder_features(encoder, situation, semantics).T, strict=True))
+    return described
 
 
 def _vectors(encoder: Encoder, texts: Sequence[EncoderInput], role: Role, semantics: SemanticInputs) -> Floats:
@@ -70,7 +71,7 @@ def _encoder_features(encoder: Encoder, situation: Situation, semantics: Semanti
     history = situation.history
     memory = semantics.memory
     vectors = _vectors(encoder, semantics.results, "result", semantics)
-    columns = [vectors @ _vectors(encoder, [EncoderInput(situation.query.query)], "query", semantics)[0]]
+    columns = [vectors @ _vectors(encoder, [EncoderInput(situation.query)], "query", semantics)[0]]
     for satisfied in (True, False):
         clicked = []
         dwells = []

@@ -11,8 +11,10 @@ MODES: Final = ("on", "shadow", "off")
 @dataclass(frozen=True, slots=True)
 class RankingSettings:
     rerank: str = setting("on", "In shadow, replies keep the engine's order and say what ours would be.", choices=MODES)
-    max_move: int = setting(10, "No result moves more places than this.")
-    holdout: float = setting(0.0, "The share of sessions that keep the engine's order, to compare with.", most=1)
+    max_move: int = setting(1000, "No result moves more places than this. No list is longer than the default.")
+    holdout: float = setting(
+        0.0, "The share of users, or else of sessions, that keep the engine's order, to compare with.", most=1
+    )
     encoder: tuple[str, ...] = setting((), "Adds semantic features: xcode, dssm, cdssm, minilm or minilm:MODEL.")
     unseen_text: str = setting(
         "estimate",
@@ -20,5 +22,5 @@ class RankingSettings:
         choices=("estimate", "encode"),
     )
     example_every_ms: int = setting(
-        2 * SECOND, "Past an app's first 3,000 pages, each partition learns from one this often."
+        2 * SECOND, "Past an app's first 2,000 clicked pages, each partition learns from one this often."
     )

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from models.events import COUNT_NAMES, NEVER, NO_TIME, Click, Conversion, Event, Impression, Revision
-from models.impressions import ClosedImpression, PastImpression, RankerUse, Timing, Who
+from models.impressions import ClosedImpression, PastImpression, RankerUse, SessionOutcome, Timing, Who
 from models.keys import next_version, packed_size, record_id
 from models.records import RerankSignal
 from models.sessions.counters import Counters
@@ -92,6 +92,7 @@ class Effects:
         self.ranker_use = ranker_use
         self.clock_ms = NO_TIME
         self.closed: list[ClosedImpression] = []
+        self.outcomes: list[tuple[SessionOutcome, Who]] = []
 
     def note(self, header: SessionHeader, name: str, event: Event) -> None:
         self.tally.note(header.app, name, Occurrence(None, header.id, event))
@@ -103,11 +104,12 @@ class Effects:
     def count_joins(self, header: SessionHeader, window: SessionWindow) -> None:
         """Counts what became of a closed window's events."""
         joined = len(window.clicks)
-        for conversion, was_shown in window.conversions():
-            joined += was_shown
-            if not was_shown:
-                cause = "result_not_shown" if window.impressions else "no_search"
+        for conversion, cause in window.conversions():
+            joined += not cause
+            if cause:
                 self.note(header, f"orphan_conversions.{cause}", conversion)
+        if joined > len(window.clicks):
+            joined -= sum(click.is_implied for click in window.clicks)
         if joined:
             self.tally.count(header.app, "joined", joined)
         for event in window.repeats:
@@ -282,6 +284,14 @@ class SessionKeyState:
             counters = Counters()
         return window.history(time_ms, len(window.impressions)), window.with_running_click(counters, time_ms)
 
+    def as_requested(self, shown: Impression, domain_of: DomainLookup) -> ClosedImpression:
+        """An open impression with no clicks, and with the context that a request for it would have found."""
+        search = ClosedImpression(self.header.app, self.header.id, self.header.user, shown, [])
+        window = next(one for one in self.timeline.windows if shown.time_ms < one.closes_ms)
+        earlier = sum(opened.impression.time_ms < shown.time_ms for opened in window.impressions)
+        self._add_context(search, window, earlier, domain_of)
+        return search
+
     def _note_change(self) -> None:
         header = self.header
         header.revision = next_version(header.revision, self.timeline.latest_ms)
@@ -322,6 +332,11 @@ class SessionKeyState:
             self._note_change()
             window.find_domains(header.app, effects.domain_of, again=True)
             self._keep_counters(window, *window.counters(is_final=True))
+        arms, late_conversions = window.outcome()
+        if arms:
+            time_ms = window.events[0].time_ms
+            outcome = SessionOutcome(header.app, header.id, header.user, time_ms, arms, late_conversions)
+            effects.outcomes.append((outcome, header.who()))
         self._note_closed(window.closes_ms, effects.clock_ms)
         if not self.timeline.windows:
             header.encodings = None
@@ -344,13 +359,20 @@ class SessionKeyState:
         closed.ranker_use = effects.ranker_use(closed)
         # Only the ranker needs the session's whole context, and it learns from few impressions.
         if closed.ranker_use is RankerUse.EXAMPLE:
-            window.find_domains(header.app, effects.domain_of)
-            closed.history = window.history(shown.time_ms, opened.number)
-            closed.counters = window.counters_before(shown.time_ms)
-            closed.encodings = header.encodings
+            closed.is_followed = opened.next is not None
+            self._add_context(closed, window, opened.number, effects.domain_of)
         elif opened.number and opened.clicks:
             closed.history = window.click_history(shown.time_ms, opened.number)
         effects.closed.append(closed)
+
+    def _add_context(
+        self, closed: ClosedImpression, window: SessionWindow, earlier: int, domain_of: DomainLookup
+    ) -> None:
+        time_ms = closed.impression.time_ms
+        window.find_domains(self.header.app, domain_of)
+        closed.history = window.history(time_ms, earlier)
+        closed.counters = window.counters_before(time_ms)
+        closed.encodings = self.header.encodings
 
     def _has_missed_its_impression(self, click: Click) -> bool:
         """Only the first window can hold impressions that have been sent on."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from models.events import NEVER, Click, Conversion, Dwell, Event, Impression
-from models.impressions import JudgedClick, PastImpression
+from models.impressions import ArmTotals, JudgedClick, PastImpression
 from models.sessions.counters import Counters
 from models.sessions.rules import SessionRules
 from models.urls import Respellings
@@ -34,6 +34,8 @@ class JoinedClick(Struct, gc=False):
     next_ms: int = NEVER
     """When the user next searched or clicked."""
     reports: tuple[Dwell, ...] = ()
+    is_implied: bool = False
+    """It stands for a conversion that had no click before it."""
 
 
 class OpenImpression(Struct, gc=False):
@@ -74,18 +76,19 @@ class OpenImpression(Struct, gc=False):
 class _Outcomes:
     """Dwell reports and conversions. Most windows have none, so a window makes this only when it needs it."""
 
-    __slots__ = ("conversions", "converted_ms", "indexed", "latest_clicks", "unmatched")
+    __slots__ = ("clicked", "conversions", "converted_ms", "indexed", "latest_clicks", "unmatched")
 
     def __init__(self) -> None:
         self.conversions: list[Conversion] = []
         """Each names its result as the list that showed it does."""
         self.converted_ms: dict[str, int] = {}
         """The time of each result's first conversion."""
+        self.clicked: set[str] = set()
         self.unmatched: dict[_Target, list[Dwell]] = {}
         """Reports that wait for their click."""
         self.latest_clicks: dict[_Target, JoinedClick] = {}
         self.indexed = 0
-        """How many of the window's clicks `latest_clicks` covers."""
+        """How many of the window's clicks `latest_clicks` and `clicked` cover."""
 
 
 class SessionWindow:
@@ -223,9 +226,6 @@ class SessionWindow:
     def report_dwell(self, dwell: Dwell) -> None:
         """A report belongs to the latest click on its result, or waits for the first."""
         outcomes = self._note_outcome(dwell.time_ms)
-        for joined in self.clicks[outcomes.indexed :]:
-            outcomes.latest_clicks[joined.click.impression, joined.click.result] = joined
-        outcomes.indexed = len(self.clicks)
         opened = self.find(dwell.impression, dwell.result)
         position = opened.position_of(dwell.result) if opened else None
         target = dwell.impression, dwell.result
@@ -242,11 +242,16 @@ class SessionWindow:
         if earlier and is_same and conversion.time_ms - earlier.time_ms < _REPEAT_MS:
             self.repeats += (conversion,)
             return
-        if found := self.latest_showing(conversion.result):
+        named = self.find(conversion.impression, conversion.result) if conversion.impression else None
+        position = named.position_of(conversion.result) if named else None
+        found = (named, position) if named and position is not None else self.latest_showing(conversion.result)
+        if found:
             conversion = replace(conversion, result=found[0].impression.results[found[1]])
         outcomes = self._note_outcome(conversion.time_ms)
         outcomes.conversions.append(conversion)
         outcomes.converted_ms.setdefault(conversion.result, conversion.time_ms)
+        if found and conversion.result not in outcomes.clicked:
+            self._click_by_converting(conversion, *found)
 
     def latest_showing(self, result: str) -> tuple[OpenImpression, int] | None:
         """The latest of the recent impressions that shows a result, and its position there."""
@@ -256,18 +261,45 @@ class SessionWindow:
                 return opened, position
         return None
 
-    def conversions(self) -> Iterator[tuple[Conversion, bool]]:
-        """Each conversion, and whether any of the window's lists showed its result."""
+    def conversions(self) -> Iterator[tuple[Conversion, str]]:
+        """Each conversion, and why it is an orphan. The cause is empty if one of the lists showed its result."""
         if self._outcomes and self._outcomes.conversions:
             listed = {result for opened in self.impressions for result in opened.impression.results}
-            yield from ((conversion, conversion.result in listed) for conversion in self._outcomes.conversions)
+            cause = "result_not_shown" if self.impressions else "no_search"
+            yield from ((one, "" if one.result in listed else cause) for one in self._outcomes.conversions)
 
     def unmatched_dwells(self) -> list[Dwell]:
         return [dwell for dwells in self._outcomes.unmatched.values() for dwell in dwells] if self._outcomes else []
 
+    def outcome(self) -> tuple[dict[str, ArmTotals], dict[str, str]]:
+        """The `arms` and `late_conversions` of a `SessionOutcome`, once the window has closed."""
+        arms: dict[str, ArmTotals] = {}
+        late: dict[str, str] = {}
+        values: dict[str, float] = {}
+        for conversion, cause in self.conversions():
+            late[conversion.result] = cause
+            # Adding a result to the cart and then buying it counts once.
+            values[conversion.result] = max(values.get(conversion.result, 0), conversion.value or 0)
+        for opened in self.impressions:
+            shown = opened.impression
+            clicks = self.final_clicks(opened) if late or shown.arm else []
+            for click in clicks:
+                if click.converted:
+                    late.pop(shown.results[click.position], None)
+            first = min((shown.offset + click.position + 1 for click in clicks if click.satisfied), default=0)
+            if shown.arm and (first or not (opened.is_continued() or opened.is_typing(self.rules.typing_pause_ms))):
+                _, pages, clicked, satisfied, ranks, *_ = arms.pop(shown.arm, ArmTotals())
+                ranks += first and 1 / first
+                arms[shown.arm] = ArmTotals(1, pages + 1, clicked + bool(clicks), satisfied + bool(first), ranks)
+        if values:
+            # A list that the user sorted is in the arm `engine`, whichever arm the user is in.
+            arm = max(reversed(arms), key=lambda name: name != "engine", default="")
+            arms[arm] = arms.get(arm, ArmTotals())._replace(conversions=len(values), value=sum(values.values()))
+        return arms, late
+
     def satisfied(self, joined: JoinedClick, before_ms: int = NEVER) -> bool | None:
         """The verdict from events before a moment, or None if nothing had ended the dwell by then."""
-        if self._outcomes and self._outcomes.converted_ms.get(joined.click.result, NEVER) < before_ms:
+        if self._outcomes and self._has_converted(joined.click.result, before_ms):
             return True
         dwell_ms = _dwell(joined, before_ms)
         return None if dwell_ms is None else dwell_ms >= self.rules.satisfied_dwell_ms
@@ -358,8 +390,23 @@ class SessionWindow:
     def _note_outcome(self, time_ms: int) -> _Outcomes:
         self.closes_ms = time_ms + self.rules.session_timeout_ms
         self._count_again()
-        self._outcomes = self._outcomes or _Outcomes()
-        return self._outcomes
+        outcomes = self._outcomes = self._outcomes or _Outcomes()
+        for joined in self.clicks[outcomes.indexed :]:
+            outcomes.latest_clicks[joined.click.impression, joined.click.result] = joined
+            outcomes.clicked.add(joined.click.result)
+        outcomes.indexed = len(self.clicks)
+        return outcomes
+
+    def _click_by_converting(self, conversion: Conversion, opened: OpenImpression, position: int) -> None:
+        shown = opened.impression
+        joined = JoinedClick(Click(conversion.time_ms, shown.id, conversion.result), shown, position, is_implied=True)
+        self._move_on(conversion.time_ms, conversion.time_ms)
+        self.clicks.append(joined)
+        if conversion.time_ms < opened.closes_ms:
+            opened.clicks.append(joined)
+
+    def _has_converted(self, result: str, before_ms: int) -> bool:
+        return self._outcomes is not None and self._outcomes.converted_ms.get(result, NEVER) < before_ms
 
     def _count_again(self) -> None:
         """An earlier click's verdict or domain may have changed."""
@@ -379,7 +426,8 @@ class SessionWindow:
         satisfied = dwell_ms >= self.rules.satisfied_dwell_ms or bool(
             self._outcomes and self.satisfied(joined, before_ms)
         )
-        return JudgedClick(joined.position, joined.click.time_ms, satisfied, dwell_ms if dwell_ms > 0 else 0)
+        converted = self._outcomes is not None and self._has_converted(joined.click.result, before_ms)
+        return JudgedClick(joined.position, joined.click.time_ms, satisfied, dwell_ms if dwell_ms > 0 else 0, converted)
 
     def _move_on(self, stamped_ms: int, time_ms: int) -> None:
         """The user has searched or clicked, which ends the previous click's dwell and keeps the window open."""

@@ -99,7 +99,7 @@ class Server:
             async def fetch(addresses: Sequence[Address]) -> list[bytes | None]:
                 return reader.fetch(addresses)
 
-            service = Service(fetch, EMBEDDED, self.pipeline, LoadShedder(None))
+            service = Service(fetch, EMBEDDED, self.pipeline, wall_ms, LoadShedder(None))
             reporting = report_server_mode(self.pipeline.ranking.rerank, intake.put)
             async with in_background(intake.keep_time(), intake.forward_alerts(), reporting):
                 yield Backend(service, intake, intake, webhook, failure=lambda: intake.failure)
@@ -110,7 +110,9 @@ class Server:
             layout = read_layout(kafka, store)
         reader = RedisReader(redis)
         webhook = Webhook.at(self.alerts.webhook)
-        service = Service(reader.fetch, layout.topology, self.pipeline, LoadShedder(self.settings.read_timeout_ms))
+        service = Service(
+            reader.fetch, layout.topology, self.pipeline, wall_ms, LoadShedder(self.settings.read_timeout_ms)
+        )
         async with AsyncExitStack() as stack:
             stack.push_async_callback(reader.close)
             await service.sessions_health()  # Connects, so that the first search need not.

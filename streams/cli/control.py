@@ -86,8 +86,10 @@ def _print_mode(app: str, report: dict[str, Any], running: list[str]) -> None:
 
 def _print_learning(report: dict[str, Any]) -> None:
     out.print(f"When on, it serves {_SERVING[report['serving']]}.")
-    for name in ("recent_gain", "gain_over_holdout"):
-        if gain := report[name]:
+    if report["holdout_warning"]:
+        out.print(report["holdout_warning"], style="yellow", soft_wrap=True)
+    for name, gain in report.items():
+        if "gain" in name and gain:
             figures = "{mean:+.3f} [{low:+.3f}, {high:+.3f}], {verdict}".format(**gain)
             out.print(f"{name.replace('_', ' ').capitalize()}: {figures}")
     if report["arms"]:

@@ -21,9 +21,10 @@ from models.measures.goals import (
     simulate_clicks,
     text_views,
 )
-from models.measures.reranking import Comparison, compare, served_orders
+from models.measures.reranking import Comparison, Lesson, compare, group_of, impression_key, served_orders
 from models.ranking.encoders.base import Encoder
 from models.ranking.encoders.towers import ARCHITECTURES
+from models.ranking.features import FIELD_FEATURE
 from models.ranking.semantic import feature_table
 from models.simulation.corpus import DEMO_QUERIES
 from models.simulation.traffic import AUDIENCES, SCHEDULES, two_goals
@@ -199,15 +200,24 @@ def rerank(files: tuple[str, ...], folder: Path | None, apps: tuple[str, ...], a
         recording = record_reranking(log, settings, trained, report)
     print_rejects(recording.report)
     if not any(click.satisfied for closed in recording.impressions for click in closed.clicks):
-        raise GoalstreamError("the log has no satisfied click to judge an order by")
+        raise GoalstreamError("the log has no satisfied click to judge an order by: `goalstream check` says why")
+    if cause := recording.report.why_nothing_learned:
+        raise GoalstreamError(f"nothing could be learned from the log in time to rank any of it: {cause}")
     features = feature_table(settings.ranking.encoder)
-    groups = list(dict.fromkeys(feature.group for feature in features.values() if feature.group != "position"))
+    judged = {impression_key(closed) for closed in recording.impressions if closed.clicks}
+    steps = [step for step in recording.steps if isinstance(step, Lesson) or impression_key(step.closed) in judged]
+    used = {group_of(name, features) for name in {name for step in steps for name in step.columns}}
+    known = dict.fromkeys(feature.group for feature in (*features.values(), FIELD_FEATURE))
+    groups = [group for group in known if group != "position"]
     results: dict[str, dict[str, Comparison]] = {}
+    compared: dict[frozenset[str], dict[str, Comparison]] = {}
     with progress("Evaluating", len(groups) + 1) as report:
         for name, seen in {"all": groups, **{group: [group] for group in groups}}.items():
-            results[name] = compare(
-                recording.impressions, served_orders(recording.steps, features, seen, settings.ranking.max_move)
-            )
+            # Groups that the log has no feature of all give the same orders.
+            if (present := frozenset(used.intersection(seen))) not in compared:
+                orders = served_orders(steps, features, present, settings.ranking.max_move)
+                compared[present] = compare(recording.impressions, orders)
+            results[name] = compared[present]
             report(len(results))
     if folder:
         export_recording(recording, features, folder)
@@ -235,6 +245,8 @@ def _print_rerank(results: dict[str, dict[str, Comparison]]) -> None:
         )
     overall = results["all"]["map"]
     out.print("\nThe last three measures are estimates, and lower is better.")
+    if overall.low == overall.high == 0:
+        out.print("What was learned never beat the engine's order, so the guard kept that order throughout.")
     out.print(f"Over {overall.count:,} pages with a satisfied click, MAP shows {verdict(overall.low, overall.high)}.")
 
 

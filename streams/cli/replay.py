@@ -42,4 +42,6 @@ def replay(
     else:
         print_counts(result.summary())
     print_rejects(result, folder)
+    if result.why_nothing_learned:
+        click.echo(f"Warning: the shadow rankings owe nothing to learning: {result.why_nothing_learned}.", err=True)
     result.use.check()

@@ -16,6 +16,7 @@ from streams.state.redis import RedisStore
 from streams.state.schema import EMBEDDED, Topology
 from streams.state.sqlite import FILE_NAME, SqliteStore
 from streams.state.store import Address, Store
+from streams.wall import wall_ms
 
 app_option = click.option("--app", default=DEFAULT_APP, show_default=True)
 
@@ -50,4 +51,4 @@ def service_on(store: Store, topology: Topology, settings: PipelineSettings) -> 
     async def fetch(addresses: Sequence[Address]) -> list[bytes | None]:
         return store.fetch(addresses)
 
-    return Service(fetch, topology, settings)
+    return Service(fetch, topology, settings, wall_ms)

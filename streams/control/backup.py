@@ -28,15 +28,16 @@ from streams.state.schema import (
     MODEL_PREFIX,
     MODEL_VERSION_PREFIX,
     QUERY_PREFIX,
+    RATES_PREFIX,
     SESSION_CODEC,
     SWITCH_PREFIX,
     ImportPart,
     Topology,
+    app_rates_key,
     click_stats_key,
     manifest_key,
     pack,
     part_key,
-    popularity_key,
     ranker_key,
     read_status,
     status_address,
@@ -195,7 +196,7 @@ class Staging:
 
     def _add(self, entry: Entry) -> None:
         topology, app = self._topology, self._imports[-1].app
-        if entry.key.startswith(QUERY_PREFIX):
+        if entry.key.startswith((QUERY_PREFIX, RATES_PREFIX)):
             tasks = [f"queries/{topology.key_partition(entry.key)}"]
         elif entry.key == click_stats_key(app):
             tasks = list(map(str, topology.query_tasks()))
@@ -256,11 +257,12 @@ def _entries(store: Reader, topology: Topology, app: str) -> Iterator[Entry]:
     # Each partition has learned the app's habits for itself.
     if stats := [raw for raw in store.fetch([Address("owned", task, click_stats_key(app)) for task in tasks]) if raw]:
         yield Entry(click_stats_key(app), max(stats, key=lambda raw: CLICK_STATS_CODEC.decode(raw).sessions))
-    keys = [key(app) for key in (ranker_key, weights_key, popularity_key)]
+    keys = [key(app) for key in (ranker_key, weights_key, app_rates_key)]
     stored = store.fetch([ranker._replace(key=key) for key in keys])
     yield from (Entry(key, raw) for key, raw in zip(keys, stored, strict=True) if raw)
     for task in tasks:
-        yield from (Entry(*pair) for pair in store.scan(task, QUERY_PREFIX + app_scope(app)))
+        for prefix in (QUERY_PREFIX, RATES_PREFIX):
+            yield from (Entry(*pair) for pair in store.scan(task, prefix + app_scope(app)))
 
 
 def _counted(lines: Iterable[App | Entry], counts: Counter[str]) -> Iterator[App | Entry]:

@@ -11,7 +11,7 @@ from models.keys import name_key, normal_query
 from streams.errors import BadRecordError, GoalstreamError
 from streams.serving.insights import Insights
 from streams.state.commands import EVERY_APP, Command, EditGoal, Forget, Freeze, Reset, Subject
-from streams.state.schema import MAX_LISTED_APPS
+from streams.state.schema import MAX_LISTED_APPS, buyer_key
 from streams.wall import wall_ms
 
 _MAX_LABEL_CHARS: Final = 200
@@ -64,7 +64,8 @@ class Operator:
             scopes += health.apps
         # An event that is already stored may have been stamped by a clock that runs ahead.
         through_ms = wall_ms() + self._future_after_ms
-        reply = await self.give(*(Forget(subject, name_key(app, name), through_ms, app=app) for app in scopes))
+        buyer = buyer_key(subject, name)
+        reply = await self.give(*(Forget(subject, name_key(app, name), through_ms, buyer, app=app) for app in scopes))
         if reply.applied:
             reply = await self._forget_linked_sessions()
         if reply.applied and not await _within(_PURGE_WAIT_S, self._log.purge):

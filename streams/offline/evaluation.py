@@ -2,7 +2,7 @@
 
 import csv
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
@@ -10,15 +10,15 @@ from statistics import median
 from typing import Final
 
 import msgspec
+import numpy as np
 
-from models.arrays import Floats
-from models.events import NEVER, Impression, Text
+from models.events import NEVER, Text
 from models.impressions import ClosedImpression
+from models.keys import printable
 from models.measures.goals import ImpressionWithText
-from models.measures.reranking import RecordedStep, impression_key
-from models.ranking.examples import engine_ranks
-from models.ranking.features import Feature
-from models.ranking.ranker import Example
+from models.measures.reranking import Lesson, Search, impression_key
+from models.ranking.features import Columns, Feature
+from models.ranking.rates import by_position
 from models.ranking.settings import RankingSettings
 from models.records import DriftAlert, Record, Source
 from models.simulation.corpus import LabelledQuery
@@ -27,10 +27,7 @@ from streams.embedded import Pipeline, open_store
 from streams.formats.files import Log
 from streams.formats.outputs import explained
 from streams.formats.sheets import escape_formula
-from streams.formats.validate import SessionEvent
-from streams.formats.values import is_sorted
 from streams.offline.replay import Report, replay
-from streams.serving.rerank import RerankInputs, RerankList, request_features
 from streams.settings import PipelineSettings
 from streams.stages.texts import TextReader
 from streams.state.store import Write
@@ -66,7 +63,7 @@ def clicked_impressions(
 class Recording:
     """All that it takes to judge re-ranking on a log, with any set of features."""
 
-    steps: list[RecordedStep] = field(default_factory=list)
+    steps: list[Search | Lesson] = field(default_factory=list)
     impressions: list[ClosedImpression] = field(default_factory=list)
     propensity: dict[str, list[float]] = field(default_factory=dict)
     """Each app's chance that a rank is examined, as learned by the end of the log."""
@@ -79,26 +76,18 @@ def record_reranking(
     """Replays a log from an empty store, which holds only the `trained` encoders."""
     recording = Recording()
 
-    def on_search(search: SessionEvent, listed: RerankList, known: RerankInputs) -> None:
-        assert isinstance(search.event, Impression)
-        if listed.ranks and not is_sorted(listed.request.sort):
-            name = search.app, search.session, search.event.id, search.event.time_ms
-            recording.steps.append(
-                RecordedStep(
-                    search.app, request_features(listed, known, listed.session_context(known), settings.ranking), name
-                )
-            )
-
-    def on_learned(example: Example, matrix: Floats) -> None:
-        recording.steps.append(RecordedStep(example.app, matrix, example))
+    def on_ranked(search: Search, _: list[int]) -> None:
+        if search.columns:
+            search.closed.history = ()
+            recording.steps.append(search)
 
     with open_store(None) as store:
         for write in trained:
             store.put(write)
         pipeline = Pipeline(store, settings)
         pipeline.on_closed = recording.impressions.append
-        pipeline.ranker.stage.on_learned = on_learned
-        recording.report = replay(log, pipeline, on_search=on_search, progress=progress)
+        pipeline.ranker.stage.on_learned = lambda *lesson: recording.steps.append(Lesson(*lesson))
+        recording.report = replay(log, pipeline, on_ranked=on_ranked, progress=progress)
         recording.propensity = {
             app: pipeline.queries.stage.propensity(app) for app in {closed.app for closed in recording.impressions}
         }
@@ -106,27 +95,48 @@ def record_reranking(
 
 
 def export_recording(recording: Recording, table: dict[str, Feature], folder: Path) -> None:
+    columns = {impression_key(step.closed): step.columns for step in recording.steps if isinstance(step, Search)}
+    clicked = [closed for closed in recording.impressions if closed.clicks and impression_key(closed) in columns]
+    of_fields = {name for closed in clicked for name in columns[impression_key(closed)]} - table.keys()
+    names = [*table, *sorted(of_fields)]
     with explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "feature-names.txt").write_text("".join(f"{name}\n" for name in table), encoding="utf-8")
-        _export_features(recording, folder / "features.svmlight")
+        (folder / "feature-names.txt").write_text("".join(f"{printable(name)}\n" for name in names), encoding="utf-8")
+        sizes = "".join(f"{len(closed.impression.results)}\n" for closed in clicked)
+        (folder / "features.svmlight.query").write_text(sizes)
+        with (folder / "features.svmlight").open("w") as file:
+            for closed in clicked:
+                file.writelines(_feature_lines(closed, columns[impression_key(closed)], names))
+        _export_rows(recording, clicked, folder / "rows.csv")
         _export_judgments(recording, folder / "judgments.csv")
 
 
-def _export_features(recording: Recording, path: Path) -> None:
-    """Grades are 2 for a satisfied click and 1 for another. The comment is the weight that corrects for position."""
-    matrices = {step.subject: step.matrix for step in recording.steps if not isinstance(step.subject, Example)}
-    clicked = [closed for closed in recording.impressions if closed.clicks and impression_key(closed) in matrices]
-    with path.open("w") as file:
-        for number, closed in enumerate(clicked, 1):
-            ranks = engine_ranks(closed.impression)
-            positions = sorted(range(len(ranks)), key=ranks.__getitem__)
-            propensity = recording.propensity[closed.app]
-            for row, position in zip(matrices[impression_key(closed)], positions, strict=False):
-                grade = max((1 + click.satisfied for click in closed.clicks if click.position == position), default=0)
-                values = " ".join(f"{column}:{value:.5g}" for column, value in enumerate(row, 1))
-                weight = 1 / propensity[min(position, len(propensity) - 1)]
-                file.write(f"{grade} qid:{number} {values} # {weight:.3f}\n")
+def _grades(closed: ClosedImpression) -> list[int]:
+    grades = [0] * len(closed.impression.results)
+    for click in closed.clicks:
+        grades[click.position] = max(grades[click.position], 1 + click.satisfied + click.converted)
+    return grades
+
+
+def _feature_lines(closed: ClosedImpression, columns: Columns, names: list[str]) -> Iterator[str]:
+    """LightGBM reads neither `qid:` nor comments. Both it and XGBoost number the columns from 0."""
+    grades = _grades(closed)
+    rows = np.array([columns.get(name, np.zeros(len(grades))) for name in names]).T.tolist()
+    for grade, row in zip(grades, rows, strict=True):
+        yield f"{grade} " + " ".join(f"{column}:{value:.5g}" for column, value in enumerate(row)) + "\n"
+
+
+def _export_rows(recording: Recording, clicked: list[ClosedImpression], path: Path) -> None:
+    """A row for each line of the features. Its weight corrects for the position at which it was shown."""
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["qid", "app", "session", "impression", "query", "result", "grade", "weight"])
+        for number, closed in enumerate(clicked):
+            shown = closed.impression
+            propensity = by_position(recording.propensity[closed.app], len(shown.results))
+            for name, grade, chance in zip(shown.as_sent or shown.results, _grades(closed), propensity, strict=True):
+                names = map(escape_formula, (closed.app, closed.session, shown.id, shown.query, name))
+                writer.writerow([number, *names, grade, f"{1 / chance:.3f}"])
 
 
 @dataclass
@@ -141,7 +151,7 @@ def _export_judgments(recording: Recording, path: Path) -> None:
     counts: defaultdict[tuple[str, str, str], _Counts] = defaultdict(_Counts)
     totals: defaultdict[str, _Counts] = defaultdict(_Counts)
     for closed in recording.impressions:
-        if closed.impression.sorted_or_filtered:
+        if closed.impression.is_sorted() or not closed.impression.query:
             continue
         good = {click.position for click in closed.clicks if click.satisfied}
         propensity = recording.propensity[closed.app]

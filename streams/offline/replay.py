@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
-from models.events import Impression
+from models.impressions import ClosedImpression
+from models.measures.reranking import Search
 from models.records import OUTPUTS, Record, Reject
 from streams.embedded import Pipeline
 from streams.formats.files import FileUse, Log
 from streams.formats.outputs import output_files
-from streams.formats.validate import SessionEvent
-from streams.offline.shadow import OnSearch, before_each_search
-from streams.serving.rerank import RerankInputs, RerankList, rerank
+from streams.offline.shadow import Shadow
 from streams.state.status import summary
 from streams.wall import wall_ms
 
@@ -27,6 +26,8 @@ class Report:
     counts: Counter[str] = field(default_factory=Counter)
     first_rejects: list[Reject] = field(default_factory=list)
     use: FileUse = field(default_factory=FileUse)
+    why_nothing_learned: str | None = None
+    """Only a replay that ranks its lists sets this."""
 
     def summary(self) -> dict[str, object]:
         return summary(self.counts)
@@ -39,7 +40,7 @@ def replay(
     *,
     keep_open: bool = False,
     shadow: bool = False,
-    on_search: OnSearch | None = None,
+    on_ranked: Callable[[Search, list[int]], None] | None = None,
     on_records: Callable[[list[Record]], None] = lambda _: None,
     progress: Callable[[int], None] = lambda _: None,
 ) -> Report:
@@ -56,22 +57,37 @@ def replay(
             if len(report.first_rejects) < _REJECTS_SHOWN:
                 report.first_rejects.append(reject)
 
-    def rank_in_shadow(search: SessionEvent, listed: RerankList, inputs: RerankInputs) -> None:
-        assert isinstance(search.event, Impression)
-        reply = rerank(listed, inputs, pipeline.settings.ranking)
-        files.write_to(
-            SHADOW, [{"impression": search.event.id, "results": [str(result.id) for result in reply.results]}]
-        )
+    # A UBI list is revised as its records come, so its line waits until it closes.
+    revisable: dict[tuple[str, str, int], dict[str, object]] = {}
 
-    on_search = rank_in_shadow if shadow else on_search
+    def write_ranking(search: Search, order: list[int]) -> None:
+        shown = search.closed.impression
+        names = shown.as_sent or shown.results
+        line: dict[str, object] = {"impression": shown.id, "results": [names[position] for position in order]}
+        if pipeline.join.stage.counts:
+            revisable[search.closed.app, shown.id, shown.time_ms] = line
+        else:
+            files.write_to(SHADOW, [line])
+
+    def write_final(closed: ClosedImpression) -> None:
+        if line := revisable.pop((closed.app, closed.impression.id, closed.impression.time_ms), None):
+            files.write_to(SHADOW, [line])
+
+    if shadow:
+        on_ranked = write_ranking
+        pipeline.on_closed = write_final
     with output_files(out, (*OUTPUTS, SHADOW) if shadow else OUTPUTS) as files, pipeline.transaction():
         pipeline.route.stage.clock_limit_ms = log.clock_limit_ms
+        ranking = Shadow(pipeline, on_ranked) if on_ranked else None
         for batch in log.batches(_BATCH):
             report.use.note_read(batch)
-            for part in before_each_search(batch, pipeline, on_search) if on_search else [batch]:
-                keep(pipeline.feed(part, wall_ms()))
+            keep(pipeline.feed(batch, wall_ms()))
             progress(done := done + len(batch))
         if not keep_open:
             pipeline.close(log.last_ms, keep)
+        if revisable:
+            files.write_to(SHADOW, list(revisable.values()))
+        if ranking:
+            report.why_nothing_learned = ranking.why_nothing_learned(pipeline.counts - before)
     report.counts = pipeline.counts - before
     return report

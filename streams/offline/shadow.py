@@ -1,65 +1,54 @@
 """Ranks each of a log's impressions as /v1/rerank would have, just before it was shown."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable
+from typing import Final
 
-from models.events import Impression
-from models.records import Source
+from models.impressions import ClosedImpression
+from models.measures.reranking import Search
+from models.ranking.features import FEATURES, app_features
+from models.ranking.ordering import bounces
 from streams.embedded import Pipeline
-from streams.errors import BadRecordError, GoalstreamError
-from streams.formats import native, recognise
-from streams.formats.validate import SessionEvent
-from streams.serving.requests import RerankRequest
-from streams.serving.rerank import RerankInputs, RerankList
-from streams.wall import wall_ms
 
-_Records = list[tuple[Source, bytes]]
-OnSearch = Callable[[SessionEvent, RerankList, RerankInputs], None]
+# With fewer examples than this before it, a list's order says nothing of what can be learned.
+_FEW_EXAMPLES: Final = 10
 
 
-def before_each_search(batch: _Records, pipeline: Pipeline, on_search: OnSearch) -> Iterator[_Records]:
-    """Yields the batch in parts, and calls back for each impression when all before it has been fed, and no more."""
-    start = 0
-    for index, (_, raw) in enumerate(batch):
-        try:
-            now_ms = wall_ms()
-            found = recognise.read(
-                raw, None, pipeline.settings.formats, now_ms + pipeline.settings.clock.future_after_ms, now_ms
-            )
-        except BadRecordError:
-            continue
-        if found and found.ubi:
-            raise GoalstreamError(
-                "a UBI query names no session, so its list cannot be ranked as a request would have been"
-            )
-        if (
-            found
-            and isinstance(written := found.written, native.ImpressionIn)
-            and isinstance(valid := found.event, SessionEvent)
-        ):
-            yield batch[start:index]
-            start, listed = index, RerankList(_request(written))
-            on_search(valid, listed, _inputs(pipeline, valid, listed))
-    yield batch[start:]
+class Shadow:
+    """It takes impressions from the sessions stage, so it works for every format."""
 
+    def __init__(self, pipeline: Pipeline, on_ranked: Callable[[Search, list[int]], None]) -> None:
+        """`on_ranked` gets each list with our order of it. A UBI list comes again whenever it is revised."""
+        self._pipeline = pipeline
+        self._on_ranked = on_ranked
+        self._counts = Counter[str]()
+        pipeline.watch_searches(self._rank)
 
-def _request(shown: native.ImpressionIn) -> RerankRequest:
-    """A list that was re-ranked when it was shown goes back to the engine's order."""
-    numbered = enumerate(native.decode_results(shown.results), (shown.offset or 0) + 1)
-    results = [result for _, result in sorted(numbered, key=lambda pair: pair[1].engine_rank or pair[0])]
-    return RerankRequest(
-        native.text_of(shown.query), results, shown.session, shown.app, shown.time, shown.offset, shown.sort
-    )
+    def why_nothing_learned(self, counts: Counter[str]) -> str | None:
+        """The cause, if no list was ranked with the help of earlier clicks. `counts` are the replay's."""
+        if self._counts["informed"]:
+            return None
+        if not self._counts["lists"]:
+            return "the log has no result lists, or only ones that the user sorted"
+        if not counts["feedback_sessions"]:
+            return "no click joined a result list: `goalstream check` says why"
+        rankers = self._pipeline.ranker.stage
+        if sum(rankers.ranker(app).view.examples for app in self._pipeline.sessions.stage.status.apps) < _FEW_EXAMPLES:
+            return f"fewer than {_FEW_EXAMPLES} unsorted lists have both a satisfied click and a result without one"
+        return (
+            "its lists were all shown before its sessions had closed, and only closed ones are learned from. Give a "
+            "log that spans well over --session-timeout, with its events' real times"
+        )
 
-
-def _inputs(pipeline: Pipeline, search: SessionEvent, listed: RerankList) -> RerankInputs:
-    assert isinstance(search.event, Impression)
-    ranker = pipeline.ranker.stage.ranker(search.app)
-    sessions = pipeline.sessions.stage
-    view = pipeline.queries.stage.view(search.app, search.event.query)
-    session = sessions.session(search.app, search.session)
-    in_memory = RerankInputs(view, "on", session, sessions.clock_ms, ranker.view(), ranker.popularity)
-    # The embedded store never waits, so the coroutine finishes in one step, without an event loop.
-    with suppress(StopIteration):
-        pipeline.service.rerank_inputs(listed, in_memory).send(None)
-    return in_memory
+    def _rank(self, closed: ClosedImpression) -> None:
+        shown = closed.impression
+        if not shown.results or shown.is_sorted():
+            self._on_ranked(Search(closed, {}, {}), list(range(len(shown.results))))
+            return
+        ranker = self._pipeline.ranker.stage.ranker(closed.app)
+        situation, described = self._pipeline.queries.stage.examples.describe(closed)
+        search = Search(closed, app_features(described, ranker.rates), bounces(situation))
+        self._counts["lists"] += 1
+        self._counts["informed"] += ranker.view.examples >= _FEW_EXAMPLES
+        max_move = self._pipeline.settings.ranking.max_move
+        self._on_ranked(search, search.order(ranker.view.serving_weights(FEATURES), max_move))

@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import Struct
 
 from models.events import Click, Conversion, Dwell, Event, Impression, Text
-from models.ranking.examples import engine_ranks
+from models.ranking.features import engine_ranks
 from models.records import RerankSignal
 from models.sessions.key_state import SessionKeyState
 from streams.formats.native import ResultIn
@@ -73,7 +73,11 @@ def request_again(session: SessionKeyState, shown: Impression, texts: list[Text]
         )
         for n in sorted(range(len(ranks)), key=ranks.__getitem__)
     ]
-    return RerankRequest(shown.query, results, session.header.id, session.header.app, offset=shown.offset, explain=True)
+    header = session.header
+    request = RerankRequest(shown.query, results, header.id, header.app, offset=shown.offset, explain=True)
+    request.user = header.user
+    request.filters = shown.filters
+    return request
 
 
 def _step(event: Event) -> TimelineStep:

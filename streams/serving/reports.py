@@ -2,14 +2,16 @@
 
 import csv
 import io
-import math
+from typing import Final
 
 from msgspec import Struct
 
 from models.apps import LINES, AppState, QueryLine
 from models.goals.history import ServedGoal, service_level
 from models.goals.query import QueryState
-from models.ranking.ranker import RankerView
+from models.impressions import ArmTotals
+from models.ranking.experiment import Interval
+from models.ranking.ranker import RankerState
 from models.ranking.semantic import feature_table
 from models.ranking.settings import RankingSettings
 from models.records import DriftAlert, DriftKind, Trouble
@@ -164,29 +166,37 @@ def as_csv(reply: HistoryReply) -> str:
     return sheet.getvalue()
 
 
-_MIN_PAGES = 30
+_GAINS: Final = {
+    "gain_over_holdout": ("reciprocal_rank", "pages"),
+    "click_gain_over_holdout": ("clicked", "pages"),
+    "satisfaction_gain_over_holdout": ("satisfied", "pages"),
+    "conversion_gain_over_holdout": ("conversions", "sessions"),
+    "value_gain_over_holdout": ("value", "sessions"),
+}
+"""Each figure's name, with the total that it measures and the one that it is divided by."""
 
 
-def ranker_report(view: RankerView, mode: str, settings: RankingSettings) -> dict[str, object]:
-    table = feature_table(settings.encoder)
-    arms = {
-        name: {"pages": round(arm.pages), "satisfied": arm.satisfied / arm.pages, "mrr": arm.mrr_and_error()[0]}
-        for name, arm in sorted(view.arms.items())
-    }
-    holdout = None
-    if all(name in view.arms and view.arms[name].pages >= _MIN_PAGES for name in ("goalstream", "holdout")):
-        (ours, our_error), (theirs, their_error) = (
-            view.arms[name].mrr_and_error() for name in ("goalstream", "holdout")
+def ranker_report(state: RankerState, mode: str, settings: RankingSettings) -> dict[str, object]:
+    view = state.view
+    experiment = state.experiment
+    mean, error = view.guard.mean_and_error()
+    expected = settings.holdout or experiment.share or 0
+    warning = None
+    if (share := experiment.odd_share(expected)) is not None:
+        warning = (
+            f"The holdout has {share:.1%} of the sessions, and should have {expected:.1%}, so the comparison cannot be "
+            "trusted. Check that every impression carries its `arm`, and that all servers have the same --holdout."
         )
-        holdout = _interval(ours - theirs, math.hypot(our_error, their_error))
     return {
         "mode": mode,
         "serving": view.guard.trust,
         "examples": view.examples,
-        "recent_gain": _interval(*view.guard.mean_and_error()),
-        "arms": arms,
-        "gain_over_holdout": holdout,
-        "weights": {name: view.weights.get(name, feature.start) for name, feature in table.items()} | view.weights,
+        "recent_gain": _judged(Interval(mean, mean - 1.96 * error, mean + 1.96 * error)),
+        "arms": {name: _arm(totals) for name, totals in experiment.totals().items() if totals.pages},
+        **{name: _judged(experiment.gain(*totals)) for name, totals in _GAINS.items()},
+        "holdout": expected,
+        "holdout_warning": warning,
+        "weights": {name: feature.start for name, feature in feature_table(settings.encoder).items()} | view.weights,
     }
 
 
@@ -194,6 +204,17 @@ def verdict(low: float, high: float) -> str:
     return "a gain" if low > 0 else "harm" if high < 0 else "no evidence of a gain"
 
 
-def _interval(mean: float, error: float) -> dict[str, object]:
-    low, high = mean - 1.96 * error, mean + 1.96 * error
-    return {"mean": mean, "low": low, "high": high, "verdict": verdict(low, high)}
+def _arm(totals: ArmTotals) -> dict[str, float]:
+    return {
+        "sessions": round(totals.sessions),
+        "pages": round(totals.pages),
+        "clicked": totals.clicked / totals.pages,
+        "satisfied": totals.satisfied / totals.pages,
+        "mrr": totals.reciprocal_rank / totals.pages,
+        "conversions": round(totals.conversions),
+        "value": totals.value,
+    }
+
+
+def _judged(interval: Interval | None) -> dict[str, object] | None:
+    return interval._asdict() | {"verdict": verdict(interval.low, interval.high)} if interval else None

@@ -19,6 +19,7 @@ class RerankRequest(msgspec.Struct, gc=False):
     offset: Rank | None = None
     sort: Any = None
     explain: bool | None = None
+    cover_goals: Rank | None = None
     pinned: list[Name] | None = None
     page_start: Rank | None = None
     user: OptionalName = None

@@ -5,28 +5,26 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from models.arrays import Floats
-from models.events import NO_TIME, Text
+from models.events import Text
 from models.goals.view import GoalView
 from models.impressions import PastImpression
-from models.ranking.controls import held_out, limited_order
+from models.keys import normal_query
+from models.options import DAY
 from models.ranking.encoders.base import Encoder, EncoderInput, Prepared
-from models.ranking.features import Situation
-from models.ranking.ranker import Popularity, RankerView, result_key, with_app_rates
-from models.ranking.semantic import SemanticInputs, all_features, feature_table
+from models.ranking.experiment import held_out
+from models.ranking.features import FEATURES, Columns, Situation, app_features
+from models.ranking.ordering import bounces, covering, limited_order, scores_for, weighted
+from models.ranking.ranker import RankerView
+from models.ranking.rates import RateTable
+from models.ranking.semantic import SemanticInputs, all_features
 from models.ranking.settings import RankingSettings
 from models.sessions.counters import Counters
-from models.sessions.key_state import SessionKeyState
 from models.urls import normal_id
-from streams.formats.native import ResultIn, app_of, result_id, text_of
+from streams.formats.native import ResultIn, app_of, sent_ids, text_of
 from streams.formats.times import time_ms
-from streams.formats.validate import domain
-from streams.formats.values import is_sorted
+from streams.formats.validate import MAX_TITLE_CHARS, domain, own_fields
+from streams.formats.values import filters_of, finite, is_sorted
 from streams.serving.requests import RerankRequest, id_as_sent, texts_of
-from streams.stages.encodings import Wanted, wanted_encodings
-
-SessionContext = tuple[list[PastImpression], Counters]
-"""The session's earlier impressions, and its counters."""
 
 
 class Explained(Struct, gc=False):
@@ -56,19 +54,17 @@ class RerankReply(Struct, omit_defaults=True, gc=False):
 class RerankInputs:
     """What the store holds about a request."""
 
-    query: GoalView
     mode: str
-    session: SessionKeyState | None = None
-    clock_ms: int = NO_TIME
-    ranker: RankerView = field(default_factory=RankerView)
-    popularity: Popularity = field(default_factory=Popularity)
+    ranker: RankerView
+    app_rates: RateTable
+    history: Sequence[PastImpression] = ()
+    counters: Counters = field(default_factory=Counters)
+    encodings: dict[int, bytes] | None = None
+    rates: RateTable | None = None
+    goals: GoalView | None = None
     catalogue: dict[str, Text] = field(default_factory=dict)
     encoders: Sequence[Encoder] = ()
     prepared: Prepared = field(default_factory=dict)
-
-    def wanted_encodings(self, listed: "RerankList") -> Wanted:
-        results = listed.readables(self.catalogue) if any(encoder.slow for encoder in self.encoders) else ()
-        return wanted_encodings(self.query.app, self.encoders, self.query.query, results)
 
 
 class RerankList:
@@ -76,82 +72,118 @@ class RerankList:
 
     def __init__(self, request: RerankRequest) -> None:
         self.request = request
+        self.app = app_of(request.app)
+        self.query = normal_query(str(request.query))
+        self.filters = filters_of(request.filters) if request.filters else ""
         self.time_ms = None if request.time is None else time_ms(request.time)
-        self.results: dict[str, ResultIn] = {}
-        self.ranks: list[int] = []
-        for index, result in enumerate(request.results):
-            if self.results.setdefault(result_id(result, index), result) is result:
-                self.ranks.append((request.offset or 0) + index + 1)
+        names = list(map(normal_id, sent_ids(request.results)))
+        self.results: dict[str, ResultIn] = dict(zip(names, request.results, strict=True))
+        first = (request.offset or 0) + 1
+        self.ranks = list(range(first, first + len(names)))
+        if len(self.results) < len(names):
+            indexes = sorted({name: index for index, name in reversed(list(enumerate(names)))}.values())
+            self.results = {names[index]: request.results[index] for index in indexes}
+            self.ranks = [first + index for index in indexes]
 
-    def session_context(self, inputs: RerankInputs) -> SessionContext:
-        at_ms = inputs.clock_ms if self.time_ms is None else self.time_ms
-        return inputs.session.for_request(at_ms) if inputs.session else ([], Counters())
+    def made_ms(self, clock_ms: int, wall_ms: int) -> int:
+        """When the request is made. A store that holds an old log goes on from that log's time."""
+        if self.time_ms is not None:
+            return self.time_ms
+        return wall_ms if wall_ms - clock_ms < DAY else clock_ms
 
     def readables(self, items: dict[str, Text]) -> list[EncoderInput]:
         texts = texts_of(self.results, items)
         return [EncoderInput.of(name, text.title, text.snippet) for name, text in texts.items()]
 
     def in_engine_order(self, arm: str, degraded: bool = False) -> RerankReply:
-        pairs = zip(self.results.values(), self.ranks, strict=True)
-        return RerankReply(arm, [Ranked(id_as_sent(result), 1 / rank, rank) for result, rank in pairs], degraded)
+        return RerankReply(arm, self.scored([1 / rank for rank in self.ranks]), degraded)
 
-
-def request_features(
-    listed: RerankList, inputs: RerankInputs, context: SessionContext, settings: RankingSettings
-) -> Floats:
-    names, items, semantics = list(listed.results), inputs.catalogue, None
-
-    def domains() -> list[str]:
-        return [domain(result, items.get(name, Text()).domain) for name, result in listed.results.items()]
-
-    if inputs.encoders:
-        memory = (inputs.session.header.encodings if inputs.session else None) or {}
-        semantics = SemanticInputs(
-            inputs.encoders, listed.readables(items), memory, inputs.prepared, settings.unseen_text == "encode"
-        )
-    matrix = all_features(Situation(names, listed.ranks, domains, *context, inputs.query), semantics)
-    return with_app_rates(matrix, inputs.popularity, list(map(result_key, names)))
+    def scored(self, scores: Sequence[float]) -> list[Ranked]:
+        return list(map(Ranked, map(id_as_sent, self.results.values()), scores, self.ranks))
 
 
 def rerank(listed: RerankList, inputs: RerankInputs, settings: RankingSettings) -> RerankReply:
     request = listed.request
-    if inputs.mode == "off" or is_sorted(request.sort) or not listed.ranks:
+    if inputs.mode == "off" or (request.sort and is_sorted(request.sort)) or not listed.ranks:
         return listed.in_engine_order("engine")
-    if inputs.mode == "on" and held_out(app_of(request.app), text_of(request.session), settings.holdout):
-        return listed.in_engine_order("holdout")
-    table = feature_table(settings.encoder)
-    history, counters = listed.session_context(inputs)
-    matrix = request_features(listed, inputs, (history, counters), settings)
-    parts = matrix * inputs.ranker.serving_weights(table)
-    scores = parts.sum(1).round(9).tolist()
-    reply = listed.in_engine_order("shadow")
-    for row, ranked in enumerate(reply.results if request.explain else ()):
-        columns = zip(table, matrix[row].tolist(), parts[row].tolist(), strict=True)
-        ranked.explain = {
-            name: Explained(value, part) for name, value, part in columns if value or name == "engine_rank"
-        }
-    order = limited_order(scores, settings.max_move, _fixed_places(listed, inputs.query.query, history))
+    # While nobody's list is changed there is nothing to compare, and so no holdout.
+    is_changed = inputs.ranker.guard.trust != "engine" or bool(request.cover_goals)
+    if inputs.mode == "on" and held_out(listed.app, text_of(request.session), text_of(request.user), settings.holdout):
+        return listed.in_engine_order("holdout" if is_changed else "engine")
+    situation = _situation(listed, inputs)
+    semantics = None
+    if inputs.encoders:
+        texts = listed.readables(inputs.catalogue)
+        waits = settings.unseen_text == "encode"
+        semantics = SemanticInputs(inputs.encoders, texts, inputs.encodings or {}, inputs.prepared, waits)
+    columns = app_features(all_features(situation, semantics), inputs.app_rates)
+    weights = inputs.ranker.serving_weights(FEATURES)
+    limited = scores = scores_for(columns, weights, bounces(situation))
+    if request.cover_goals and not request.offset:
+        scores = covering(limited, situation, request.cover_goals)
+    order = limited_order(scores, settings.max_move, _fixed_places(listed, inputs.history))
+    results = listed.in_engine_order("shadow").results if inputs.mode == "shadow" else listed.scored(scores)
+    if request.explain:
+        _explain(results, columns, weights, limited, scores)
     if inputs.mode == "shadow":
-        for place, row in enumerate(order):
-            reply.results[row].shadow_rank = (request.offset or 0) + place + 1
-        return reply
-    for ranked, score in zip(reply.results, scores, strict=True):
-        ranked.score = score
-    return RerankReply(
-        "engine" if inputs.ranker.guard.trust == "engine" else "goalstream", [reply.results[row] for row in order]
-    )
+        for rank, row in enumerate(order, (request.offset or 0) + 1):
+            results[row].shadow_rank = rank
+        return RerankReply("shadow", results)
+    return RerankReply("goalstream" if is_changed else "engine", [results[row] for row in order])
 
 
-def _fixed_places(listed: RerankList, query: str, history: Sequence[PastImpression]) -> dict[int, int]:
+def _situation(listed: RerankList, inputs: RerankInputs) -> Situation:
+    names = list(listed.results)
+    results = listed.results.values()
+    items = inputs.catalogue
+    situation = Situation(listed.query, names, listed.ranks, listed.filters, inputs.history, inputs.counters)
+    situation.catalogue = items
+    situation.rates = inputs.rates
+    situation.goals = inputs.goals
+    situation.domains = lambda: [
+        domain(result, items[name].domain if name in items else "") for name, result in listed.results.items()
+    ]
+    if items:
+        situation.titles = [text.title for text in texts_of(listed.results, items).values()]
+    else:
+        situation.titles = [str(result.title or "")[:MAX_TITLE_CHARS] for result in results]
+    if any(result.score is not None for result in results):
+        situation.scores = [finite(result.score) for result in results]
+    if any(result.fields for result in results):
+        situation.fields = [own_fields(result.fields)[0] for result in results]
+    return situation
+
+
+def _explain(
+    results: list[Ranked], columns: Columns, weights: dict[str, float], limited: list[float], covered: list[float]
+) -> None:
+    """The contributions add up to the score. The two rules that come after the weights have entries of their own."""
+    sums = weighted(columns, weights).tolist()
+    values = {name: column.tolist() for name, column in columns.items()}
+    for row, ranked in enumerate(results):
+        ranked.explain = {
+            name: Explained(column[row], column[row] * weights.get(name, 0.0))
+            for name, column in values.items()
+            if column[row] or name == "engine_rank"
+        }
+        for name, change in (("bounce_limit", limited[row] - sums[row]), ("cover_goals", covered[row] - limited[row])):
+            if change:
+                ranked.explain[name] = Explained(1.0, change)
+
+
+def _fixed_places(listed: RerankList, history: Sequence[PastImpression]) -> dict[int, int]:
     """Results that earlier pages of this list have shown stay where they were, and pinned ones where they are."""
-    request, row_of = listed.request, {name: row for row, name in enumerate(listed.results)}
-    offset, places = request.offset or 0, dict[int, int]()
-    for past in reversed(history if request.page_start else ()):
-        for place, name in enumerate(past.impression.results, past.impression.offset - offset):
-            earlier = past.impression.query == query and 0 <= place < min(
-                (request.page_start or 0) - offset, len(row_of)
-            )
-            if earlier and name in row_of and row_of[name] not in places.values():
+    request = listed.request
+    if not (request.page_start or request.pinned):
+        return {}
+    row_of = {name: row for row, name in enumerate(listed.results)}
+    offset = request.offset or 0
+    earlier_places = range(min((request.page_start or 0) - offset, len(row_of)))
+    places: dict[int, int] = {}
+    for shown in (past.impression for past in reversed(history)):
+        is_same_list = (shown.query, shown.filters) == (listed.query, listed.filters)
+        for place, name in enumerate(shown.results if is_same_list else (), shown.offset - offset):
+            if place in earlier_places and name in row_of and row_of[name] not in places.values():
                 places.setdefault(place, row_of[name])
     for row in (row_of[name] for name in map(normal_id, map(str, request.pinned or ())) if name in row_of):
         if row not in places.values():

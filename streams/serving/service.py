@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import lru_cache
 from typing import Any, Final, TypeVar
 
 from models.events import NEVER, Text
 from models.goals.view import GoalView
 from models.grouping.categories.classifier import MODEL_FORMAT, Facet, StoredFacet, facet_name
 from models.keys import normal_query
-from models.ranking.ranker import Popularity
+from models.ranking.features import considered
+from models.ranking.ranker import RankerState
+from models.ranking.rates import RateTable, rates_name
 from models.records import GoalUpdate, RerankSignal
 from models.sessions.key_state import SessionHeader, SessionKeyState
 from streams.background import WorkThread
@@ -23,17 +26,22 @@ from streams.serving.reports import ranker_report
 from streams.serving.requests import GroupRequest, RerankRequest
 from streams.serving.rerank import RerankInputs, RerankList
 from streams.settings import PipelineSettings
-from streams.stages.encodings import prepared
+from streams.stages.encodings import prepared, wanted_encodings
 from streams.stages.signals import add_boosts, read_booster, read_ranker
+from streams.state.migrations import rates_from_goals
 from streams.state.schema import (
     GOALS_CODEC,
+    RANKER_CODEC,
+    RATES_CODEC,
+    RATES_PREFIX,
     SESSION_CODEC,
-    TEXT_CODEC,
     Topology,
+    app_rates_key,
     catalogue_address,
     item_address,
-    popularity_key,
+    ranker_key,
     read_clock,
+    read_item,
     read_status,
     status_address,
     version_address,
@@ -87,26 +95,36 @@ class LoadShedder:
 _APPS_IN_MEMORY: Final = 50
 _GROUPED_INLINE: Final = 50
 _LONG_LISTS_WAITING: Final = 8
+_NO_RATES: Final = RateTable()
+
+# The same goals are read again and again. What this returns is shared, and must not be changed.
+_decoded_goals: Final = lru_cache(maxsize=256)(GOALS_CODEC.decode)
 
 Fetch = Callable[[Sequence[Address]], Awaitable[list[bytes | None]]]
 
 
 class Service:
-    """Only reads, and in one round trip unless a model has changed or an encoder is slow.
+    """Only reads, in one round trip. A changed model, a slow encoder or the fields of earlier results take another.
 
     If the store fails, lists come back in the engine's order: search must not break.
     """
 
     def __init__(
-        self, fetch: Fetch, topology: Topology, settings: PipelineSettings, shedder: LoadShedder | None = None
+        self,
+        fetch: Fetch,
+        topology: Topology,
+        settings: PipelineSettings,
+        wall_ms: Callable[[], int],
+        shedder: LoadShedder | None = None,
     ) -> None:
+        self._wall_ms = wall_ms
         self._shedder = shedder
         self.fetch = fetch
         self.topology = topology
         self._settings = settings
         self._facets = TrainedModels("facet", lambda raw, _: Facet(decode_model(raw, StoredFacet, MODEL_FORMAT)))
         self._encoders = Encoders(settings.ranking.encoder)
-        self._popularity: dict[str, tuple[int, Popularity]] = {}
+        self._app_rates: dict[str, tuple[int, RateTable]] = {}
         self._catalogued: set[str] = set()
         self._grouping_thread = WorkThread("grouping")
         self._long_lists = asyncio.Semaphore(_LONG_LISTS_WAITING)
@@ -114,7 +132,7 @@ class Service:
     async def rerank(self, request: RerankRequest) -> reranking.RerankReply:
         listed = RerankList(request)
         try:
-            inputs = await self._in_time(self.rerank_inputs(listed))
+            inputs = await self._in_time(self._for_reranking(listed))
         except GoalstreamError:
             return listed.in_engine_order("engine", degraded=True)
         return reranking.rerank(listed, inputs, self._settings.ranking)
@@ -146,12 +164,15 @@ class Service:
         raw, status, *ranker = await self.fetch(addresses)
         stored = SESSION_CODEC.read(raw)
         signal = (stored.header if stored else SessionHeader(app, session_id)).signal(read_clock(status))
-        add_boosts(signal, read_booster(tuple(ranker), self._settings.ranking), self._settings.ranking.holdout)
+        user = stored.header.user if stored else ""
+        add_boosts(signal, user, read_booster(tuple(ranker), self._settings.ranking), self._settings.ranking.holdout)
         return signal
 
     async def ranker(self, app: str) -> dict[str, object]:
-        stored = await self.fetch(self.topology.ranker_addresses(app))
-        return ranker_report(*read_ranker(stored, self._settings.ranking), self._settings.ranking)
+        addresses = self.topology.ranker_addresses(app)
+        raw, *stored = await self.fetch([addresses[0]._replace(key=ranker_key(app)), *addresses])
+        _, mode = read_ranker(tuple(stored), self._settings.ranking)
+        return ranker_report(RANKER_CODEC.read(raw) or RankerState.empty(), mode, self._settings.ranking)
 
     async def sessions_health(self) -> Health:
         """Of the sessions tasks alone."""
@@ -160,41 +181,43 @@ class Service:
             dict(zip(tasks, map(read_status, await self.fetch(list(map(status_address, tasks)))), strict=True))
         )
 
-    async def rerank_inputs(self, listed: RerankList, in_memory: RerankInputs | None = None) -> RerankInputs:
-        """All that a re-rank needs. A replay passes what its stages hold `in_memory`, which is ahead of the store."""
-        request = listed.request
+    async def _for_reranking(self, listed: RerankList) -> RerankInputs:
+        app = listed.app
         encoders = self._encoders
-        app = app_of(request.app)
-        query = normal_query(str(request.query))
-        addresses = encoders.version_addresses(app)
-        count = len(addresses)
-        if not in_memory:
-            addresses += [
-                self.topology.goals_address(app, query),
-                *self._session_addresses(app, text_of(request.session)),
-            ]
-            addresses += self.topology.ranker_addresses(app)
-        bare = [
-            name
-            for name, result in listed.results.items()
-            if not (result.url or result.domain) or (encoders.names and not (result.title or result.snippet))
+        topology = self.topology
+        addresses = [
+            topology.goals_address(app, listed.query),
+            topology.goals_address(app, rates_name(listed.query, listed.filters), RATES_PREFIX),
+            *self._session_addresses(app, text_of(listed.request.session)),
+            *topology.ranker_addresses(app),
         ]
-        values, catalogue = await self._fetch_with_items(addresses, app, bare)
-        inputs = in_memory or await self._decode_learned(app, query, values[count:])
-        versions = values[:count]
+        count = len(addresses)
+        addresses += encoders.version_addresses(app)
+        values, catalogue = await self._fetch_with_items(addresses, app, list(listed.results))
+        raw_goals, raw_rates, raw_session, status, *raw_ranker = values[:count]
+        ranker, mode = read_ranker(tuple(raw_ranker), self._settings.ranking)
+        inputs = RerankInputs(mode, ranker, await self._rates_of(app, ranker.rates_version), catalogue=catalogue)
+        if session := self.opened(raw_session):
+            made_ms = listed.made_ms(max(read_clock(status), session.timeline.latest_ms), self._wall_ms())
+            inputs.history, inputs.counters = session.for_request(made_ms)
+            inputs.encodings = session.header.encodings
+        if raw_goals and (inputs.history or listed.request.cover_goals or not raw_rates):
+            inputs.goals = _decoded_goals(raw_goals)
+        if raw_rates:
+            inputs.rates = RateTable(RATES_CODEC.decode(raw_rates))
+        elif inputs.goals:
+            inputs.rates = rates_from_goals(inputs.goals)
+        if any(item.fields for item in catalogue.values()):
+            earlier = {name for past in inputs.history for name in considered(past)} - listed.results.keys()
+            catalogue |= (await self._fetch_with_items([], app, list(earlier)))[1] if earlier else {}
+        versions = values[count:]
         if stale := encoders.stale(app, versions):
             encoders.load(app, stale, await self.fetch([address for _, _, address in stale]))
-        inputs.catalogue = catalogue
         inputs.encoders = encoders.of(app, versions)
-        if wanted := inputs.wanted_encodings(listed):
-            inputs.prepared = prepared(wanted, await self.fetch(list(wanted.values())), NEVER)
+        if any(encoder.slow for encoder in inputs.encoders):
+            wanted = wanted_encodings(app, inputs.encoders, listed.query, listed.readables(catalogue))
+            inputs.prepared = prepared(wanted, await self.fetch(list(wanted.values())), NEVER) if wanted else {}
         return inputs
-
-    async def _decode_learned(self, app: str, query: str, values: list[bytes | None]) -> RerankInputs:
-        view, session, status, *stored_ranker = values
-        ranker, mode = read_ranker(stored_ranker, self._settings.ranking)
-        popularity = await self._popularity_of(app, ranker.popularity_version)
-        return RerankInputs(_view(view, app, query), mode, self.opened(session), read_clock(status), ranker, popularity)
 
     async def _for_grouping(self, request: GroupRequest, listed: dict[str, ResultIn]) -> GroupInputs:
         app, query, facet = app_of(request.app), normal_query(str(request.query)), facet_name(text_of(request.facet))
@@ -213,26 +236,27 @@ class Service:
     def _in_time(self, reading: Coroutine[Any, Any, T]) -> Awaitable[T]:
         return self._shedder(reading) if self._shedder else reading
 
-    async def _popularity_of(self, app: str, version: int) -> Popularity:
-        held_version, popularity = self._popularity.get(app) or (0, Popularity())
+    async def _rates_of(self, app: str, version: int) -> RateTable:
+        held_version, rates = self._app_rates.get(app) or (0, _NO_RATES)
         if held_version != version:
-            (raw,) = await self.fetch([self.topology.weights_address(app)._replace(key=popularity_key(app))])
-            if len(self._popularity) >= _APPS_IN_MEMORY:
-                self._popularity.clear()
-            self._popularity[app] = version, (popularity := Popularity(raw or b""))
-        return popularity
+            (raw,) = await self.fetch([self.topology.weights_address(app)._replace(key=app_rates_key(app))])
+            if len(self._app_rates) >= _APPS_IN_MEMORY:
+                self._app_rates.clear()
+            rates = RateTable(RATES_CODEC.read(raw))
+            self._app_rates[app] = version, rates
+        return rates
 
     async def _fetch_with_items(
         self, addresses: list[Address], app: str, names: list[str]
     ) -> tuple[list[bytes | None], dict[str, Text]]:
-        """Items are asked for only once the app is inputs to have some."""
+        """Items are asked for only once the app is known to have some."""
         items = [item_address(app, name) for name in names] if app in self._catalogued else []
         has_catalogue, *values = await self.fetch([catalogue_address(app), *addresses, *items])
         if has_catalogue and names and not items:
             self._catalogued.add(app)
             values += await self.fetch([item_address(app, name) for name in names])
         found = zip(names, values[len(addresses) :], strict=False)
-        return values[: len(addresses)], {name: text for name, raw in found if (text := TEXT_CODEC.read(raw))}
+        return values[: len(addresses)], {name: read_item(raw) for name, raw in found if raw}
 
     def _session_addresses(self, app: str, session_id: str) -> list[Address]:
         """The session, and the status that has its clock."""

@@ -6,24 +6,19 @@ from functools import partial
 from typing import Any, Final
 
 from models.apps import AppState, quality_alert
-from models.arrays import Floats
-from models.events import NEVER, Text
+from models.events import NEVER
 from models.goals.learner import GoalLearner
 from models.goals.query import QueryModel, QueryState
 from models.goals.view import GoalView
-from models.impressions import ClosedImpression, RankerUse, Timing
+from models.impressions import ClosedImpression, SessionOutcome, Timing
 from models.keys import app_scope, name_key
-from models.ranking.encoders.base import Encoder, EncoderInput
-from models.ranking.examples import engine_ranks, example, outcome
-from models.ranking.features import Situation
-from models.ranking.semantic import SemanticInputs, all_features
+from models.ranking.encoders.base import Encoder
 from models.records import DriftAlert
-from models.sessions.counters import Counters
 from models.tally import Occurrence
 from models.watermarks import Watermark
 from streams.encoders.library import Encoders
 from streams.stages.base import InnerStage, TaskContext
-from streams.stages.encodings import read_prepared, wanted_encodings
+from streams.stages.examples import ExampleMaker
 from streams.stages.query_cache import QueryCache
 from streams.stages.texts import TextReader
 from streams.state.commands import EVERY_APP, Command, EditGoal, Forget, Freeze, Import, Reset
@@ -42,6 +37,7 @@ from streams.state.schema import (
     GOALS_PREFIX,
     QUERY_CODEC,
     QUERY_PREFIX,
+    RATES_PREFIX,
     ImportPart,
     QueriesCheckpoint,
     pack,
@@ -64,17 +60,14 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         self._to_ranker = RepartitionWriter[RoutedExample](self._name, "ranker", self._topology.ranker)
         self._learner = GoalLearner(settings.goals, keep_ms, self.counts, self._goal_encoder, self._run_length)
         self._cache = QueryCache(self._name, self._store, self._learner, keep_ms, self.status)
+        self.examples = ExampleMaker(
+            self._name, self._store, settings, self._texts, self._published_goals, self.propensity
+        )
 
     @property
     def uncommitted(self) -> int:
         """How many queries are held in memory until the next commit."""
-        return len(self._learner.changed)
-
-    def view(self, app: str, query: str) -> GoalView:
-        """What serving would read of a query, were it committed now."""
-        self._cache.load([(app, query)])
-        model = self._learner.models.get((app, query))
-        return model.state.for_serving() if model else GoalView(app, query)
+        return max(len(self._learner.changed), self.examples.uncommitted)
 
     def propensity(self, app: str) -> list[float]:
         self._cache.app(app)
@@ -85,14 +78,18 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         for envelope in envelopes:
             # One round trip loads the queries of the whole envelope.
             self._cache.load({name for record in envelope.records if (name := record.query_name())})
+            impressions = (record.impression for record in envelope.records if type(record) is RoutedImpression)
+            self.examples.load(closed for closed in impressions if closed.clicks)
             for record in self._unseen(envelope):
                 try:
                     if type(record) is RoutedImpression:
                         self._take_impression(record)
                     elif type(record) is RoutedFirstClick:
                         self._take_first_click(record)
-                    else:
+                    elif type(record) is RoutedTraffic:
                         self._take_traffic(record)
+                    else:
+                        self._take_outcome(record.outcome)
                 except Exception as error:
                     self.set_aside(envelope.source, record, error)
                 if self._alerts.held:
@@ -105,13 +102,16 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
                 yield
 
     def take_changes(self) -> Changes:
-        return Changes(pack(self._checkpoint), self._packed_status(), owned=self._cache.take_writes(self.clock_ms))
+        writes = self.examples.take_writes() + self._cache.take_writes(self.clock_ms)
+        return Changes(pack(self._checkpoint), self._packed_status(), owned=writes)
 
     # Learning
 
     def _take_impression(self, routed: RoutedImpression) -> None:
         closed = routed.impression
         shown = closed.impression
+        if closed.teaches_ranking():
+            self._take_for_ranker(routed)
         if not closed.is_trainable():
             self._count_unused(closed, closed.why_untrainable())
             return
@@ -128,8 +128,6 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         # An import skips events up to `seen_ms`, so a time far ahead of the clock must not set it.
         if app.seen_ms < last_ms <= now_ms + self._settings.session.session_timeout_ms:
             app.seen_ms = last_ms
-        if closed.ranker_use:
-            self._send_example(closed)
         if closed.clicks and not closed.is_behind:
             self._checkpoint.rate.add(time_ms)
         if changed := self._learn_goals(closed, time_ms, min(routed.due_ms, now_ms)):
@@ -186,36 +184,31 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         self.counts["goal_updates"] += 1
         self._records.append(view.update())
 
-    # The ranker's examples
+    # The ranker's part
 
-    def _send_example(self, closed: ClosedImpression) -> None:
-        """This comes before the query learns from the impression, or its click rates would give the answer away."""
-        if closed.ranker_use is RankerUse.EXAMPLE:
-            propensity = self._learner.click_stats[closed.app].propensity()
-            made = example(closed, propensity, partial(self._features, closed))
-        else:
-            made = outcome(closed)
-        self._to_ranker.add(self._topology.ranker_partition(closed.app), RoutedExample(self._next_seq(), made))
-
-    def _features(self, closed: ClosedImpression) -> Floats:
-        app = closed.app
+    def _take_for_ranker(self, routed: RoutedImpression) -> None:
+        closed = routed.impression
         shown = closed.impression
-        model = self._learner.models.get((app, shown.query))
-        view = model.state.for_serving(with_moves=False) if model else GoalView(app, shown.query)
-        domains = partial(self._texts.domains, app, shown)
-        counters = closed.counters or Counters()
-        situation = Situation(shown.results, engine_ranks(shown), domains, closed.history, counters, view)
-        return all_features(situation, self._semantic_inputs(closed) if self._settings.ranking.encoder else None)
+        app = self._cache.app(closed.app)
+        if self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms, closed.timing):
+            now_ms = routed.clock_ms or NEVER
+            time_ms = shown.time_ms if shown.time_ms < now_ms else now_ms
+            if not closed.is_trainable():
+                app.seen_ms = max(app.seen_ms, time_ms)
+            if made := self.examples.take(closed, time_ms, routed.clock_ms):
+                self._send_to_ranker(closed.app, RoutedExample(self._next_seq(), made))
 
-    def _semantic_inputs(self, closed: ClosedImpression) -> SemanticInputs:
-        ranking = self._settings.ranking
-        shown = closed.impression
-        encoders = Encoders(ranking.encoder).current(closed.app, self._store)
-        found = self._texts.texts(closed.app, shown, range(len(shown.results)))
-        texts = (found.get(position, Text()) for position in range(len(shown.results)))
-        results = [EncoderInput.of(name, t.title, t.snippet) for name, t in zip(shown.results, texts, strict=True)]
-        ready = read_prepared(self._store, wanted_encodings(closed.app, encoders, shown.query, results), shown.time_ms)
-        return SemanticInputs(encoders, results, closed.encodings or {}, ready, ranking.unseen_text == "encode")
+    def _take_outcome(self, outcome: SessionOutcome) -> None:
+        if self._may_learn(self._cache.app(outcome.app), "", outcome.session, outcome.user, outcome.time_ms):
+            self._send_to_ranker(outcome.app, RoutedExample(self._next_seq(), None, outcome))
+
+    def _send_to_ranker(self, app: str, routed: RoutedExample) -> None:
+        self._to_ranker.add(self._topology.ranker_partition(app), routed)
+
+    def _published_goals(self, app: str, query: str) -> GoalView | None:
+        self._cache.load([(app, query)])
+        model = self._learner.models.get((app, query))
+        return model.state.for_serving(with_moves=False) if model else None
 
     def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
         return self._to_ranker.take(Watermark(self.clock_ms, end=self._watermarks.end), broadcast)
@@ -295,6 +288,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         if state and isinstance(command, Reset):
             self._retract(state.view)
         self._cache.delete(command.key)
+        self.examples.delete(command.key)
         self._cache.app(command.app).summary.drop_queries(lambda query: name_key(command.app, query) == command.key)
         self._alerts.held = [held for held in self._alerts.held if name_key(held[1].app, held[1].query) != command.key]
 
@@ -302,6 +296,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         """An import that is cut short can be done again."""
         app = command.app
         self._cache.drop(lambda name: name[0] == app)
+        self.examples.delete_app(app, from_store=not command.merge)
         replaced = {
             key.removeprefix(GOALS_PREFIX): GoalView(view.app, view.query, view.version, view.time_ms)
             for key, raw in self._store.scan(self._name, GOALS_PREFIX + app_scope(app))
@@ -310,7 +305,10 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         imported = set()
         for part in parts:
             for key, raw in part:
-                if not key.startswith(QUERY_PREFIX):
+                if key.startswith(RATES_PREFIX):
+                    if ("query", key.removeprefix(RATES_PREFIX)) not in self._commands.forgotten:
+                        self.examples.write(key, raw, command.learned_ms)
+                elif not key.startswith(QUERY_PREFIX):
                     yield
                     self._cache.drop_app(app)
                     self._cache.write(key, raw, command.learned_ms)

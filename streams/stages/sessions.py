@@ -1,6 +1,6 @@
 """The sessions stage: joins clicks to impressions, keeps the counters, and sends impressions on as they close."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Final
 
 from msgspec import json
@@ -41,6 +41,7 @@ from streams.state.messages import (
     RoutedEvent,
     RoutedFirstClick,
     RoutedImpression,
+    RoutedOutcome,
     RoutedTraffic,
     ToQueries,
 )
@@ -88,6 +89,10 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._keep_closed_ms = self._rules.keep_closed_ms
         self._wall_ms = self._watermarks.wall_ms()
         self._was_down = False
+        self.on_search: Callable[[ClosedImpression], None] | None = None
+        """Hears of each new impression, as `SessionKeyState.as_requested` gives it."""
+        self.has_sent_impressions = False
+        """Since its output was last taken."""
         self._unsettled: dict[SessionName, bool] = {}
         """Long sessions that this envelope has changed, and whether it brought them an event out of order."""
         self._unsignalled: dict[SessionName, SessionKeyState] = {}
@@ -201,6 +206,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         if session.header.counts_as_traffic:
             self._traffic.count(session, event, clock_ms)
         self._note_event(name, session, routed)
+        if self.on_search and type(event) is Impression:
+            self.on_search(self._as_requested(session, event))
 
     def _revise(self, routed: RoutedEvent, revision: Revision) -> None:
         name = routed.app, routed.session
@@ -230,6 +237,15 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         if session.header.counts_as_traffic:
             self._traffic.recount_searches(routed.app, removed, added)
         self._note_event(name, session, routed)
+        if self.on_search:
+            for shown in added:
+                self.on_search(self._as_requested(session, shown))
+
+    def _as_requested(self, session: SessionKeyState, shown: Impression) -> ClosedImpression:
+        session.lay_out()
+        if self._encodes:
+            self._encoder.encode(session)
+        return session.as_requested(shown, self._texts.domain_of)
 
     def _has_gone(self, name: SessionName, app: AppProgress, mark: int, time_ms: int) -> bool:
         """Whether an event that is not open was taken before. It raises if the event is too late to tell."""
@@ -444,7 +460,14 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
                 self._records.append(feedback_session(closed, clock_ms))
             partition = self._topology.query_partition(closed.app, closed.impression.query)
             self._to_queries.add(partition, RoutedImpression(self._next_seq(), clock_ms, closed, due_ms))
+            self.has_sent_impressions = True
         self._effects.closed.clear()
+        for outcome, who in self._effects.outcomes:
+            time_ms = min(outcome.time_ms, clock_ms or NEVER)
+            if self._checkpoint.sampler.admits(f"\n{outcome.app}", who, time_ms):
+                partition = self._topology.summary_partition(outcome.app)
+                self._to_queries.add(partition, RoutedOutcome(self._next_seq(), clock_ms, outcome))
+        self._effects.outcomes.clear()
 
     def _send_first_click(self, session: SessionKeyState, query: str) -> None:
         # The number is spent whether or not the click is sent, because the sampler's memory is not stored.
@@ -474,10 +497,11 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         if self._encodes:
             self._encoder.encode(session)
         if session.header.owes_signal and (signal := session.take_signal(self._watermarks.clock_ms)):
-            self._boosts.add_to(signal)
+            self._boosts.add_to(signal, session.header.user)
             self._records.append(signal)
 
     def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
+        self.has_sent_impressions = False
         end = EndOfInput() if self._checkpoint.is_closing else self._watermarks.end
         return self._to_queries.take(Watermark(self.clock_ms, end=end), broadcast)
 

@@ -1,11 +1,11 @@
 """Reads how an app is being ranked, and turns that into the boosts of its re-rank signals."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Final
 
-from models.ranking.controls import Booster, held_out
+from models.ranking.experiment import held_out
 from models.ranking.features import FEATURES
+from models.ranking.ordering import Booster
 from models.ranking.ranker import RankerView
 from models.ranking.settings import RankingSettings
 from models.records import RerankSignal
@@ -20,7 +20,8 @@ def read_switch(own: bytes | None, of_every_app: bytes | None) -> str:
     return (own or of_every_app or b"").decode() or NO_SWITCH
 
 
-def read_ranker(stored: Sequence[bytes | None], settings: RankingSettings) -> tuple[RankerView, str]:
+@lru_cache(maxsize=64)
+def read_ranker(stored: tuple[bytes | None, ...], settings: RankingSettings) -> tuple[RankerView, str]:
     """From the values at `Topology.ranker_addresses`: the weights, and the mode that is in force."""
     weights, own, of_every_app = stored
     switch = read_switch(own, of_every_app)
@@ -33,8 +34,8 @@ def read_booster(stored: tuple[bytes | None, ...], settings: RankingSettings) ->
     return Booster(view.serving_weights(FEATURES)) if mode == "on" else None
 
 
-def add_boosts(signal: RerankSignal, booster: Booster | None, holdout: float) -> None:
-    if booster and not held_out(signal.app, signal.session, holdout):
+def add_boosts(signal: RerankSignal, user: str, booster: Booster | None, holdout: float) -> None:
+    if booster and not held_out(signal.app, signal.session, user, holdout):
         signal.boosts = booster.boosts(signal.urls, signal.domains)
 
 
@@ -50,9 +51,9 @@ class BoostReader:
     def refresh(self) -> None:
         self._boosters.clear()
 
-    def add_to(self, signal: RerankSignal) -> None:
+    def add_to(self, signal: RerankSignal, user: str) -> None:
         if signal.urls:
             if signal.app not in self._boosters:
                 stored = self._store.fetch(self._topology.ranker_addresses(signal.app))
                 self._boosters[signal.app] = read_booster(tuple(stored), self._settings)
-            add_boosts(signal, self._boosters[signal.app], self._settings.holdout)
+            add_boosts(signal, user, self._boosters[signal.app], self._settings.holdout)

@@ -9,7 +9,7 @@ from models.events import NO_TEXT, Impression, Text
 from streams.formats.native import ResultIn
 from streams.formats.validate import Item, readable
 from streams.settings import Retention
-from streams.state.schema import TEXT_CODEC, catalogue_address, item_address, pack, text_address
+from streams.state.schema import TEXT_CODEC, catalogue_address, item_address, pack, read_item, text_address
 from streams.state.store import Reader, Write
 
 _REMEMBERED_TEXTS: Final = 100_000
@@ -99,7 +99,7 @@ class TextReader:
         stored = (
             self._store.fetch([item_address(app, name) for name in names]) if names and self._catalogued(app) else []
         )
-        return {name: text for name, raw in zip(names, stored, strict=False) if (text := TEXT_CODEC.read(raw))}
+        return {name: read_item(raw) for name, raw in zip(names, stored, strict=False) if raw}
 
     def domains(self, app: str, impression: Impression) -> list[str]:
         names = impression.results

@@ -26,6 +26,8 @@ class Forget(_Command, tag="forget", gc=False):
     key: str
     """A hash of an app, or of `EVERY_APP`, and a name. The command must not keep what it erases."""
     through_ms: int
+    buyer: str = ""
+    """The key under which the ranker remembers this user or session."""
 
 
 class Freeze(_Command, tag="freeze", gc=False):
@@ -68,6 +70,8 @@ class Commands:
         """Changes if the log is made anew."""
         self.end = 0
         self.forgotten: dict[tuple[Subject, str], int] = {}
+        self.forgotten_buyers: dict[tuple[str, str], int] = {}
+        """By app and `buyer_key`."""
         self.forgotten_through_ms = -1
         """No later event is forgotten, so live traffic needs no look-up."""
         self._group = group
@@ -82,6 +86,7 @@ class Commands:
         if isinstance(command, Forget):
             name = command.subject, command.key
             self.forgotten[name] = max(self.forgotten.get(name, 0), command.through_ms)
+            self.forgotten_buyers[command.app, command.buyer] = command.through_ms
             self.forgotten_through_ms = max(self.forgotten_through_ms, command.through_ms)
 
     def since(self, offset: int) -> list[tuple[int, Command]]:

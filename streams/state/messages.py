@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar, final
 from msgspec import Struct, json
 
 from models.events import Erased, Event, Impression, Revision
-from models.impressions import ClosedImpression, FirstClick
-from models.ranking.ranker import Example
+from models.impressions import ClosedImpression, FirstClick, SessionOutcome
+from models.ranking.examples import Example
 from models.records import Source
 from models.sessions.traffic import Traffic
 from models.sessions.ubi import UbiRecord
@@ -124,17 +124,34 @@ class RoutedTraffic(Struct, tag=2, array_like=True, gc=False):
         return Quote(self.traffic.app, json.encode({"traffic": self.traffic.time_ms}))
 
 
-ToQueries: TypeAlias = RoutedImpression | RoutedFirstClick | RoutedTraffic
+@final
+class RoutedOutcome(Struct, tag=3, array_like=True, gc=False):
+    """A closed session's outcome, on its way through the queries stage to its app's ranker."""
+
+    seq: int
+    clock_ms: int
+    outcome: SessionOutcome
+
+    def query_name(self) -> None:
+        return None
+
+    def quote(self) -> Quote:
+        return Quote(self.outcome.app, json.encode({"session": self.outcome.session}))
+
+
+ToQueries: TypeAlias = RoutedImpression | RoutedFirstClick | RoutedTraffic | RoutedOutcome
 
 
 class RoutedExample(Struct, array_like=True, gc=False):
-    """An example on its way to its app's ranker."""
+    """An example, or else a session's outcome, on its way to its app's ranker."""
 
     seq: int
-    example: Example
+    example: Example | None
+    outcome: SessionOutcome | None = None
 
     def quote(self) -> Quote:
-        return Quote(self.example.app, json.encode({"example": self.seq}))
+        subject = self.example or self.outcome
+        return Quote(subject.app if subject else "", json.encode({"example": self.seq}))
 
 
 class Envelope(Struct, Generic[R], array_like=True, gc=False):

@@ -6,17 +6,22 @@ work on plain lists, so that they keep working however the structs change later.
 
 from typing import Any, Final
 
+import numpy as np
 from msgspec import msgpack
 
+from models.goals.view import GoalView
 from models.impressions import RankerUse
+from models.ranking.features import FEATURES
+from models.ranking.rates import MAX_QUERY_ROWS, RateTable, hashes
 from models.sessions.counters import Counters
 from streams.errors import GoalstreamError
-from streams.state.messages import Envelope, RoutedImpression
+from streams.state.messages import Envelope, RoutedExample, RoutedImpression
 
 FORMAT_VERSION: Final = 2
 VERSION_1_MEMORY_MS: Final = 30 * 60_000
 """Version 1 remembers events for this long behind its clock, so it cannot tell whether earlier ones are repeats."""
 _CLOSED_EVENTS: Final = 6
+_VERSION_1_FEATURES: Final = 22
 
 
 def check_format(version: int, where: str) -> None:
@@ -54,6 +59,33 @@ def upgrade_session(raw: bytes) -> bytes:
     return msgpack.encode([header, events])
 
 
+def upgrade_ranker(raw: bytes) -> bytes:
+    """Version 1 has each arm's totals in the view, and no experiment."""
+    view, model = msgpack.decode(raw)
+    arms = view["arms"].items()
+    earlier = {name: [0, arm["pages"], 0, arm["satisfied"], arm["reciprocal_rank"], 0, 0] for name, arm in arms}
+    return msgpack.encode([view, model, [None, {}, earlier]])
+
+
+def upgrade_app_rates(raw: bytes) -> bytes:
+    """Version 1 is an array with a row for the total and for each result: its key, satisfied clicks, examinations."""
+    rows = np.frombuffer(raw).reshape(-1, 3)
+    rows = rows[np.argsort(rows[:, 0], kind="stable")]
+    counts = np.column_stack([rows[:, 1], np.zeros(len(rows)), rows[:, 2]])
+    return msgpack.encode([rows[:, 0].astype("<u8").tobytes(), counts.astype("<f4").tobytes()])
+
+
+def rates_from_goals(view: GoalView) -> RateTable | None:
+    """In version 1 a query's click rates are part of its goals, and have no key of their own."""
+    usage = view.usage
+    if not usage.results:
+        return None
+    table = RateTable()
+    counts = np.column_stack([usage.satisfied, usage.clicks, usage.examinations])
+    table.add_results(hashes(usage.results), counts, MAX_QUERY_ROWS)
+    return table
+
+
 def closed_events(raw_session: bytes) -> list[tuple[int, int]]:
     """Their fingerprints and times, from a session of version 1."""
     header, _ = msgpack.decode(raw_session)
@@ -63,6 +95,11 @@ def closed_events(raw_session: bytes) -> list[tuple[int, int]]:
 def upgrade_envelope(envelope: Envelope[Any], version: int) -> None:
     """In version 1 every closed impression carries its history, from which the ranker counted the session's clicks."""
     for record in envelope.records if version == 1 else ():
+        if isinstance(record, RoutedExample) and record.example and record.example.features:
+            # Its features have no names. They are the first of today's, followed by any encoders'.
+            example = record.example
+            matrix = np.frombuffer(example.features, "<f4").reshape(len(example.keys), -1)
+            example.set_columns(dict(zip(list(FEATURES)[:_VERSION_1_FEATURES], matrix.T, strict=False)))
         if isinstance(record, RoutedImpression):
             closed = record.impression
             closed.ranker_use = RankerUse.EXAMPLE

@@ -5,6 +5,7 @@ Stored structs are arrays, so their field order is the format. `migrations.py` s
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Final, Generic, Literal, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -19,9 +20,11 @@ from models.events import NEVER, NO_TIME, Text
 from models.goals.mixture.click_model import ClickModelStats
 from models.goals.query import QueryState, RareQuery
 from models.goals.view import GoalView
+from models.impressions import SessionOutcome
 from models.keys import app_scope, digest, name_key, record_id
-from models.ranking.examples import ExampleSampler
+from models.ranking.examples import Buyer, ExampleSampler
 from models.ranking.ranker import RankerState, RankerView
+from models.ranking.rates import StoredRates
 from models.records import DriftAlert
 from models.sessions.key_state import StoredSession
 from models.sessions.lateness import AppProgress
@@ -31,7 +34,7 @@ from models.tally import AppTally
 from models.watermarks import EndOfInput, PartitionClock, WatermarkTracker
 from streams.state.commands import EVERY_APP
 from streams.state.messages import Deduplicator
-from streams.state.migrations import upgrade_app, upgrade_session
+from streams.state.migrations import upgrade_app, upgrade_app_rates, upgrade_ranker, upgrade_session
 from streams.state.store import Address
 
 T = TypeVar("T")
@@ -46,6 +49,8 @@ QUERY_PREFIX: Final = "q:"
 """What has been learned of a query, which is too large for serving to read on every search."""
 GOALS_PREFIX: Final = "g:"
 """What has been published of a query, which serving reads."""
+RATES_PREFIX: Final = "k:"
+"""The click rates of a query or a browse page."""
 APP_PREFIX: Final = "a:"
 
 # Keys that any task or command may write.
@@ -175,13 +180,18 @@ def weights_key(app: str) -> str:
     return f"w:{digest(app)}"
 
 
-def popularity_key(app: str) -> str:
+def app_rates_key(app: str) -> str:
     return f"p:{digest(app)}"
 
 
 def tally_address(task: TaskId, app: str) -> Address:
     """What the task has counted of one app, for its funnel."""
     return Address("owned", str(task), f"f:{digest(app)}")
+
+
+def buyer_key(subject: str, name: str) -> str:
+    """Of a user or a session. It is the same for every app, so that one command can forget them in all."""
+    return f"u:{digest(subject, name)}"
 
 
 def status_address(task: TaskId) -> Address:
@@ -316,6 +326,11 @@ class QueriesCheckpoint(Checkpoint, gc=False):
     alerts: HeldAlerts = field(default_factory=HeldAlerts)
 
 
+class RankerCheckpoint(Checkpoint, gc=False):
+    early: list[SessionOutcome] = []
+    """Outcomes with late conversions that are ahead of the clock, so that their examples may still be on their way."""
+
+
 ImportPart = list[tuple[str, bytes]]
 """Keys and values."""
 
@@ -361,7 +376,10 @@ QUERY_CODEC: Final = Codec[RareQuery | QueryState](RareQuery | QueryState)
 GOALS_CODEC: Final = Codec[GoalView](GoalView)
 APP_CODEC: Final = Codec[AppState](AppState, upgrade_app)
 CLICK_STATS_CODEC: Final = Codec[ClickModelStats](ClickModelStats)
-RANKER_CODEC: Final = Codec[RankerState](RankerState)
+RANKER_CODEC: Final = Codec[RankerState](RankerState, upgrade_ranker)
+RATES_CODEC: Final = Codec[StoredRates](StoredRates, upgrade_app_rates)
+BUYER_CODEC: Final = Codec[dict[str, Buyer]](dict[str, Buyer])
+"""By app."""
 WEIGHTS_CODEC: Final = Codec[RankerView](RankerView)
 TALLY_CODEC: Final = Codec[AppTally](AppTally)
 TEXT_CODEC: Final = Codec[Text](Text)
@@ -371,6 +389,12 @@ ALERTS_CODEC: Final = Codec[list[DriftAlert]](list[DriftAlert])
 MANIFEST_CODEC: Final = Codec[dict[str, int]](dict[str, int])
 PART_CODEC: Final = Codec[ImportPart](ImportPart)
 _CLOCK_CODEC: Final = Codec[_Clock](_Clock)
+
+
+@lru_cache(maxsize=20_000)
+def read_item(raw: bytes) -> Text:
+    """The same items are read again and again, so they are decoded once and shared."""
+    return TEXT_CODEC.decode(raw)
 
 
 def read_status(raw: bytes | None) -> Status:

@@ -22,6 +22,19 @@ const WORDS = {
   app_sat_rate: "how it satisfies across queries",
   app_exposure: "how often it is shown",
   session_goal: "fit with this session's goal",
+  similar_queries: "how it satisfies similar queries",
+  similar_queries_if_rare: "how it satisfies similar queries, for a rare one",
+  query_conversions: "its conversions for this query",
+  app_conversion_rate: "how it converts across queries",
+  query_in_title: "the query's words in its title",
+  engine_score: "the engine's score",
+  bounce_limit: "the session bounced off it",
+  cover_goals: "the best result of a large goal",
 };
 
-export const inWords = (feature) => WORDS[feature] ?? feature;
+export function inWords(feature) {
+  const [, field, kind] = feature.match(/^fields\.(.*?)(?:\.(liking|rate))?$/s) ?? [];
+  if (kind === "liking") return `the session's liking for its ${field}`;
+  if (kind === "rate") return `how results with its ${field} satisfy`;
+  return field ? `its ${field}` : (WORDS[feature] ?? feature);
+}

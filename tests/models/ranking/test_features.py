@@ -1,12 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 
-from models.events import Impression
-from models.goals.results import Usage
-from models.goals.view import GoalView
+from models.events import Impression, Text
 from models.impressions import JudgedClick, PastImpression
-from models.ranking.features import FEATURES, Situation, features, log_lift
+from models.ranking.features import Situation, features
+from models.ranking.rates import RateTable, hashes
 from models.sessions.counters import Counters
 
 
@@ -14,13 +14,16 @@ def test_the_features_of_one_result_by_hand():
     shown = Impression(0, "i", "q", ["x", "a", "b"], [0] * 3, ["d", "d", "e"])
     clicks = [JudgedClick(1, 1, False), JudgedClick(1, 2, False), JudgedClick(0, 3, True)]
     history = [PastImpression(shown, clicks), PastImpression(shown, [JudgedClick(2, 4, True)])]
-    query = GoalView("", "q", usage=Usage(["a", "z"], [6, 3.9], [1, 3.9], [9, 40]))
+    rates = RateTable()
+    rates.add_results(hashes("az"), np.array([[1, 6, 9], [3.9, 3.9, 40]]), 10)
     counters = Counters()
     for click in (click for past in history for click in past.clicks):
         counters.add(shown, click.position, click.satisfied)
-    row = features(Situation(["new", "a"], [11, 12], lambda: ["", "d"], history, counters, query))[1]
+    situation = Situation("q red", ["new", "a"], [11, 12], "", history, counters, lambda: ["", "d"], ["", "A RED one"])
+    situation.rates, situation.scores = rates, [9.0, 2.0]
+    columns = features(situation).columns
     ln, position = math.log, -math.log(12)
-    assert {name: value for name, value in zip(FEATURES, row, strict=True) if value} == pytest.approx(
+    assert {name: column[1] for name, column in columns.items() if column[1]} == pytest.approx(
         {
             "engine_rank": position,
             "clickcount_url_total": ln(3),
@@ -38,12 +41,22 @@ def test_the_features_of_one_result_by_hand():
             "skipped_before": ln(2),
             "on_last_page": ln(2),
             "query_sat_rate": ln(2 / (9 * 5 / 50 + 1)),
-            "query_click_rate": ln(7 / (9 * 10 / 50 + 1)),
+            "query_click_rate": ln(9 / (9 * 10 / 50 + 3)),
+            "query_in_title": 0.5,
+            "engine_score": -1,
         }
     )
 
 
-def test_fewer_clicks_lower_down_can_be_the_stronger_result():
-    assert math.exp(log_lift(30, 100, 0.40, prior=0)) == pytest.approx(0.75)
-    assert math.exp(log_lift(10, 100, 0.05, prior=0)) == pytest.approx(2)
-    assert log_lift(0, 0, 0) == 0
+def test_a_results_own_fields_override_the_catalogues_and_each_kind_gets_its_features():
+    catalogue = {name: Text(fields={"price": 10.0, "new": False, "tags": ("x", name)}) for name in "abc"}
+    earlier = Impression(0, "i", "q", ["a", "b"], [0] * 2, [""] * 2, fields=[{"price": 99.0}, None])
+    history = [PastImpression(earlier, [JudgedClick(0, 1, True), JudgedClick(1, 2, False)])]
+    situation = Situation("q", ["a", "b", "c", "unknown"], [1, 2, 3, 4], history=history, catalogue=catalogue)
+    situation.fields = [None, {"price": 20.0, "new": True}, {"price": "on request"}, None]
+    columns, _, lookups = features(situation)
+    assert columns["fields.price"].tolist() == pytest.approx([-1, 1, 0, 0])
+    assert columns["fields.price.liking"].tolist() == pytest.approx([-0.25, 0.25, 0, 0])
+    assert columns["fields.new"].tolist() == pytest.approx([-2 / 3, 4 / 3, -2 / 3, 0])
+    assert (columns["fields.tags.liking"] * 2**0.5).tolist() == pytest.approx([math.log(4 / 3), math.log(2 / 3), 0, 0])
+    assert lookups.strings == {"tags": [("x", "a"), ("x", "b"), ("x", "c"), ()]}

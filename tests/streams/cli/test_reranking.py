@@ -1,18 +1,24 @@
 import csv
 import json
 import os
+from pathlib import Path
 from random import Random
+from unittest.mock import patch
 
+import lightgbm
 import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
 
 from models.goals.settings import GoalSettings
 from models.ranking.encoders.base import BITS, EncoderInput, Xcode
 from models.ranking.features import FEATURES
 from streams.encoders.library import built_in
+from streams.encoders.pretrained import DEFAULT_MODEL, Pretrained
 from streams.errors import GoalstreamError
 from streams.settings import PipelineSettings
 from tests.events import click, show, write_log
+from tests.rewrites import FORMATS
 from tests.running import Embedded, goalstream, serving
 from tests.streams.stages.test_goals import searches
 from tests.streams.stages.test_rerank import controlled
@@ -57,7 +63,11 @@ def test_evaluate_reports_a_gain_by_feature_group_and_exports(tmp_path):
     assert found["features"]["domains"]["map"]["gain"] == 0
     lines = (tmp_path / "features.svmlight").read_text().splitlines()
     assert [line.split()[0] for line in lines[:6]] == list("000200")
-    assert len(lines[0].partition("#")[0].split()) == 2 + len(FEATURES)
+    assert [pair.partition(":")[0] for pair in lines[0].split()[1:]] == list(map(str, range(len(FEATURES))))
+    rows = list(csv.DictReader((tmp_path / "rows.csv").open()))
+    assert (len(rows), rows[9]["result"], rows[9]["session"], rows[9]["grade"]) == (len(lines), "'=d3", "s1", "2")
+    loaded = lightgbm.Dataset(tmp_path / "features.svmlight", params={"verbose": -1}).construct()
+    assert (loaded.num_feature(), loaded.get_group().tolist()) == (len(FEATURES), [6] * 120)
     best = max(csv.DictReader((tmp_path / "judgments.csv").open()), key=lambda row: float(row["judgment"]))
     assert (best["result"], best["satisfied_clicks"]) == ("'=d3", "120")
 
@@ -65,6 +75,41 @@ def test_evaluate_reports_a_gain_by_feature_group_and_exports(tmp_path):
 def test_evaluate_says_so_when_there_is_no_evidence_of_a_gain(tmp_path):
     log = write_log(tmp_path / "log", sessions(60, lambda number: number % 3 // 2))
     assert "no evidence of a gain" in goalstream("evaluate", "rerank", log).stdout
+
+
+def test_a_log_that_teaches_nothing_in_time_says_why(tmp_path):
+    events = [event | {"time": show(0)["time"]} for event in sessions(120, lambda _: 3)]
+    log = write_log(tmp_path / "log", events)
+    done = goalstream("evaluate", "rerank", log, check=False)
+    assert (done.returncode, "before its sessions had closed" in done.stderr) == (1, True)
+    assert "before its sessions had closed" in goalstream("replay", log, "--shadow", "--out", tmp_path).stderr
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_is_ranked_in_shadow_and_evaluated(tmp_path, name):
+    events = [event | {"id": event["session"]} for event in sessions(120, lambda _: 3)]
+    events = [event | {"impression": event["id"]} if event["type"] == "click" else event for event in events]
+    files = FORMATS[name](tmp_path, events)
+    goalstream("replay", *files, "--shadow", "--out", tmp_path)
+    lines = list(map(json.loads, (tmp_path / "shadow-rankings.jsonl").read_text().splitlines()))
+    assert (len(lines), lines[0]["results"][0], lines[-1]["results"][0]) == (120, "=d0", "=d3")
+    assert json.loads(goalstream("evaluate", "rerank", *files, "--json").stdout)["verdict"] == "a gain"
+
+
+def test_a_model_pools_as_it_says(minilm, tmp_path):
+    source = Path(snapshot_download(DEFAULT_MODEL, allow_patterns=["tokenizer.json", "onnx/model.onnx"]))
+    for name in ("tokenizer.json", "onnx"):
+        (tmp_path / name).symlink_to(source / name)
+    (config := tmp_path / "1_Pooling/config.json").parent.mkdir()
+    config.write_text('{"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false}')
+    with patch.object(Pretrained, "_token_table"):
+        first_token = Pretrained("own", str(tmp_path))
+    tokens = np.arange(12.0).reshape(1, 3, 4)
+    assert (first_token._pool(tokens).tolist(), minilm._pool(tokens).tolist()) == ([[0, 1, 2, 3]], [[4, 5, 6, 7]])
+    assert first_token.version != minilm.version
+    config.write_text('{"pooling_mode_weightedmean_tokens": true}')
+    with pytest.raises(GoalstreamError, match="pools in a way"):
+        Pretrained("own", str(tmp_path))
 
 
 def test_the_switch_turns_a_running_server_off_and_on_at_once(tmp_path):

@@ -1,0 +1,162 @@
+"""The ranker's part of the queries stage: each query's click rates, and the features of its impressions."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Final
+
+from models.events import NO_TEXT, Text
+from models.goals.view import GoalView
+from models.impressions import ClosedImpression, RankerUse, Timing
+from models.keys import app_scope, name_key
+from models.ranking.encoders.base import EncoderInput
+from models.ranking.examples import Example, example
+from models.ranking.features import Described, Situation, considered, engine_ranks
+from models.ranking.rates import BurstLimiter, QueryRates, RateTable, rates_name
+from models.ranking.semantic import SemanticInputs, all_features
+from models.sessions.counters import Counters
+from streams.encoders.library import Encoders
+from streams.settings import PipelineSettings
+from streams.stages.encodings import read_prepared, wanted_encodings
+from streams.stages.texts import TextReader
+from streams.state.migrations import rates_from_goals
+from streams.state.schema import RATES_CODEC, RATES_PREFIX, buyer_key, pack
+from streams.state.store import Address, Reader, Write
+
+# A query's first clicked impression is only held in memory, because half of all queries never come again.
+_IN_MEMORY: Final = 20_000
+_NO_TEXT: Final = Text()
+
+_Name = tuple[str, str]
+"""An app, and a `rates_name`."""
+
+
+class ExampleMaker:
+    def __init__(
+        self,
+        task: str,
+        store: Reader,
+        settings: PipelineSettings,
+        texts: TextReader,
+        goals: Callable[[str, str], GoalView | None],
+        propensity: Callable[[str], list[float]],
+    ) -> None:
+        self._task = task
+        self._store = store
+        self._settings = settings
+        self._texts = texts
+        self._goals = goals
+        self._propensity = propensity
+        self._rates: OrderedDict[_Name, QueryRates | None] = OrderedDict()
+        self._changed_ms: dict[_Name, int] = {}
+        self._writes: dict[str, Write] = {}
+        self._bursts = BurstLimiter()
+
+    @property
+    def uncommitted(self) -> int:
+        return len(self._changed_ms)
+
+    def load(self, impressions: Iterable[ClosedImpression]) -> None:
+        """Reads the rates of many impressions in one round trip."""
+        missing = [name for name in dict.fromkeys(map(_name_of, impressions)) if name not in self._rates]
+        addresses = [Address("owned", self._task, RATES_PREFIX + name_key(*name)) for name in missing]
+        for name, raw in zip(missing, self._store.fetch(addresses) if missing else (), strict=True):
+            if raw:
+                table: RateTable | None = RateTable(RATES_CODEC.decode(raw))
+            else:
+                table = rates_from_goals(view) if (view := self._goals(*name)) else None
+            self._rates[name] = QueryRates(table, 0) if table else None
+
+    def take(self, closed: ClosedImpression, time_ms: int, clock_ms: int) -> Example | None:
+        """Counts a clicked impression, and makes its example if it has been chosen as one."""
+        name = _name_of(closed)
+        if name not in self._rates:
+            self.load([closed])
+        rates = self._rates[name] = self._rates[name] or QueryRates(None, time_ms)
+        self._rates.move_to_end(name)
+        # An untrusted sender could spread a burst out by giving it false times.
+        paced_ms = clock_ms if closed.client and closed.timing is Timing.LATE else time_ms
+        results = closed.impression.results
+        clicked = [(name, results[click.position]) for click in closed.clicks]
+        if not rates.senders.admits((closed.session, closed.user, closed.client), time_ms):
+            return None
+        if not self._bursts.admits(clicked, paced_ms, rates.first_ms):
+            return None
+        made = None
+        # The features come first, or the query's rates would give the answer away.
+        if closed.ranker_use is RankerUse.EXAMPLE:
+            made = example(closed, self.describe(closed)[1], self._propensity(closed.app), time_ms)
+            if closed.user or closed.is_followed:
+                made.buyer = buyer_key("user", closed.user) if closed.user else buyer_key("session", closed.session)
+        rates.add(closed.impression, closed.clicks, time_ms)
+        if rates.impressions > 1:
+            self._changed_ms[name] = max(self._changed_ms.get(name, 0), time_ms)
+        return made
+
+    def describe(self, closed: ClosedImpression) -> tuple[Situation, Described]:
+        """An impression as a request for it would have been seen, in the order shown."""
+        app = closed.app
+        shown = closed.impression
+        self.load([closed])
+        situation = Situation(shown.query, shown.results, engine_ranks(shown), shown.filters, closed.history)
+        situation.counters = closed.counters or Counters()
+        situation.scores = shown.scores
+        situation.fields = shown.fields
+        situation.rates = self._table(_name_of(closed))
+        situation.goals = self._goals(app, shown.query) if closed.history else None
+        earlier = (name for past in closed.history for name in considered(past))
+        items = situation.catalogue = self._texts.items(app, list({*shown.results, *earlier}))
+        own = self._texts.texts(app, shown, [n for n, text in enumerate(shown.texts) if text != NO_TEXT])
+        texts = [own.get(n) or items.get(name) or _NO_TEXT for n, name in enumerate(shown.results)]
+        situation.titles = [text.title for text in texts]
+        listed = enumerate(shown.results)
+        situation.domains = lambda: [shown.domain(n, items.get(name, _NO_TEXT).domain) for n, name in listed]
+        semantics = self._semantic_inputs(closed, texts) if self._settings.ranking.encoder else None
+        return situation, all_features(situation, semantics)
+
+    def delete(self, query_key: str) -> None:
+        self._drop(lambda name: name_key(*name) == query_key)
+        self.write(RATES_PREFIX + query_key, b"", 0)
+
+    def delete_app(self, app: str, from_store: bool) -> None:
+        self._drop(lambda name: name[0] == app)
+        for key, _ in self._store.scan(self._task, RATES_PREFIX + app_scope(app)) if from_store else ():
+            self.write(key, b"", 0)
+
+    def write(self, key: str, raw: bytes, time_ms: int) -> None:
+        """The caller commits before the rates are next read."""
+        self._writes[key] = Write(key, raw, time_ms, self._settings.retention.query_retention_ms)
+
+    def take_writes(self) -> list[Write]:
+        for name, time_ms in self._changed_ms.items():
+            if table := self._table(name):
+                self.write(RATES_PREFIX + name_key(*name), pack(table.snapshot()), time_ms)
+        writes = list(self._writes.values())
+        self._writes.clear()
+        self._changed_ms.clear()
+        while len(self._rates) > _IN_MEMORY:
+            self._rates.popitem(last=False)
+        return writes
+
+    def _drop(self, matches: Callable[[_Name], bool]) -> None:
+        for name in list(filter(matches, self._rates)):
+            del self._rates[name]
+            self._changed_ms.pop(name, None)
+
+    def _table(self, name: _Name) -> RateTable | None:
+        """Learning must see only what a server can, so there is none until it is to be stored."""
+        rates = self._rates[name]
+        if rates is None or rates.impressions < 2:
+            return None
+        return rates.table(self._propensity(name[0]), self._settings.goals.goal_half_life_ms)
+
+    def _semantic_inputs(self, closed: ClosedImpression, texts: list[Text]) -> SemanticInputs:
+        ranking = self._settings.ranking
+        shown = closed.impression
+        encoders = Encoders(ranking.encoder).current(closed.app, self._store)
+        results = [EncoderInput.of(name, t.title, t.snippet) for name, t in zip(shown.results, texts, strict=True)]
+        ready = read_prepared(self._store, wanted_encodings(closed.app, encoders, shown.query, results), shown.time_ms)
+        return SemanticInputs(encoders, results, closed.encodings or {}, ready, ranking.unseen_text == "encode")
+
+
+def _name_of(closed: ClosedImpression) -> _Name:
+    return closed.app, rates_name(closed.impression.query, closed.impression.filters)
