@@ -40,10 +40,12 @@ class Feature(NamedTuple):
     """The standard deviation of its weight's prior."""
     start: float = 0.0
     """Where learning starts from."""
+    least: float = -math.inf
+    """The lowest that its weight may be. Where several rates say the same, noise would make some of them negative."""
 
 
 FEATURES: Final = {
-    "engine_rank": Feature("position", 0.25, 1.0),
+    "engine_rank": Feature("position", 0.25, 1.0, least=0.01),
     "displacement": Feature("position", 0.3, 0.6),
     "clickcount_url_total": Feature("clicks", 2.5),
     "clickcount_url_sat": Feature("clicks", 2.5),
@@ -60,15 +62,15 @@ FEATURES: Final = {
     "passed_over": Feature("exposure", 0.7),
     "skipped_before": Feature("exposure", 0.7),
     "on_last_page": Feature("exposure", 0.7),
-    "query_sat_rate": Feature("rates", 1.5),
-    "query_click_rate": Feature("rates", 1.5),
+    "query_sat_rate": Feature("rates", 1.5, least=0.0),
+    "query_click_rate": Feature("rates", 1.5, least=0.0),
     "app_sat_rate": Feature("rates", 0.8),
     "app_exposure": Feature("rates", 0.8),
     "session_goal": Feature("goal", 0.7),
-    "similar_queries": Feature("rates", 1.0),
-    "similar_queries_if_rare": Feature("rates", 1.0),
-    "query_conversions": Feature("conversions", 0.7),
-    "app_conversion_rate": Feature("conversions", 0.7),
+    "similar_queries": Feature("rates", 1.0, least=0.0),
+    "similar_queries_if_rare": Feature("rates", 1.0, least=0.0),
+    "query_conversions": Feature("conversions", 0.7, least=0.0),
+    "app_conversion_rate": Feature("conversions", 0.7, least=0.0),
     "query_in_title": Feature("title", 0.7),
     "engine_score": Feature("position", 0.3),
 }

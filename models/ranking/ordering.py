@@ -36,7 +36,7 @@ class Bounce(NamedTuple):
     """A result that a session has left unsatisfied more often than satisfied."""
 
     times: int
-    """How much more often."""
+    """Its unsatisfied clicks. They count as one if it has satisfied the session at all."""
     place: int
     """Where it stood at its latest bounce, if that was for this query, and otherwise 0."""
 
@@ -47,9 +47,8 @@ def weighted(columns: Columns, weights: Mapping[str, float]) -> Floats:
 
 def bounces(situation: Situation) -> dict[int, Bounce]:
     """By row."""
-    times = {
-        name: count.unsat - count.sat for name, count in situation.counters.urls.items() if count.unsat > count.sat
-    }
+    urls = situation.counters.urls
+    times = {name: 1 if count.sat else count.unsat for name, count in urls.items() if count.unsat > count.sat}
     if not times:
         return {}
     places: dict[str, int] = {}
@@ -65,7 +64,7 @@ def bounces(situation: Situation) -> dict[int, Bounce]:
 def scores_for(columns: Columns, weights: Mapping[str, float], bounced: Mapping[int, Bounce]) -> list[float]:
     """The weighted sums, with those of bounced results lowered as far as common sense asks.
 
-    Such a result stands no higher than it would for a new session, and a place lower for each further bounce. Nor does
+    Such a result stands no higher than it would for a new session, and a place lower for every second bounce. Nor does
     it stand higher than where it was bounced off. This holds whatever the weights are.
     """
     scores: list[float] = weighted(columns, weights).tolist()
@@ -74,7 +73,7 @@ def scores_for(columns: Columns, weights: Mapping[str, float], bounced: Mapping[
         return scores
     fresh = weighted({name: column for name, column in columns.items() if not is_of_session(name)}, weights)
     fresh_places = np.argsort(np.argsort(-fresh, kind="stable")).tolist()
-    highest = {row: max(fresh_places[row] + one.times - 1, one.place) for row, one in bounced.items()}
+    highest = {row: max(fresh_places[row] + one.times // 2, one.place) for row, one in bounced.items()}
     waiting = sorted(highest, key=lambda row: (-highest[row], scores[row]))
     ready = [(-score, row) for row, score in enumerate(scores) if row not in highest]
     heapq.heapify(ready)

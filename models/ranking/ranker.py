@@ -50,8 +50,6 @@ _TRUSTED_LEAD: Final = 1.5
 _HARMFUL_LEAD: Final = -2.0
 # Only these features are served before the learned weights have beaten the engine.
 _CAUTIOUS_FEATURES: Final = ("engine_rank", "repeated_unsat")
-# The engine's order is never reversed, and settles what the other features leave equal.
-_MIN_ENGINE_WEIGHT: Final = 0.01
 _MAX_FIELD_FEATURES: Final = 2 * MAX_FIELDS
 # A field that has been absent for this many examples gives up its place to a new one.
 _ABSENT_EXAMPLES: Final = 500
@@ -101,7 +99,11 @@ class ChoiceModel:
         weight = gains.sum() / math.sqrt(np.count_nonzero(gains))
         self._precision += (self._prior - self._precision) / _WEIGHT_MEMORY
         self._precision += weight * (centred * chances) @ centred.T
-        self._weights += np.linalg.solve(self._precision, weight * centred @ gains / gains.sum())
+        gradient = weight * centred @ gains / gains.sum()
+        # A weight that is pushed against its bound stays out of the step, or the others would make up for its move.
+        free = np.flatnonzero((self._weights > self._least) | (gradient > 0))
+        self._weights[free] += np.linalg.solve(self._precision[free][:, free], gradient[free])
+        np.maximum(self._weights, self._least, out=self._weights)
 
     def _note_fields(self, names: Iterable[str]) -> None:
         absent = {name: count + 1 for name, count in self._absent.items()}
@@ -125,6 +127,7 @@ class ChoiceModel:
         weights = np.array([feature.start for feature in table.values()])
         weights[new] = self._weights[old]
         self._prior = np.diag([feature.spread**-2 for feature in table.values()])
+        self._least = np.array([feature.least for feature in table.values()])
         precision = self._prior.copy()
         precision[np.ix_(new, new)] = self._precision[np.ix_(old, old)]
         self._names = list(table)
@@ -180,7 +183,6 @@ class RankerView(Struct, gc=False):
 
 def sensible(weights: dict[str, float]) -> dict[str, float]:
     """Limits the weights in place, so that an unsatisfied click adds nothing to the score of its result or domain."""
-    weights["engine_rank"] = max(weights["engine_rank"], _MIN_ENGINE_WEIGHT)
     weights["repeated_unsat"] = min(weights.get("repeated_unsat", 0.0), 0.0)
     for total, _, unsat, *_ in (URL_COUNTS, DOMAIN_COUNTS):
         weights[unsat] = min(weights.get(unsat, 0.0), 0.0, -weights.get(total, 0.0))

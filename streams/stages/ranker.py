@@ -138,6 +138,8 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
             if buyer := self._buyer_to_change(key, outcome.app, outcome.time_ms):
                 buyer.arm = arms[-1]
         if outcome.late_conversions:
+            self._credit(outcome)
+        if outcome.late_conversions:
             self._checkpoint.early.append(outcome)
 
     def _compare(self, outcome: SessionOutcome) -> None:
@@ -145,7 +147,7 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         self.changed.add(outcome.app)
 
     def _credit_due(self, clock_ms: int) -> None:
-        """Another queries task may be behind with the example, until the clock has passed the conversion's session."""
+        """Tries conversions once more. Another queries task may be behind with an example until the clock is here."""
         early = self._checkpoint.early
         timeout_ms = self._settings.session.session_timeout_ms
         while early and (early[0].time_ms + timeout_ms <= clock_ms or len(early) > _EARLY_OUTCOMES):
@@ -160,10 +162,11 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
             if buyer.arm and "" in outcome.arms:
                 outcome.arms = {buyer.arm: outcome.arms[""]}
                 self._compare(outcome)
-            for result, cause in outcome.late_conversions.items():
+            for result, cause in list(outcome.late_conversions.items()):
                 if (found := buyer.find(result)) and found[0].time_ms > outcome.time_ms - _BUYER_MS:
                     self._note_lesson(found[0], self.ranker(app).take_conversion(*found))
                     self._changed_buyers.add(key)
+                    del outcome.late_conversions[result]
                     if cause:
                         self.tally.count(app, f"orphan_conversions.{cause}", -1)
                         self.tally.count(app, "joined")

@@ -41,7 +41,7 @@ def test_the_embedded_store_opens_whole_and_goes_on(stored, tmp_path):
         sessions = assert_learned_as_before(live, stored)
         assert live.overview()["alerts"][0]["kind"] == "shift"
         live.send(click(810, "sku", session="open", dwell_s=50), show(811, session="once")).finish()
-        assert (live.urls("open"), live.goals("jaguar")["sessions"]) == ({"sku": (1, 1)}, sessions + 1)
+        assert (live.urls("open"), live.goals("jaguar")["sessions"]) == ({"sku": (1, 1), "car0": (1, 0)}, sessions + 1)
         assert (live.counts["skipped"], live.counts["faults"]) == (1, 0)
 
 

@@ -30,4 +30,4 @@ def test_whatever_the_weights_a_bounce_never_lifts_a_result_and_more_bounces_low
         place = fresh[row]
         for times in range(1, 6):
             before, place = place, places(columns, {row: Bounce(times, place)})[row]
-            assert place >= max(before, min(fresh[row] + times - 1, 9))
+            assert place >= max(before, min(fresh[row] + times // 2, 9))

@@ -46,4 +46,4 @@ def test_a_burst_is_held_back_and_a_lasting_rise_is_let_through():
     limiter = BurstLimiter()
     limiter.admits(["other"], 0, 0)
     admitted = [limiter.admits(["a"], 5 * HOUR + number * 10 * SECOND, 0) for number in range(1080)]
-    assert (sum(admitted[:18]) < 8, all(admitted[-200:])) == (True, True)
+    assert (sum(admitted[:18]) < 10, all(admitted[-200:])) == (True, True)

@@ -87,12 +87,13 @@ def test_a_log_that_teaches_nothing_in_time_says_why(tmp_path):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_is_ranked_in_shadow_and_evaluated(tmp_path, name):
-    events = [event | {"id": event["session"]} for event in sessions(120, lambda _: 3)]
-    events = [event | {"impression": event["id"]} if event["type"] == "click" else event for event in events]
+    results, events = [{"url": f"https://shop.example/{n}", "title": "Boots", "snippet": "Warm"} for n in range(6)], []
+    for n in range(120):
+        events += [show(3000 * n, f"i{n}", results, session=f"s{n}"), click(3000 * n + 1, results[3]["url"], f"i{n}", f"s{n}")]
     files = FORMATS[name](tmp_path, events)
     goalstream("replay", *files, "--shadow", "--out", tmp_path)
     lines = list(map(json.loads, (tmp_path / "shadow-rankings.jsonl").read_text().splitlines()))
-    assert (len(lines), lines[0]["results"][0], lines[-1]["results"][0]) == (120, "=d0", "=d3")
+    assert (len(lines), lines[0]["results"][0][-1], lines[-1]["results"][0][-1]) == (120, "0", "3")
     assert json.loads(goalstream("evaluate", "rerank", *files, "--json").stdout)["verdict"] == "a gain"
 
 

@@ -76,10 +76,10 @@ def test_while_frozen_nothing_is_learned_and_sessions_go_on(state):
     before = goals(state)
     goalstream("freeze", "--data", state)
     with Embedded(folder=state) as live:
-        examples = live.pipeline.ranker.stage.ranker("default").view().examples
+        examples = live.pipeline.ranker.stage.ranker("default").view.examples
         live.send(*GUITARS_LATER[:300]).finish()
         assert (live.goals("jaguar"), live.overview()["frozen"]) == (before, True)
-        assert live.pipeline.ranker.stage.ranker("default").view().examples == examples
+        assert live.pipeline.ranker.stage.ranker("default").view.examples == examples
         assert live.outputs["feedback-sessions"]
     goalstream("thaw", "--data", state)
     with Embedded(folder=state) as live:

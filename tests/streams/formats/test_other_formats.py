@@ -216,7 +216,7 @@ def test_typing_and_turning_the_page_are_not_failed_searches(live):
     seen = live.rerank(session="s", query="jaguar", results=[{"id": "a"}], explain=True)["results"][0]["explain"]
     assert seen["shown_before"]["value"] == pytest.approx(0.693, abs=1e-3)
     live.send(show(20, "page2", "def", "jaguar", offset=3, **arm), click(25, "d", "page2")).finish()
-    (outcome,) = live.pipeline.ranker.stage.ranker("default").view().arms.values()
+    (outcome,) = live.pipeline.ranker.stage.ranker("default").experiment.totals().values()
     assert (live.counts["typing_impressions"], outcome.pages, outcome.reciprocal_rank) == (5, 1, 0.25)
 
 

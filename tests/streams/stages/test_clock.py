@@ -57,7 +57,7 @@ def test_everything_expires_when_traffic_stops(live):
             "SELECT (SELECT count(*) FROM residents), count(*) FROM entries"
         ).fetchone()
 
-    assert rows() == (20, 20 + 1)
+    assert rows() == (20, 20 + 2)
     live.wait(7 * HOUR)
     assert rows() == (0, 12 + 8 + 4 + 1)
     live.wait(91 * DAY)

@@ -138,7 +138,7 @@ def test_an_event_delivered_twice_counts_once_even_after_closing(live):
     events = [show(0), click(5, "a"), click(9, "a"), dwell(10, "a", 1), convert(11, "b"), end(20)]
     live.send(*events, *events, *clock_to(5 * MIN), *events).finish()
     assert (live.counts["duplicates"], live.counts["clicks"]) == (12, 2)
-    assert (feedback(live), live.urls()) == ([("i1", "u")], {"a": (0, 2)})
+    assert (feedback(live), live.urls()) == ([("i1", "uS")], {"a": (0, 2), "b": (1, 0)})
 
 
 def test_a_click_sent_again_may_add_its_dwell(live):

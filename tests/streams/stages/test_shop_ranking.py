@@ -85,10 +85,10 @@ def test_a_query_never_seen_borrows_from_similar_ones(live):
 
 def test_a_result_can_move_further_than_ten_places_unless_the_user_caps_it():
     results = [f"p{n}" for n in range(40)]
-    for settings, place in (({}, 0), ({"max_move": 5}, 30)):
+    for settings, place in (({}, 0), ({"max_move": 5}, 10)):
         with controlled(**settings) as live:
-            live.send(*visits(["p35"] * 150, results=results)).finish()
-            assert order(live, results).index("p35") == place
+            live.send(*visits(["p15"] * 150, results=results)).finish()
+            assert order(live, results).index("p15") == place
 
 
 def test_a_conversion_with_no_click_is_a_satisfied_click_on_the_latest_list_that_showed_it(live):
