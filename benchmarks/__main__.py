@@ -16,6 +16,7 @@ PARTS = {
     "replay": throughput.replay,
     "worker": throughput.worker,
     "serving": serving.latency,
+    "fields": serving.with_fields,
     "degraded": serving.degraded,
     "freshness": freshness.measure,
     "memory": memory.measure,

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from random import Random
 
@@ -46,6 +47,31 @@ def latency(bench):
     )
 
 
+def with_fields(bench):
+    """Every result has ten fields of its own, in the log and in the requests."""
+    (port,), seconds = free_ports(1), defaultdict(list)
+    with _served(bench, _with_fields) as (cluster, address, bodies):
+        plain = [sys.executable, Path(__file__).with_name("plain_route.py"), port, cluster.redis_server.url]
+        with Program(plain, cluster.folder / "plain.log", port):
+            for turn in range(6):
+                for name, url in {"plain": f"http://127.0.0.1:{port}/", "ours": f"{address}/v1/rerank"}.items():
+                    seconds[name] += [took for took, _ in asyncio.run(_fire(url, bodies, _A_SECOND // 3, 3)) if turn]
+    return beside(percentiles(seconds["ours"]), percentiles(seconds["plain"]))
+
+
+def _with_fields(result):
+    return result | {"fields": _fields_of(result["url"])}
+
+
+@cache
+def _fields_of(url):
+    random = Random(url)
+    numbers = {name: round(random.uniform(1, 500), 2) for name in ("price", "rating", "reviews", "margin", "weight")}
+    flags = {name: random.random() < 0.7 for name in ("in_stock", "on_sale")}
+    strings = {"brand": f"brand {random.randrange(40)}", "colour": f"colour {random.randrange(12)}"}
+    return numbers | flags | strings | {"tags": [f"tag {number}" for number in random.sample(range(200), 3)]}
+
+
 def degraded(bench):
     found = {}
     with _served(bench) as (cluster, address, bodies):
@@ -68,7 +94,7 @@ def degraded(bench):
 
 
 @contextmanager
-def _served(bench):
+def _served(bench, enrich=lambda result: result):
     """Each request is for an open session with clicks, and a query with goals; 90 of its results are new to both."""
     events, random = workload(bench.topics, bench.searches // 5, a_second=5), Random(1)
     others = [document.as_result() for topic in bench.topics for document in topic.documents]
@@ -77,6 +103,8 @@ def _served(bench):
         + [r | {"url": f"{r['url']}/{n}"} for n, r in enumerate(random.choices(others, k=90))]
         for topic in bench.topics[:20]
     }
+    lists = {query: list(map(enrich, results)) for query, results in lists.items()}
+    events = [e | {"results": list(map(enrich, e["results"]))} if "results" in e else e for e in events]
     clicked = {event["session"] for event in events if event["type"] == "click"}
     latest = [event for event in events[-6000:] if event.get("query") in lists and event["session"] in clicked]
     bodies = [

@@ -174,6 +174,8 @@ class SessionWindow:
         if impressions:
             namesake = self.find(impression.id)
             if namesake and _is_resend(impression, namesake):
+                # It may be a reload, which shows that the user is still there.
+                self.closes_ms = time_ms + self.rules.session_timeout_ms
                 self.repeats += (impression,)
                 return
             if time_ms - impressions[-1].impression.time_ms < _REPEAT_MS and _is_twin(impression, impressions[-1]):

@@ -18,6 +18,8 @@ from streams.wall import wall_ms
 
 SHADOW: Final = "shadow-rankings"
 _BATCH: Final = 500
+# The catalogue, and the clock of UBI records, move a batch at a time. Ranking needs them closer to each list.
+_RANKED_BATCH: Final = 50
 _REJECTS_SHOWN: Final = 5
 
 
@@ -79,7 +81,7 @@ def replay(
     with output_files(out, (*OUTPUTS, SHADOW) if shadow else OUTPUTS) as files, pipeline.transaction():
         pipeline.route.stage.clock_limit_ms = log.clock_limit_ms
         ranking = Shadow(pipeline, on_ranked) if on_ranked else None
-        for batch in log.batches(_BATCH):
+        for batch in log.batches(_RANKED_BATCH if ranking else _BATCH):
             report.use.note_read(batch)
             keep(pipeline.feed(batch, wall_ms()))
             progress(done := done + len(batch))

@@ -89,7 +89,10 @@ def test_a_log_that_teaches_nothing_in_time_says_why(tmp_path):
 def test_every_format_is_ranked_in_shadow_and_evaluated(tmp_path, name):
     results, events = [{"url": f"https://shop.example/{n}", "title": "Boots", "snippet": "Warm"} for n in range(6)], []
     for n in range(120):
-        events += [show(3000 * n, f"i{n}", results, session=f"s{n}"), click(3000 * n + 1, results[3]["url"], f"i{n}", f"s{n}")]
+        events += [
+            show(3000 * n, f"i{n}", results, session=f"s{n}"),
+            click(3000 * n + 1, results[3]["url"], f"i{n}", f"s{n}"),
+        ]
     files = FORMATS[name](tmp_path, events)
     goalstream("replay", *files, "--shadow", "--out", tmp_path)
     lines = list(map(json.loads, (tmp_path / "shadow-rankings.jsonl").read_text().splitlines()))

@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 from random import Random
 
 from models.events import NO_TIME
@@ -53,17 +54,18 @@ def test_everything_expires_when_traffic_stops(live):
         live.send(show(n, query=f"q{n % 12}", results=results, session=f"s{n}"), click(n + 1, "a", session=f"s{n}"))
 
     def rows():
-        return live.pipeline.store._db.execute(
-            "SELECT (SELECT count(*) FROM residents), count(*) FROM entries"
-        ).fetchone()
+        """Open sessions, and the other values by their keys' first letter. Each stage's funnel counts are left out."""
+        db = live.pipeline.store._db
+        kinds = Counter(key[0] for (key,) in db.execute("SELECT key FROM entries") if key[0] != "f")
+        return db.execute("SELECT count(*) FROM residents").fetchone()[0], dict(kinds)
 
-    assert rows() == (20, 20 + 2)
+    assert rows() == (20, {"t": 20, "d": 1})
     live.wait(7 * HOUR)
-    assert rows() == (0, 12 + 8 + 4 + 1)
+    assert rows() == (0, {"q": 12, "g": 8, "k": 8, "a": 1, "r": 1, "w": 1, "p": 1, "d": 1})
     live.wait(91 * DAY)
-    assert rows() == (0, 3), "only the app's ranker is left"
+    assert rows() == (0, {"r": 1, "w": 1, "p": 1}), "only the app's ranker is left"
     live.wait(365 * DAY)
-    assert rows() == (0, 0)
+    assert live.pipeline.store._db.execute("SELECT count(*) FROM entries").fetchone() == (0,)
 
 
 def watermark(*sources):
