@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 OUTPUTS: Final = ("feedback-sessions", "goal-updates", "rerank-signals", "drift-alerts", "rejects")
 
 _FIELD_AT_END: Final = re.compile(r" - at `\$\.([\w.\[\]]{1,60})`$")
-_FIELD: Final = re.compile(r"[^`'\"]*`([a-z][\w.\[\]]{0,60})`")
+_FIELD: Final = re.compile(r"(?!Expected)[^`'\"]*`([a-z][\w.\[\]]{0,60})`")
 
 RejectKind: TypeAlias = Literal["invalid", "too_large", "late", "future"]
 DriftKind: TypeAlias = Literal["shift", "new_goal", "goal_gone", "data_quality"]

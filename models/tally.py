@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from msgspec import Struct
 
 from models.events import NO_TIME, Event
-from models.records import Source
+from models.records import Reject, Source
 
 # Some names hold users' text, such as that of a skipped action, so their number needs a bound.
 _MAX_NAMES: Final = 200
@@ -34,6 +34,13 @@ class AppTally(Struct, array_like=True, gc=False):
     counts: dict[str, int] = {}
     examples: dict[str, Example] = {}
     """The latest of each."""
+
+    def add(self, other: "AppTally") -> None:
+        for name, number in other.counts.items():
+            self.counts[name] = self.counts.get(name, 0) + number
+        for name, example in other.examples.items():
+            if (example.time or 0) >= (self.examples.get(name, example).time or 0):
+                self.examples[name] = example
 
 
 class Tally:
@@ -62,10 +69,15 @@ class Tally:
         if self.on_note:
             self.on_note(app, name, occurrence)
 
-    def save(self, app: str, tally: AppTally, clock_ms: int) -> None:
-        """Moves what has been counted of an app into its stored tally."""
-        for name, number in self.unsaved.pop(app).items():
-            tally.counts[name] = tally.counts.get(name, 0) + number
+    def note_reject(self, reject: Reject) -> None:
+        self.count(reject.app, "rejected")
+        self.counts[f"rejected.{reject.kind}"] += 1
+        self.note(reject.app, f"reason.{reject.cause()}", Occurrence(reject.source, detail=reject.reason))
+
+    def take(self, app: str, clock_ms: int) -> AppTally:
+        """What has been counted of an app since the last call."""
+        taken = AppTally(dict(self.unsaved.pop(app)))
         for name, (source, _, event, _) in self._latest.pop(app, {}).items():
             time_ms = event.time_ms if event else clock_ms
-            tally.examples[name] = Example(None if time_ms == NO_TIME else time_ms, source and source.place())
+            taken.examples[name] = Example(None if time_ms == NO_TIME else time_ms, source and source.place())
+        return taken

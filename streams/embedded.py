@@ -90,7 +90,7 @@ class Pipeline:
 
     @property
     def counts(self) -> Counter[str]:
-        return added_up(task.stage.counts for task in self._tasks())
+        return added_up(task.stage.counts for task in self.tasks())
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -187,7 +187,7 @@ class Pipeline:
     def _apply_commands(self) -> None:
         for number, raw in self.store.commands(self._commands.end):
             self._commands.add(number, raw)
-        for task in self._tasks():
+        for task in self.tasks():
             for _ in task.stage.apply_commands():
                 task.commit()
                 self.needs_purge = True
@@ -201,7 +201,7 @@ class Pipeline:
             self._swept_ms = clock_ms
             self.store.expire(clock_ms, app_clocks)
 
-    def _tasks(self) -> list[Task[Stage]]:
+    def tasks(self) -> list[Task[Stage]]:
         return [self.route, self.join, self.sessions, self.queries, self.ranker]
 
     def _load(self) -> None:

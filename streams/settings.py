@@ -33,7 +33,7 @@ class FormatSettings:
     click_actions: str = setting("click,click_through,item_click", "The actions that are clicks on a result.")
     conversion_actions: str = setting("add_to_cart,purchase", "The actions that are conversions.")
     date_order: str = setting(
-        "auto", "Whether a sheet's 01/02/2026 has the day or the month first.", choices=("auto", "dmy", "mdy")
+        "auto", "Whether a date such as 01/02/2026 has the day or the month first.", choices=("auto", "dmy", "mdy")
     )
 
     def __post_init__(self) -> None:
@@ -92,8 +92,11 @@ class KafkaSettings:
     kafka_ca: str = setting("", "A PEM file of the authorities to trust. Default: the system's.")
     kafka_cert: str = setting("", "A PEM file with this client's certificate, for mutual TLS.")
     kafka_cert_key: str = setting("", "A PEM file with that certificate's key, if it does not hold it.")
+    schema_registry: str = setting("", "A schema registry's URL, for input topics in Avro.", secret=True)
 
     def __post_init__(self) -> None:
+        if self.schema_registry and not self.schema_registry.startswith(("http://", "https://")):
+            raise GoalstreamError("--schema-registry must be an http:// or https:// URL")
         if {bool(self.kafka_user), bool(self.kafka_password)} != {self.uses_sasl}:
             raise GoalstreamError(
                 "--kafka-user and --kafka-password go with --kafka-security sasl_ssl or sasl_plaintext"

@@ -25,6 +25,7 @@ from streams.agents import add_learning_agents, add_live_agents
 from streams.background import in_background
 from streams.encoders.library import Encoders
 from streams.errors import GoalstreamError
+from streams.formats.binary import SchemaRegistry
 from streams.formats.native import INPUTS
 from streams.formats.times import time_ms
 from streams.kafka.alerts import forward_alerts
@@ -130,6 +131,8 @@ class _Process:
         self._started_ms = self._punctuated_ms = wall_ms()
         self._child_report = ProcessReport(self._started_ms, 0, [])
         self._logged_partitions = 0
+        registry = config.kafka.schema_registry
+        self._registry = SchemaRegistry(registry) if registry and self._is_live else None
         self._stopping = asyncio.Event()
         self._failure: Exception | None = None
 
@@ -192,7 +195,7 @@ class _Process:
             group = kafka.group if self._is_live else f"{kafka.group}-learning"
             app = new_app(kafka, group, config.worker.takeover_after_ms, scratch)
             factory = TaskFactory(store, layout.topology, config.pipeline, commands)
-            context = RunnerContext(EnvelopeCodec(kafka, layout.epoch), send, asyncio.Lock())
+            context = RunnerContext(EnvelopeCodec(kafka, layout.epoch), send, asyncio.Lock(), self._registry)
             consumer = cast(BatchConsumer, app.consumer)
             assignment = Assignment(consumer, kafka, factory, context, guard, self._start, self._owner)
             await self._run_app(app, consumer, assignment, guard)

@@ -1,21 +1,36 @@
-"""Puts searches together from UBI's query and event records, which share only a query id."""
+"""Puts searches together from UBI's query and event records, which share only a query id.
 
+Metarank's interactions need not name their ranking's session either, so they are joined by its id in the same way.
+"""
+
+from enum import IntEnum
 from typing import Final
 
 from msgspec import Struct
 
-from models.events import NEVER, NO_TEXT, Fields, Impression, Revision
+from models.events import NEVER, NO_TEXT, Click, Conversion, Fields, Impression, Revision
 from models.keys import packed_size
+from models.records import Source
 from models.sessions.rules import SessionRules
 
 _MAX_REBUILT: Final = 1000
-_NO_ORDINAL: Final = 10**9
+NO_ORDINAL: Final = 10**9
 # Real sites do reuse ids: the Chorus sample has up to 6 queries under one.
 _MAX_QUERIES: Final = 64
 _MAX_BYTES: Final = 500_000
 # All that is known under an id may go to each of its sessions, so the product of the two is limited as well.
 _MAX_FAN_OUT_BYTES: Final = 4_000_000
 _QUERY_OVERHEAD_BYTES: Final = 4000
+# A shorter id may be a counter, which two apps can both reach.
+_UNIQUE_ID_CHARS: Final = 16
+
+
+class Role(IntEnum):
+    UBI = 0
+    LIST = 1
+    """It says which session has the list with this id."""
+    ON_LIST = 2
+    """It is a click or conversion that belongs in that session, whatever its own says."""
 
 
 class UbiQuery(Struct, tag=10, array_like=True, frozen=True, gc=False):
@@ -48,7 +63,7 @@ class UbiEvent(Struct, tag=11, array_like=True, frozen=True, gc=False):
     time_ms: int
     session: str
     result: str = ""
-    ordinal: int = _NO_ORDINAL
+    ordinal: int = NO_ORDINAL
     only_seen: bool = False
     client: str = ""
     user: str = ""
@@ -57,9 +72,21 @@ class UbiEvent(Struct, tag=11, array_like=True, frozen=True, gc=False):
     engine_rank: int | None = None
     score: float | None = None
     fields: Fields | None = None
+    role: Role = Role.UBI
 
 
 UbiRecord = UbiQuery | UbiEvent
+
+
+class HeldEvent(Struct, array_like=True, gc=False):
+    """A click or conversion that waits for its list, to learn its app or its session."""
+
+    record: UbiEvent
+    event: Click | Conversion
+    source: Source
+    raw: bytes
+    until_ms: int
+    """When it goes on by what it says itself."""
 
 
 class UbiSearch(Struct, array_like=True, gc=False):
@@ -77,12 +104,39 @@ class UbiSearch(Struct, array_like=True, gc=False):
     """Of its records, in bytes."""
     arrived_ms: int = 0
     """The clock when its latest record came."""
+    lists: list[UbiEvent] = []
+    held: list[HeldEvent] = []
+    keeps_app: bool = False
+    """A key has held one of its records to the app, or some of it has gone to a session there for good."""
 
     def __contains__(self, record: UbiRecord) -> bool:
         return record in (self.queries if isinstance(record, UbiQuery) else self.events)
 
     def records(self) -> list[UbiRecord]:
-        return [*self.queries, *self.events]
+        return [*self.queries, *self.events, *self.lists, *(held.record for held in self.held)]
+
+    def could_own(self, record: UbiRecord) -> bool:
+        """Whether a record with this id is surely of this search, though only one of them names an app."""
+        if self.keeps_app:
+            return False
+        clients = {one.client for one in self.records()} - {""}
+        return len(self.id) >= _UNIQUE_ID_CHARS or not (clients and record.client) or record.client in clients
+
+    def add_list(self, record: UbiEvent) -> None:
+        if record not in self.lists:
+            self.lists = [*self.lists[-_MAX_QUERIES:], record]
+
+    def session_for(self, record: UbiEvent) -> str | None:
+        """Where a held event belongs, or None while that is not certain."""
+        if record.role is Role.UBI:
+            return record.session if self.queries else None
+        if any(one.session == record.session for one in self.lists):
+            return record.session
+        # Some sites give many lists one id. Then only the user can tell them apart.
+        lists = [one for one in self.lists if record.user and one.user == record.user]
+        lists = lists or [one for one in self.lists if not (record.session and record.user and one.user)]
+        sessions = {one.session for one in lists}
+        return sessions.pop() if len(sessions) == 1 else None
 
     def refusal(self, record: UbiRecord, rules: SessionRules) -> str | None:
         """Why there is no room for this record, if there is none."""
@@ -108,8 +162,9 @@ class UbiSearch(Struct, array_like=True, gc=False):
         return next((event.client for event in self.events if event.session == session and event.client), self.user)
 
     def last_ms(self) -> int:
-        records: list[UbiRecord] = [*self.events, *(query for query in self.queries if query.timed or not self.events)]
-        return max(record.time_ms for record in records)
+        timed = [query for query in self.queries if query.timed or not self.events]
+        records: list[UbiRecord] = [*self.events, *self.lists, *timed]
+        return max([record.time_ms for record in records], default=self.arrived_ms)
 
     def revisions(self, rules: SessionRules, clock_ms: int) -> list[tuple[str, Revision]]:
         """One for each session whose impressions have changed.
@@ -117,8 +172,8 @@ class UbiSearch(Struct, array_like=True, gc=False):
         Until an event names its session, an impression goes to a session that is named after its client.
         """
         lists: dict[str, list[Impression]] = {session: [] for session in self.sent}
-        for query, impression in self._impressions(rules):
-            sessions = {event.session for event in self._events_of(query, impression.time_ms, rules)}
+        for query, impression, events in self._impressions(rules):
+            sessions = {event.session for event in events}
             if not sessions and (query.timed or query.time_ms - clock_ms < rules.session_timeout_ms):
                 impression.provisional = True
                 sessions = {query.client or self.id}
@@ -135,19 +190,19 @@ class UbiSearch(Struct, array_like=True, gc=False):
         size = self.size + packed_size(record) + queries * _QUERY_OVERHEAD_BYTES
         return size * len(sessions) > _MAX_FAN_OUT_BYTES
 
-    def _impressions(self, rules: SessionRules) -> list[tuple[UbiQuery, Impression]]:
+    def _impressions(self, rules: SessionRules) -> list[tuple[UbiQuery, Impression, list[UbiEvent]]]:
         """One for each hit list. A query's empty records, such as facet requests, add none to a filled one."""
         first_event_ms = min((event.time_ms for event in self.events), default=None)
         timed = [(one.time_ms if one.timed or first_event_ms is None else first_event_ms, one) for one in self.queries]
         timed.sort(key=lambda pair: (pair[0], pair[1].query, pair[1].hits, pair[1].client))
         filled = {one.query for one in self.queries if one.hits}
-        found: dict[object, tuple[UbiQuery, Impression]] = {}
+        found: dict[object, tuple[UbiQuery, Impression, list[UbiEvent]]] = {}
         for time_ms, record in timed:
             key = (record.query, time_ms) if record.hits else record.query
             if (record.hits or record.query not in filled) and key not in found:
                 events = self._events_of(record, time_ms, rules)
                 later = (at_ms for at_ms, other in timed if at_ms > time_ms and other.query != record.query)
-                found[key] = record, _impression(self.id, time_ms, record, events, next(later, NEVER))
+                found[key] = record, _impression(self.id, time_ms, record, events, next(later, NEVER)), events
         return list(found.values())
 
     def _events_of(self, query: UbiQuery, time_ms: int, rules: SessionRules) -> list[UbiEvent]:

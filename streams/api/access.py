@@ -86,7 +86,11 @@ class Access:
         scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
         if scheme.casefold() == "bearer":
             return self._keys.get(_hashed(secret.strip()))
-        # URLs end up in logs, so only a key that is public anyway may be in one.
+        # URLs end up in logs, so a key that is in one must be public anyway. UBI's clients can be given nothing but
+        # a URL, so their routes also take a key that can only send.
+        if "key" in request.match_info:
+            key = self._keys.get(_hashed(request.match_info["key"]))
+            return key if key and _RIGHTS[key.role] == ("send",) else None
         key = self._keys.get(_hashed(request.query.get("key", "")))
         return key if key and key.role == "browser" else None
 
@@ -146,6 +150,7 @@ def _is_loopback(host: str) -> bool:
 
 SCRIPT: Final = "/goalstream.js"
 
+_KEY_IN_PATH: Final = re.compile(r"^/key/[^/]+/")
 # Any other name could be a stranger's, pointed at this machine so that their page counts as ours.
 _OWN_HOST: Final = re.compile(r"(?:(?:[\w-]+\.)*localhost|[\d.]+|\[[\da-f:.]+\])(?::\d+)?", re.I)
 
@@ -156,7 +161,7 @@ def origin_guard(allowed: Collection[str], has_keys: bool, event_paths: Collecti
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        origin, path = request.headers.get("Origin"), request.path
+        origin, path = request.headers.get("Origin"), _KEY_IN_PATH.sub("/key/{key}/", request.path)
         host_is_safe = has_keys or _OWN_HOST.fullmatch(request.host)
         if path == SCRIPT or (origin is None and path in event_paths):
             return await handler(request)

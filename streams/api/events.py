@@ -62,6 +62,9 @@ class EventReceiver:
         async with self._bodies.read(request) as body:
             # The number of commas and lines bounds the number of records, each of which has a cost of its own.
             is_small = len(body) <= _INLINE_BYTES and body.count(b",") + body.count(b"\n") <= 5 * _INLINE_EVENTS
+            # The UBI plugin posts Latin-1, and does not say so.
+            if request.path.endswith("/ubi_queries") or (request.charset or "").upper() == "ISO-8859-1":
+                body = framing.from_latin_1(body)
             sender = Source(request=request_id, client=client)
             records = await self._thread.run(
                 self._records, body, key, request.query.get("app"), sender, inline=is_small

@@ -18,8 +18,7 @@ from streams.api.events import Intake
 from streams.background import in_background
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats.native import MAX_RECORD_BYTES, ImpressionIn, app_of, text_of
-from streams.formats.times import iso_ms, time_ms
-from streams.formats.validate import check_not_future
+from streams.formats.times import check_not_future, iso_ms, time_ms
 from streams.serving.requests import RerankRequest
 from streams.serving.rerank import RerankReply
 from streams.wall import wall_ms

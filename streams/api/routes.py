@@ -19,6 +19,7 @@ from streams.api.recorder import Recorder
 from streams.control.operator import CommandReply, Operator
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats.native import EventIn, Name, OptionalName, Query, text_of
+from streams.serving.funnel import Funnel
 from streams.serving.group import GroupReply
 from streams.serving.insights import Insights
 from streams.serving.inspection import Inspection
@@ -47,6 +48,7 @@ class Api:
     events: EventReceiver
     recorder: Recorder
     rules: SessionRules
+    min_query_sessions: int
     access: Access
     metrics: Metrics
     stall_after_ms: int
@@ -260,6 +262,10 @@ ROUTES: Final = (
     Route("POST", "/v1/events", "send", "Send events", _own_events, OwnEventsReply, EventIn | list[EventIn]),
     Route("POST", "/ubi_queries", "send", "Send UBI query records", _events, EventsReply, list[_Object]),
     Route("POST", "/ubi_events", "send", "Send UBI events", _events, EventsReply, list[_Object]),
+    Route("POST", "/key/{key}/ubi_queries", "send", "Send UBI query records, from a client that takes only a URL",
+          _events, EventsReply, list[_Object], parameter="key"),
+    Route("POST", "/key/{key}/ubi_events", "send", "Send UBI events, from a client that takes only a URL",
+          _events, EventsReply, list[_Object], parameter="key"),
     Route("POST", "/feedback", "send", "Send Metarank events", _feedback, FeedbackReply, _Object | list[_Object]),
     Route("POST", "/v1/rerank", "read", "Reorder a list for a session", _rerank, RerankReply, RerankRequest),
     Route("POST", "/v1/group", "read", "Group a list", _group, GroupReply, GroupRequest),
@@ -278,6 +284,8 @@ ROUTES: Final = (
     Route("GET", "/v1/apps", "read", "The apps that this key may read", _apps, _Object),
     Route("GET", "/v1/overview", "read", "An app's traffic, top queries and alerts",
           lambda api, call: api.insights.overview(call.app), Overview),
+    Route("GET", "/v1/funnel", "read", "How many of an app's records have taught, and why the rest have not",
+          lambda api, call: api.insights.funnel(call.app, api.min_query_sessions), Funnel),
     Route("GET", "/v1/query", "read", "A query's goals in full",
           lambda api, call: api.insights.query(call.app, call.parameter), QueryDetail, parameter="query"),
     Route("GET", "/v1/inspect", "read", "A session's timeline, and why its results move",

@@ -121,6 +121,7 @@ class Server:
             if webhook:
                 await stack.enter_async_context(in_background(forward_alerts(kafka, webhook)))
             intake = KafkaIntake(kafka, self.pipeline, service, producer)
+            await stack.enter_async_context(in_background(intake.save_tallies(reader.put)))
             await stack.enter_async_context(in_background(report_server_mode(self.pipeline.ranking.rerank, reader.put)))
             command_log = KafkaCommandLog(producer, kafka, layout.commands_id)
             yield Backend(service, intake, command_log, webhook, partial(lags, consumer, kafka), producer.failure)
@@ -177,6 +178,7 @@ class Server:
             EventReceiver(backend.intake, self.pipeline.formats),
             recorder,
             self.pipeline.session,
+            self.pipeline.goals.min_query_sessions,
             access,
             metrics,
             self.alerts.stall_after_ms,

@@ -17,6 +17,7 @@ from rich.text import Text
 from models.keys import printable
 from streams.formats.files import Log
 from streams.offline.replay import Report
+from streams.serving.funnel import Loss
 from streams.settings import PipelineSettings
 from streams.wall import wall_ms
 
@@ -31,6 +32,7 @@ _ALWAYS_SHOWN: Final = (
 )
 _DETAILS: Final = {"skipped": "skipped_by_action", "rejected": "rejected_by_kind", "orphan_clicks": "orphans_by_cause"}
 _LOG_LINE_EVERY_S: Final = 10
+_WARNINGS_SHOWN: Final = 8
 
 # Users' text is printed as it is, never read as Rich's markup.
 out: Final = Console(markup=False, highlight=False, emoji=False)
@@ -77,17 +79,28 @@ def print_counts(summary: Mapping[str, Any]) -> None:
 
 
 def print_rejects(report: Report, folder: Path | None = None) -> None:
-    """And says so if nothing could be learned."""
-    if report.counts["skipped"] and not report.counts["clicks"]:
-        skipped = ", ".join(
-            f"{n:,} {name[8:]}" for name, n in report.counts.most_common() if name.startswith("skipped.")
-        )
-        err.print(printable(f"Found no clicks, and skipped {skipped} events. Name the clicks with --click-actions."))
     for reject in report.first_rejects:
         err.print(printable(f"Rejected {reject.source.file} line {reject.source.line}: {reject.reason}"))
     if more := report.counts["rejected"] - len(report.first_rejects):
         where = f", all in {folder / 'rejects.jsonl'}" if folder else "; `replay --out` keeps them all"
         err.print(f"...and {more:,} more{where}")
+
+
+def print_warnings(problems: Sequence[Loss]) -> None:
+    """What `check` would say, in short. Rejects have lines of their own."""
+    others = [problem for problem in problems if not problem.cause.startswith("reason.")]
+    for problem in others[:_WARNINGS_SHOWN]:
+        advice = printable(problem.advice) if problem.example is None else ""
+        err.print(f"Warning: {problem.count:,} {described(problem)}. {advice}".rstrip(), style="yellow")
+    if others:
+        more = f"{len(others) - _WARNINGS_SHOWN} more, and " * (len(others) > _WARNINGS_SHOWN)
+        err.print(f"`goalstream check` shows {more}what to change.")
+
+
+def described(loss: Loss) -> str:
+    example = loss.example
+    line = f" line {example.line}" if example and example.line else ""
+    return printable(loss.what + (f" (such as {example.file}{line})" if example else ""))
 
 
 def table(rows: Sequence[Mapping[str, object]]) -> Table:

@@ -6,9 +6,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from streams.cli.console import open_log, print_counts, print_rejects, progress
+from streams.cli.console import open_log, print_counts, print_rejects, print_warnings, progress
 from streams.cli.options import FOLDER, build, option, settings_options
 from streams.embedded import Pipeline, open_store
+from streams.offline.check import Watcher
 from streams.offline.replay import replay as run
 from streams.settings import PipelineSettings
 
@@ -26,7 +27,7 @@ def replay(
 ) -> None:
     """Run logs through the pipeline in one process.
 
-    FILE is JSON (our events, UBI, Metarank or your own), CSV or TSV, plain or gzipped; - is standard input.
+    FILE is JSON (our events, UBI, Metarank or your own), CSV, TSV or Parquet, plain or gzipped; - is standard input.
     """
     if click.get_current_context().get_parameter_source("late_after") is ParameterSource.DEFAULT:
         values["late_after"] = max(values["late_after"], values["query_retention"])
@@ -36,7 +37,10 @@ def replay(
         raise click.UsageError("--shadow needs --out, the folder to write its rankings to.")
     gc.set_threshold(5_000_000)  # Nobody waits on a replay, so collections can be rarer and longer still.
     with open_log(files, settings) as log, open_store(data) as store, progress("Replaying", len(log)) as report:
-        result = run(log, Pipeline(store, settings), folder, keep_open=keep_open, shadow=shadow, progress=report)
+        pipeline = Pipeline(store, settings)
+        watcher = Watcher(log, pipeline)
+        result = run(log, pipeline, folder, keep_open=keep_open, shadow=shadow, progress=report)
+        problems = watcher.funnel(result.counts).problems
     if as_json:
         click.echo(json.dumps(result.summary()))
     else:
@@ -44,4 +48,5 @@ def replay(
     print_rejects(result, folder)
     if result.why_nothing_learned:
         click.echo(f"Warning: the shadow rankings owe nothing to learning: {result.why_nothing_learned}.", err=True)
+    print_warnings(problems)
     result.use.check()

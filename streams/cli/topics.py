@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from models.records import OUTPUTS
-from streams.cli.console import open_log, out, print_json, progress
+from models.tally import Example
+from streams.cli.console import open_log, out, print_json, print_warnings, progress
 from streams.cli.options import build, option, require, settings_options
 from streams.cli.stores import service_on
 from streams.errors import UnreachableError
@@ -17,6 +18,7 @@ from streams.formats.native import INPUTS
 from streams.kafka.reading import read_topic
 from streams.kafka.send import send as publish
 from streams.kafka.topics import create_topics
+from streams.serving.funnel import notice
 from streams.settings import ClockSettings, FormatSettings, KafkaSettings, PipelineSettings, RedisSettings, Retention
 from streams.state.redis import RedisStore
 from streams.state.schema import Topology
@@ -57,6 +59,13 @@ def send(files: tuple[str, ...], close: bool, **values: Any) -> None:
         sent = publish(log, build(KafkaSettings, values), settings, close, oldest_ms, use, report)
     for topic, count in sent.items():
         out.print(f"{count:>11,}  to {topic}")
+    notices = log.notices
+    print_warnings(
+        [
+            notice(name, notices.counts[name], Example(source=one.source), one.detail)
+            for name, one in notices.first.items()
+        ]
+    )
     use.check()
 
 

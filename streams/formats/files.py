@@ -17,16 +17,27 @@ from typing import IO, Any, BinaryIO, Final, Self, cast
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from models.events import NO_TIME
-from models.keys import printable
+from models.keys import fingerprint, printable
 from models.records import Reject, Source
+from models.tally import Occurrence, Tally
 from streams.errors import BadRecordError, GoalstreamError
-from streams.formats import framing, native, own_logs, recognise, sheets
+from streams.formats import binary, framing, native, own_logs, recognise, sheets
 from streams.formats.times import time_ms
 from streams.settings import FormatSettings
 
-_HINT: Final = ". A sheet needs a header with `query` and `url`; name your own columns or fields with --map"
+_HINT: Final = ". Name your own columns or fields with --map"
+_UNREAD_KINDS: Final = {
+    b"PK\x03\x04": "a workbook or a zip archive: save the sheet as CSV UTF-8, or unpack it",
+    b"\xd0\xcf\x11\xe0": "a workbook: save the sheet as CSV UTF-8",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it",
+    b"\xfd7zXZ": "compressed with xz: unpack it",
+    b"BZh9": "compressed with bzip2: unpack it",
+    b"Obj\x01": "an Avro file, and Avro is read only from Kafka: convert it to JSON lines or Parquet",
+}
+_BATCH_BYTES: Final = 16_000_000
 # Further files are copied into one temporary file, to stay under the limit on open files.
 _FILES_HELD_OPEN: Final = 100
 _BUFFER_BYTES: Final = 1 << 16
@@ -40,20 +51,31 @@ class _TimeFields(msgspec.Struct, gc=False):
     timestamp: Any = None
     type: Any = None
     event: Any = None
-    source: "_TimeFields | None" = msgspec.field(name="_source", default=None)
+    source: msgspec.Raw = msgspec.field(name="_source", default=msgspec.Raw())
+    schema: msgspec.Raw = msgspec.Raw()
 
 
+class _ItemName(msgspec.Struct, gc=False):
+    app: Any = None
+    item: Any = None
+    id: Any = None
+    url: Any = None
+
+
+_ITEM_NAME: Final = msgspec.json.Decoder(_ItemName)
 _TIME_TYPES: Final = int, float, str
 _TIME_FIELDS: Final = msgspec.json.Decoder(_TimeFields)
 _BULK_ACTION: Final = re.compile(rb'\s*\{\s*"(?:index|create)"\s*:\s*\{[^{}]*\}\s*\}\s*')
-_STARTS_AS_JSON: Final = re.compile(rb"\s*(?:\{|\[\s*[\]{]|$)")
+_STARTS_AS_JSON: Final = re.compile(rb"\s*(?:\{|\[\s*[\]{\"\d]|$)")
+_HAS_JSON_LINE: Final = re.compile(rb'^\s*\{"', re.M)
 
 
 class Log:
     """Indexes every record's time and place, then reads the records in time order.
 
     Only the index is in memory. Plain files are read where they are, and others from a temporary copy.
-    Items, and records without a readable time, come first.
+    Each item's first record comes before all events, so that a catalogue applies whenever it was exported. Its updates
+    come at their own times. Records without a readable time come first too.
     """
 
     def __init__(
@@ -71,6 +93,12 @@ class Log:
         self._files: list[tuple[str, IO[bytes]]] = []
         self._times = array("q")
         self._places = array("q")
+        self._first_items: dict[int, tuple[int, int]] = {}
+        """By a hash of each item's name: the index and the time of its earliest record."""
+        self._item_updates = array("q")
+        self._previous_ms = NO_TIME
+        self.notices = Tally(Counter())
+        """What the files' readers have passed over."""
         copies = tempfile.TemporaryFile(buffering=_BUFFER_BYTES)  # noqa: SIM115
         self._copies = self._cleanup.enter_context(copies)
         try:
@@ -79,7 +107,8 @@ class Log:
         except BaseException:
             self._cleanup.close()
             raise
-        times = np.asarray(self._times)
+        self._first_items.clear()
+        times = np.delete(np.asarray(self._times), np.asarray(self._item_updates))
         times = times[(times != NO_TIME) & (times <= latest_ms)]
         self.last_ms = int(times.max(initial=NO_TIME))
         # The clock may advance to a time only if two neighbouring records have reached it. Neighbours are taken in the
@@ -97,52 +126,81 @@ class Log:
 
     def batches(self, size: int) -> Iterator[list[tuple[Source, bytes]]]:
         order = np.argsort(np.asarray(self._times), kind="stable")
-        places = np.asarray(self._places).reshape(-1, 4)
         for first in range(0, len(order), size):
             batch = []
-            for file, line, start, length in places[order[first : first + size]].tolist():
-                name, stream = self._files[file]
-                stream.seek(start)
-                batch.append((Source(name, line), stream.read(length)))
-            yield batch
+            batch_bytes = 0
+            for record in self._records(order[first : first + size]):
+                batch.append(record)
+                batch_bytes += len(record[1])
+                if batch_bytes > _BATCH_BYTES:
+                    yield batch
+                    batch = []
+                    batch_bytes = 0
+            if batch:
+                yield batch
+
+    def records_at(self, time_ms: int) -> Iterator[tuple[Source, bytes]]:
+        return self._records(np.flatnonzero(np.asarray(self._times) == time_ms))
+
+    def strays(self, beyond_ms: int) -> tuple[int, Source | None]:
+        """How many events are this far past the rest of the log, and one of them."""
+        times = np.asarray(self._times)
+        is_stray = (times > self.clock_limit_ms + beyond_ms) & (times <= self._latest_ms) & (self.clock_limit_ms >= 0)
+        found = np.setdiff1d(np.flatnonzero(is_stray), np.asarray(self._item_updates))
+        return len(found), next((source for source, _ in self._records(found[:1])), None)
+
+    def _records(self, indexes: NDArray[np.intp]) -> Iterator[tuple[Source, bytes]]:
+        for file, line, start, length in np.asarray(self._places).reshape(-1, 4)[indexes].tolist():
+            name, stream = self._files[file]
+            stream.seek(start)
+            yield Source(name, line), stream.read(length)
 
     def _index(self, path: str) -> None:
         name = _name_of(path)
         first = len(self)
+        self._previous_ms = NO_TIME
         with _read_errors(path), ExitStack() as scratch:
             stream, is_copy = _open_plain(path, scratch)
             if rewritten := self._rewritten(name, stream):
                 self._index_copy(name, rewritten)
             elif is_copy or len(self._files) >= _FILES_HELD_OPEN or framing.spans_lines(_start_of(stream)):
-                self._index_copy(name, records_of(stream))
+                self._index_copy(name, records_of(name, stream))
             else:
-                self._index_in_place(name, stream)
+                self._files.append((name, stream))
+                for line, start, record in framing.lines(stream):
+                    self._add(line, start, record)
                 self._cleanup.push(scratch.pop_all())
         self._require_an_event(name, first)
 
     def _rewritten(self, name: str, stream: IO[bytes]) -> Iterator[tuple[int, bytes]] | None:
-        """A sheet or a team's own JSON, as our events. None, with the stream unmoved, if it needs no rewriting."""
-        start = stream.tell()
+        """A sheet or a team's own records, as our events. None, with the stream unmoved, if it needs no rewriting."""
+        position = stream.tell()
+        start = _start_of(stream)
         formats = self._formats
-        if not _STARTS_AS_JSON.match(_start_of(stream)):
-            if rows := sheets.rows(name, stream, lambda names: own_logs.is_header(names, formats)):
-                return own_logs.events_of_rows(name, rows, formats)
-        else:
-            first = next((raw for _, raw in records_of(stream) if not _BULK_ACTION.fullmatch(raw)), b"")
-            stream.seek(start)
-            if own_logs.is_own_json(first, formats):
-                return own_logs.events_of_json(name, records_of(stream), formats)
-        stream.seek(start)
-        return None
 
-    def _index_in_place(self, name: str, stream: IO[bytes]) -> None:
-        self._files.append((name, stream))
-        end = stream.tell()
-        for number, line in enumerate(stream, 1):
-            end += len(line)
-            record = line.removeprefix(codecs.BOM_UTF8)
-            if record and not record.isspace():
-                self._add(number, end - len(record), record)
+        def notice(kind: str, line: int, detail: str) -> None:
+            self.notices.note("", f"notice.{kind}", Occurrence(Source(name, line or None), detail=detail))
+
+        if start.startswith(binary.PARQUET_START):
+            return own_logs.events_of_json(name, binary.parquet_records(name, stream), formats, notice)
+        for mark, kind in _UNREAD_KINDS.items():
+            if start.startswith(mark):
+                raise GoalstreamError(f"{name} is {kind}")
+        if not _STARTS_AS_JSON.match(start):
+            if sheet := sheets.read(name, stream, lambda header: own_logs.is_header(header, formats)):
+                return own_logs.events_of_sheet(name, sheet, formats, notice)
+            if not _HAS_JSON_LINE.search(start) and len(columns := sheets.columns_in(start)) > 1:
+                raise GoalstreamError(
+                    f"{name} has the columns {printable(', '.join(columns))[:500]}. A log needs session, time, query, "
+                    "clicked, and id or url; a catalogue needs id or url. Name yours as in --map id=COLUMN"
+                )
+            stream.seek(position)
+        records = (recognise.as_object(raw) for _, raw in records_of(name, stream) if not _BULK_ACTION.fullmatch(raw))
+        first = next(filter(None, records), None)
+        stream.seek(position)
+        if first and own_logs.is_own_json(first, formats):
+            return own_logs.events_of_json(name, records_of(name, stream), formats, notice)
+        return None
 
     def _index_copy(self, name: str, records: Iterator[tuple[int, bytes]]) -> None:
         self._files.append((name, self._copies))
@@ -152,19 +210,47 @@ class Log:
             start += self._copies.write(record)
 
     def _add(self, line: int, start: int, record: bytes) -> None:
+        length = len(record)
+        at_ms = NO_TIME
         try:
             timed = native.decode(_TIME_FIELDS, record)
-            timed = timed.source or timed
-            written = timed.timestamp if timed.time is None else timed.time
-            if written is None and _BULK_ACTION.fullmatch(record):
-                return
+            if timed.source or timed.schema:
+                record = msgspec.json.encode(recognise.unwrapped(recognise.as_object(record) or {}))
+                timed = native.decode(_TIME_FIELDS, record)
             is_item = timed.type == "item" or timed.event in ("item", "metadata")
-            self._times.append(time_ms(written) if isinstance(written, _TIME_TYPES) and not is_item else NO_TIME)
+            written = timed.timestamp if timed.time is None else timed.time
+            if isinstance(written, _TIME_TYPES):
+                at_ms = time_ms(written, "time", self._formats.date_order)
+            elif _BULK_ACTION.fullmatch(record):
+                return
+            if is_item:
+                at_ms = self._item_time(record, at_ms)
+            elif at_ms != NO_TIME:
+                self._previous_ms = at_ms
         except BadRecordError:
-            self._times.append(NO_TIME)
-        self._places.extend((len(self._files) - 1, line, start, len(record)))
+            at_ms = NO_TIME
+        self._times.append(at_ms)
+        self._places.extend((len(self._files) - 1, line, start, length))
         if not len(self._times) % 4096:
             self._progress(len(self._times))
+
+    def _item_time(self, record: bytes, at_ms: int) -> int:
+        """An update that took effect from the start would show the ranker a later price than its users saw."""
+        # An item with no time goes by the event before it in its file.
+        at_ms = self._previous_ms if at_ms == NO_TIME else at_ms
+        named = native.decode(_ITEM_NAME, record)
+        name = fingerprint(str(named.app), str(named.item or named.id or named.url))
+        index = len(self._times)
+        first, first_ms = self._first_items.setdefault(name, (index, at_ms))
+        if first == index:
+            return NO_TIME
+        if at_ms >= first_ms or at_ms == NO_TIME:
+            self._item_updates.append(index)
+            return at_ms
+        self._first_items[name] = index, at_ms
+        self._item_updates.append(first)
+        self._times[first] = first_ms
+        return NO_TIME
 
     def _require_an_event(self, name: str, first: int) -> None:
         """Fails unless the latest file, whose records start at index `first`, has at least one readable event."""
@@ -187,7 +273,7 @@ class Log:
 def read_records(path: str) -> Iterator[tuple[int, bytes]]:
     """A JSON file's records in the order written, each with its line."""
     with open_text(path) as stream:
-        yield from records_of(stream)
+        yield from records_of(_name_of(path), stream)
 
 
 @contextmanager
@@ -211,7 +297,8 @@ def _open_plain(path: str, scratch: ExitStack) -> tuple[IO[bytes], bool]:
         stream = copied(stream)
     if _start_of(stream).startswith(b"\x1f\x8b"):
         stream = copied(gzip.GzipFile(fileobj=stream))
-    encoding = json.detect_encoding(_start_of(stream))
+    start = _start_of(stream)
+    encoding = "utf-8" if start.startswith((binary.PARQUET_START, *_UNREAD_KINDS)) else json.detect_encoding(start)
     if encoding == "utf-8-sig":
         stream.seek(len(codecs.BOM_UTF8))
     elif encoding != "utf-8":
@@ -223,8 +310,10 @@ def _open(path: str, scratch: ExitStack) -> IO[bytes]:
     return scratch.enter_context(Path(path).open("rb", _BUFFER_BYTES))
 
 
-def records_of(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    return framing.records(stream.read()) if framing.spans_lines(_start_of(stream)) else framing.lines(stream)
+def records_of(name: str, stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    if framing.spans_lines(_start_of(stream)):
+        return framing.documents(name, stream)
+    return ((line, record) for line, _, record in framing.lines(stream))
 
 
 def _name_of(path: str) -> str:
@@ -241,7 +330,7 @@ def _read_errors(path: str) -> Iterator[None]:
 
 def _start_of(stream: IO[bytes]) -> bytes:
     position = stream.tell()
-    start = stream.read(256)
+    start = stream.read(_BUFFER_BYTES)
     stream.seek(position)
     return start
 

@@ -1,16 +1,17 @@
-"""Finds the records in a file or a request: JSON lines, one array, or one object."""
+"""Finds the records in a file or a request: JSON lines, arrays, or objects one after another."""
 
 import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 from itertools import islice
-from typing import Any, Final
+from typing import IO, Any, Final
 
 import msgspec
 
-from streams.errors import BadRecordError
+from streams.errors import BadRecordError, GoalstreamError
+from streams.formats.native import MAX_RECORD_BYTES, without_nan
 
 
 class _Hits(msgspec.Struct):
@@ -27,16 +28,97 @@ _VALUE: Final = msgspec.json.Decoder(msgspec.Raw)
 _OPENS_ARRAY: Final = re.compile(rb"\s*\[")
 _NOT_BLANK: Final = re.compile(rb"[^\s\xef\xbb\xbf]")
 """Neither white space nor part of a byte-order mark."""
-_OPENS_DOCUMENT: Final = re.compile(rb"\s*(\[|\{\s*(\n|\"(took|hits|_scroll_id)\"))")
+_OPENS_DOCUMENT: Final = re.compile(rb'\s*(\[|\{\s*([\r\n]|"(took|hits|_scroll_id|pit_id)")|[^\n]*?\}[ \r]*\{")')
+_VALUES: Final = json.JSONDecoder(strict=False)
+_BETWEEN: Final = re.compile(r"[ \t\r\n,\xef\xbb\xbf]*")
+_OPENS_HITS: Final = re.compile(
+    r'\{\s*(?:"(?:took|_scroll_id|pit_id)".{0,20000}?)?"hits"\s*:\s*\{.{0,500}?"hits"\s*:\s*\[', re.S
+)
+_WINDOW_BYTES: Final = 2 * MAX_RECORD_BYTES
+_LINE_BYTES: Final = MAX_RECORD_BYTES + 8
+"""A record within the limit fits, with a byte-order mark and a line end."""
 
 
 def spans_lines(start: bytes) -> bool:
-    """Whether text that starts like this is an array or an indented object, and not one record a line."""
+    """Whether text that starts like this is anything but one record a line."""
     return bool(_OPENS_DOCUMENT.match(start))
 
 
+def documents(path: str, stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Each record of a file's arrays, OpenSearch replies and objects, with its line. Few are in memory at once."""
+    window = _Window(stream)
+    in_array = in_reply = False
+    while first := window.next_value():
+        if first == "]" and in_array:
+            window.advance(window.at + 1)
+            if in_reply:
+                # What follows the hits is of no use, but a file of several pages has another reply on a later line.
+                window.skip_to("\n{")
+            in_array = in_reply = False
+        elif first == "[" and not in_array:
+            window.advance(window.at + 1)
+            in_array = True
+        elif not in_array and (reply := _OPENS_HITS.match(window.text, window.at)):
+            window.advance(reply.end())
+            in_array = in_reply = True
+        else:
+            line = window.line
+            start = window.at
+            try:
+                window.advance(_VALUES.raw_decode(window.text, start)[1])
+            except (ValueError, RecursionError):
+                # Outside an array, the next record starts a line. Inside one, there is no telling where it starts.
+                if in_array:
+                    what = f"is not JSON, is cut short, or has over {MAX_RECORD_BYTES:,} bytes"
+                    raise GoalstreamError(f"{path} line {line}: an element of the array {what}") from None
+                end = window.text.find("\n{", start)
+                yield line, window.text[start : end if end > 0 else None].encode("latin-1")[:_LINE_BYTES]
+                window.skip_to("\n{")
+            else:
+                yield line, window.text[start : window.at].encode("latin-1")
+    if in_array:
+        raise GoalstreamError(f"{path} ends inside an array, at line {window.line}: was it cut short?")
+
+
+class _Window:
+    """The next part of a file. As Latin-1, each byte is one character, and comes back unchanged."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.text = ""
+        self.at = 0
+        self.line = 1
+
+    def advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def next_value(self) -> str:
+        """Moves to the next value, with enough after it for any record. Gives its first character, or "" at the end."""
+        while True:
+            between = _BETWEEN.match(self.text, self.at)
+            self.advance(between.end() if between else self.at)
+            if not self._fill():
+                return self.text[self.at : self.at + 1]
+
+    def skip_to(self, mark: str) -> None:
+        while (found := self.text.find(mark, self.at)) < 0:
+            self.advance(max(len(self.text) - len(mark), self.at))
+            if not self._fill():
+                found = len(self.text)
+                break
+        self.advance(found)
+
+    def _fill(self) -> bool:
+        more = self._stream.read(_WINDOW_BYTES) if len(self.text) - self.at < _WINDOW_BYTES else b""
+        if more:
+            self.text = self.text[self.at :] + more.decode("latin-1")
+            self.at = 0
+        return bool(more)
+
+
 def records(text: bytes, most: int | None = None) -> Iterator[tuple[int, bytes]]:
-    """Each record of some UTF-8 text, with the number of the line where it starts.
+    """Each record of a request's body, with the number of the line where it starts.
 
     With `most`, only the first so many are given, and the rest take no memory.
     """
@@ -44,7 +126,8 @@ def records(text: bytes, most: int | None = None) -> Iterator[tuple[int, bytes]]
         is_array = _OPENS_ARRAY.match(text)
         whole = _elements(text, most) if is_array else _hits(text, most) or [bytes(_VALUE.decode(text))]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        yield from islice(_filled_lines(text), most)
+        mended = without_nan(text)
+        yield from records(mended, most) if mended else islice(_filled_lines(text), most)
         return
     line, start, end = 1, 0, 0
     for record in whole:
@@ -88,11 +171,20 @@ def _filled_lines(text: bytes) -> Iterator[tuple[int, bytes]]:
         yield number, text[start:end].removeprefix(codecs.BOM_UTF8).strip()
 
 
-def lines(stream: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
-    for number, line in enumerate(stream, 1):
+def lines(stream: IO[bytes]) -> Iterator[tuple[int, int, bytes]]:
+    """Each record with its line and its place in the file. Of a line past the limit, only the start is read."""
+    end = stream.tell()
+    read = partial(stream.readline, _LINE_BYTES)
+    for number, line in enumerate(iter(read, b""), 1):
+        end += len(line)
         # Files that were joined end to end have a byte-order mark at each seam.
-        if record := line.removeprefix(codecs.BOM_UTF8).strip():
-            yield number, record
+        record = line.removeprefix(codecs.BOM_UTF8)
+        start = end - len(record)
+        while len(line) == _LINE_BYTES and not line.endswith(b"\n"):
+            line = read()
+            end += len(line)
+        if record and not record.isspace():
+            yield number, start, record.rstrip(b"\r\n")
 
 
 def as_utf8(text: bytes) -> bytes:
@@ -104,3 +196,12 @@ def as_utf8(text: bytes) -> bytes:
         return text.decode(encoding).encode()
     except UnicodeError as error:
         raise BadRecordError(f"not text: {error}") from None
+
+
+def from_latin_1(text: bytes) -> bytes:
+    """For a sender that may use Latin-1 or UTF-8. Latin-1 with an accent in it is almost never valid as UTF-8."""
+    try:
+        text.decode(json.detect_encoding(text))
+    except UnicodeError:
+        return text.decode("latin-1").encode()
+    return text

@@ -110,7 +110,7 @@ def _path(label: object) -> CategoryPath:
 
 
 def _json_rows(path: str, content: bytes) -> Iterator[_Row]:
-    for line, raw in records_of(io.BytesIO(content)):
+    for line, raw in records_of(path, io.BytesIO(content)):
         try:
             row = native.decode(_ROW, raw)
         except BadRecordError as error:
@@ -132,10 +132,14 @@ def _of_labelled_list(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _csv_rows(path: str, content: bytes) -> Iterator[_Row]:
-    rows = sheets.rows(path, io.BytesIO(content), lambda names: bool(names & {"title", "snippet", "description"}))
-    if rows is None:
+    texts = {"title", "snippet", "description"}
+    sheet = sheets.read(path, io.BytesIO(content), lambda header: not texts.isdisjoint(map(sheets.column_name, header)))
+    if sheet is None:
         raise GoalstreamError(f"{path} has no header with a `title` or `snippet` column and a column of categories")
-    for line, row in rows:
-        if "" in row:
+    names = list(map(sheets.column_name, sheet.header))
+    for line, cells in sheet.rows:
+        if any(cells[len(names) :]):
             raise GoalstreamError(f"{path} line {line} has more cells than the header")
-        yield line, row
+        if sheet.delimiter != "\t" and any(cell.startswith('"') and cell.count('"') == 1 for cell in cells):
+            raise GoalstreamError(f"{path} line {line}: is a quotation mark left open?")
+        yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}

@@ -4,97 +4,121 @@ from typing import Any, Final
 
 import msgspec
 
+from models.sessions.ubi import Role, UbiEvent
 from streams.errors import BadRecordError
 from streams.formats import native
-from streams.formats.loose import Fields, name_in, time_in
-from streams.formats.times import iso_ms
-from streams.formats.translated import Translated
-from streams.formats.validate import validate
+from streams.formats.times import as_written
+from streams.formats.validate import SessionEvent, Translated, validate
+from streams.formats.values import Record, known_name, name_in, number_in, person, rank_in, time_in
 from streams.settings import FormatSettings
 
+_KINDS: Final = ("item", "metadata", "user", "ranking", "interaction")
 # These fields have places of their own in our events. `label` is the outcome, which a request cannot know.
 _NOT_OWN_FIELDS: Final = frozenset(
     ["app", "title", "snippet", "description", "url", "domain", "engine_rank", "score", "relevancy", "label", "deleted"]
 )
+# With no query, these fields of a ranking say which page it is.
+_PAGE_FIELDS: Final = ("source", "category", "collection")
 
 
-def read(record: Fields, settings: FormatSettings, latest_ms: int) -> Translated:
-    kind, fields = name_in(record, "event", required=True), _fields(record, settings)
+def is_event(record: Record) -> bool:
+    return record.get("event") in _KINDS
+
+
+def read(record: Record, settings: FormatSettings, latest_ms: int) -> Translated:
+    kind = name_in(record, "event", required=True)
+    fields = _fields(record, settings)
     app = name_in(record, "app") or name_in(fields, "app") or native.DEFAULT_APP
-    ours = _as_ours(kind, record, fields, settings, latest_ms)
-    if isinstance(ours, str):
-        return Translated(app, skipped=ours)
-    written = native.decode_event(msgspec.json.encode({**ours, "app": app}))
-    return Translated(app, native.input_for(written), validate(written, latest_ms), written=written)
-
-
-def _as_ours(kind: str, record: Fields, fields: Fields, settings: FormatSettings, latest_ms: int) -> Fields | str:
-    """Our event, or the name under which this one is skipped."""
     if kind in ("item", "metadata"):
         name = name_in(record, "item", required=True)
-        return {**_described(fields, settings), "type": "item", "id": name, "deleted": (fields | record).get("deleted")}
+        item = {**_described(fields, settings), "id": name, "deleted": (fields | record).get("deleted")}
+        return _translated({"type": "item", "app": app, **item}, latest_ms)
     if kind not in ("ranking", "interaction"):
-        return kind
-    search = name_in(record, "id" if kind == "ranking" else "ranking", required=kind == "ranking")
-    session = name_in(record, "session", "user") or search
-    common = {
-        "session": session,
-        "user": name_in(record, "user"),
-        "time": iso_ms(time_in(record, "timestamp", latest_ms)),
+        return Translated(app, skipped=kind)
+    search = name_in(record, "id", required=True) if kind == "ranking" else known_name(name_in(record, "ranking"))
+    user = person(name_in(record, "user"))
+    session = known_name(name_in(record, "session"))
+    at_ms = time_in(record, "timestamp", latest_ms, settings.date_order)
+    ours = (
+        _impression(record, fields, settings) if kind == "ranking" else _interaction(record, fields, settings, search)
+    )
+    if isinstance(ours, str):
+        return Translated(app, skipped=ours)
+    if not (session or user or search):
+        return Translated(app, skipped=f"{record['type']} without session")
+    ours |= {"app": app, "session": session or user or search, "user": user, "time": as_written(at_ms)}
+    made = _translated(ours, latest_ms)
+    if search:
+        # The session is optional on both kinds of event, so only the ranking's id is sure to bring them together.
+        assert isinstance(made.event, SessionEvent)
+        role = Role.LIST if kind == "ranking" else Role.ON_LIST
+        made.search = search
+        made.ubi = UbiEvent(at_ms, made.event.session if kind == "ranking" else session, user=user, role=role)
+    return made
+
+
+def _translated(ours: Record, latest_ms: int) -> Translated:
+    written = native.decode_event(msgspec.json.encode(ours))
+    return Translated(ours["app"], native.input_for(written), validate(written, latest_ms), written=written)
+
+
+def _impression(record: Record, fields: Record, settings: FormatSettings) -> Record:
+    items = record.get("items")
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise BadRecordError('`items` is not a list of {"id": ...}')
+    both = record | fields
+    query = _text(fields.get("query")) or ""
+    return {
+        "type": "impression",
+        "id": record["id"],
+        "query": query,
+        "results": [item if len(item) == 1 and "id" in item else _result(item, settings) for item in items],
+        "offset": both.get("offset"),
+        "sort": both.get("sort"),
+        "filters": both.get("filters") or (None if query else {name: fields.get(name) for name in _PAGE_FIELDS}),
+        "arm": both.get("arm"),
     }
-    if kind == "ranking":
-        items = record.get("items")
-        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-            raise BadRecordError('`items` is not a list of {"id": ...}')
-        results = [_result(item, settings) for item in items]
-        page = {name: fields.get(name, record.get(name)) for name in ("offset", "sort", "filters", "arm")}
-        if not (fields.get("query") or page["filters"]):
-            # With no query, a ranking's other fields say which page it is.
-            page["filters"] = {name: fields[name] for name in ("source", "category", "collection") if name in fields}
-        return {
-            **common,
-            **page,
-            "type": "impression",
-            "id": search,
-            "query": _text(fields.get("query")) or "",
-            "results": results,
-        }
+
+
+def _interaction(record: Record, fields: Record, settings: FormatSettings, search: str) -> Record | str:
+    """Our event, or the name under which this one is skipped."""
     action = name_in(record, "type", required=True)
-    about = {**common, "result": name_in(record, "item", required=True)}
+    about = {"result": name_in(record, "item", required=True), "impression": search}
     if settings.is_conversion(action):
-        value = fields.get("value", fields.get("price"))
-        details = {"action": action, "value": value if isinstance(value, int | float) else None, "impression": search}
-        return {**about, **details, "type": "conversion"} if session else f"{action} without session"
+        value = number_in(fields.get("value", fields.get("price")))
+        return {**about, "type": "conversion", "action": action, "value": value}
     if not settings.is_click(action):
         return action
-    return (
-        {**about, "type": "click", "impression": search, "dwell_s": fields.get("dwell_s")}
-        if search
-        else f"{action} without ranking"
-    )
+    return {**about, "type": "click", "dwell_s": fields.get("dwell_s")} if search else f"{action} without ranking"
 
 
-def _fields(record: Fields, settings: FormatSettings) -> Fields:
-    listed = record.get("fields") or []
-    if not isinstance(listed, list) or not all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in listed):
+def _fields(record: Record, settings: FormatSettings) -> Record:
+    listed = record.get("fields")
+    if not listed:
+        return {}
+    if isinstance(listed, dict):
+        fields = listed
+    elif isinstance(listed, list) and all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in listed):
+        fields = {field["name"]: field.get("value") for field in listed}
+    else:
         raise BadRecordError('`fields` is not a list of {"name": ..., "value": ...}')
-    fields = {field["name"]: field.get("value") for field in listed}
     return fields | {ours: fields[theirs] for ours, theirs in settings.mapping.items() if theirs in fields}
 
 
-def _result(item: Fields, settings: FormatSettings) -> Fields:
-    name = name_in(item, "id", required=True)
-    if len(item) == 1:
-        return {"id": name}
+def _result(item: Record, settings: FormatSettings) -> Record:
     fields = _fields(item, settings)
     both = fields | item
-    score = both.get("relevancy", both.get("score"))
-    return {**_described(fields, settings), "id": name, "score": score, "engine_rank": both.get("engine_rank")}
+    return {
+        **_described(fields, settings),
+        "id": name_in(item, "id", required=True),
+        "score": number_in(both.get("relevancy", both.get("score"))),
+        "engine_rank": rank_in(both.get("engine_rank")),
+    }
 
 
-def _described(fields: Fields, settings: FormatSettings) -> Fields:
+def _described(fields: Record, settings: FormatSettings) -> Record:
     """Only what the event names, because an item keeps the rest."""
-    described: Fields = {"snippet": _text(fields["description"])} if "description" in fields else {}
+    described: Record = {"snippet": _text(fields["description"])} if "description" in fields else {}
     described |= {name: _text(fields[name]) for name in ("title", "snippet", "url", "domain") if name in fields}
     taken = _NOT_OWN_FIELDS.union(settings.mapping.values())
     return described | {"fields": {name: value for name, value in fields.items() if name not in taken}}

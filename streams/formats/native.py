@@ -1,5 +1,7 @@
 """goalstream's own events, as users write them."""
 
+import json
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Final, TypeAlias, TypeVar, final
 
@@ -129,16 +131,18 @@ class _Typed(Struct, gc=False):
     user_query: Any = None
     camel_case_query: Any = msgspec.field(default=None, name="userQuery")
     wrapped: Any = msgspec.field(default=None, name="_source")
+    unreadable: Any = msgspec.field(default=None, name="goalstream_unreadable")
 
 
 _RESULTS: Final[msgspec.json.Decoder[list[ResultIn]]] = msgspec.json.Decoder(Results, strict=False)
+_NOT_STRICT: Final = re.compile(rb"NaN|Infinity|\\u[dD][89a-fA-F]")
 _TYPED: Final = msgspec.json.Decoder(_Typed)
 
 
 def decode_event(raw: bytes, topic: str | None = None) -> EventIn:
     """On one of the input topics, `type` may be left out for that topic's own kind."""
     if len(raw) > MAX_RECORD_BYTES:
-        raise BadRecordError(f"the record has {len(raw):,} bytes; the limit is {MAX_RECORD_BYTES:,}", "too_large")
+        raise BadRecordError(f"the record has over {MAX_RECORD_BYTES:,} bytes, the limit", "too_large")
     event: EventIn
     try:
         event = decode(_ANY_EVENT, raw)
@@ -155,9 +159,23 @@ def decode(decoder: msgspec.json.Decoder[T], raw: bytes | msgspec.Raw) -> T:
     except msgspec.ValidationError as error:
         raise BadRecordError(str(error)[:300]) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if mended := without_nan(bytes(raw)):
+            return decode(decoder, mended)
         raise BadRecordError(f"not JSON in UTF-8: {error}") from None
     except RecursionError:
         raise BadRecordError("the JSON is nested too deeply", "too_large") from None
+
+
+def without_nan(raw: bytes) -> bytes | None:
+    """Mends JSON that has Python's NaN, or half of an emoji that JavaScript has cut. None if that changes nothing."""
+    if len(raw) > MAX_RECORD_BYTES or not _NOT_STRICT.search(raw):
+        return None
+    try:
+        value = json.loads(raw.decode(), parse_constant=lambda _: None)
+        mended = json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="replace")
+    except (ValueError, RecursionError):
+        return None
+    return None if mended == raw else mended
 
 
 def decode_results(raw: bytes | msgspec.Raw) -> list[ResultIn]:

@@ -1,4 +1,4 @@
-"""Tells a record's format from its fields, and reads it."""
+"""Tells a record's format from its fields, and reads it. A team's own JSON is first rewritten by `--map`."""
 
 from typing import Any, Final
 
@@ -6,28 +6,30 @@ import msgspec
 
 from streams.errors import BadRecordError
 from streams.formats import metarank, native, ubi
-from streams.formats.loose import Fields, name_in
-from streams.formats.translated import Translated
-from streams.formats.validate import validate
+from streams.formats.validate import Translated, validate
+from streams.formats.values import Record, dig, name_in
 from streams.settings import FormatSettings
 
 UNREADABLE: Final = "goalstream_unreadable"
-"""A file's reader puts its complaint under this name, for the pipeline to reject along with the rest."""
+"""A reader puts its complaint under this name, for the pipeline to reject along with the rest."""
+MAPPED: Final = "goalstream_mapped"
+"""Marks a record that has our names already, so that a worker does not apply `--map` to it a second time."""
 BULK_ACTIONS: Final = frozenset(["index", "create"])
 
 _OBJECT: Final = msgspec.json.Decoder(dict[str, Any])
 _OUR_TYPES: Final = ("impression", "click", "dwell", "conversion", "end", "item")
+_ITEM_NAMES: Final = frozenset([*native.ItemIn.__struct_fields__, "type", "description", "time", "timestamp"])
 
 
 def read(raw: bytes, topic: str | None, settings: FormatSettings, latest_ms: int, wall_ms: int) -> Translated | None:
     """Reads a record of any format. None for a bulk action line, which is no record."""
+    raw = with_our_names(raw, settings)
     try:
         written = native.decode_event(raw, topic)
     except BadRecordError as error:
         return read_foreign(raw, error, topic, settings, latest_ms, wall_ms)
-    return Translated(
-        native.app_of(written.app), native.input_for(written), validate(written, latest_ms), written=written
-    )
+    valid = validate(written, latest_ms, settings.date_order)
+    return Translated(valid.app, native.input_for(written), valid, written=written)
 
 
 def read_foreign(
@@ -37,8 +39,8 @@ def read_foreign(
     if error.kind == "too_large":
         raise error
     record = native.decode(_OBJECT, raw)
-    if isinstance(record.get("_source"), dict):
-        return read(msgspec.json.encode(record["_source"]), topic, settings, latest_ms, wall_ms)
+    if (inner := unwrapped(record)) is not record:
+        return read(msgspec.json.encode(inner), topic, settings, latest_ms, wall_ms)
     if UNREADABLE in record:
         raise BadRecordError(str(record[UNREADABLE])[:300])
     if "action_name" in record:
@@ -46,20 +48,93 @@ def read_foreign(
     if "event" in record:
         return metarank.read(record, settings, latest_ms)
     if record.get("type") not in _OUR_TYPES and ubi.is_query(record):
-        return ubi.read_query(record, latest_ms, wall_ms)
+        return ubi.read_query(record, settings, latest_ms, wall_ms)
     if is_bulk_action(record):
         return None
     raise error
 
 
-def is_bulk_action(record: Fields) -> bool:
+def as_object(raw: bytes) -> Record | None:
+    try:
+        return native.decode(_OBJECT, raw) if len(raw) <= native.MAX_RECORD_BYTES else None
+    except BadRecordError:
+        return None
+
+
+def unwrapped(record: Record) -> Record:
+    """OpenSearch wraps a record as a hit, and Kafka Connect wraps it with its schema."""
+    inner = record.get("_source") or (record.get("payload") if "schema" in record and len(record) == 2 else None)
+    return inner if isinstance(inner, dict) else record
+
+
+def is_bulk_action(record: Record) -> bool:
     return len(record) == 1 and all(name in BULK_ACTIONS and isinstance(value, dict) for name, value in record.items())
+
+
+def is_ubi(record: Record) -> bool:
+    return "action_name" in record or (ubi.is_query(record) and "results" not in record and "clicked" not in record)
 
 
 def app_named(raw: bytes) -> str:
     """The app of a record that is being rejected, as far as it can be read."""
     try:
-        record = native.decode(_OBJECT, raw) if len(raw) <= native.MAX_RECORD_BYTES else {}
-        return name_in(record, "app", "application") or native.DEFAULT_APP
+        return name_in(as_object(raw) or {}, "app", "application") or native.DEFAULT_APP
     except BadRecordError:
         return native.DEFAULT_APP
+
+
+def with_our_names(raw: bytes, settings: FormatSettings) -> bytes:
+    """The record as `--map` rewrites it."""
+    record = as_object(raw) if settings.map else None
+    event = record and own_event(record, settings)
+    return msgspec.json.encode(event) if event else raw
+
+
+def own_event(written: Record, settings: FormatSettings, is_own: bool = False) -> Record | None:
+    """A team's own record as one of our events, or None if it needs no rewriting.
+
+    Unless it `is_own`, its type is worked out only if it has a field that the mapping names.
+    """
+    record = unwrapped(written)
+    if MAPPED in record or UNREADABLE in record or is_bulk_action(record) or metarank.is_event(record):
+        return None
+    event = _mapped(record, settings) | {MAPPED: True}
+    if is_ubi(event):
+        return event
+    if isinstance(results := event.get("results"), list):
+        event["results"] = [_mapped(r, settings, "results.") if isinstance(r, dict) else {"id": r} for r in results]
+    if not (is_own or any(dig(record, theirs) is not None for theirs in settings.mapping.values())):
+        return event
+    # These would have the record read as Metarank's or UBI's, if it failed as ours.
+    for name in ("event", "user_query", "userQuery"):
+        event.pop(name, None)
+    action = event.get("type")
+    if isinstance(results, list):
+        return event | {"type": "impression", "id": event.get("impression") or event.get("id")}
+    if action in _OUR_TYPES:
+        return event
+    if event.keys().isdisjoint(("session", "impression", "query", "user")):
+        return _own_item({"id": written.get("_id")} | event, settings)
+    if "query" in event and "clicked" in event:
+        reason = "a row for each result can be read only from a file: send a list as one event, with `results`"
+        return {UNREADABLE: reason, "app": event.get("app"), "row": record}
+    if action is None or settings.is_click(str(action)):
+        return event | {"type": "click"}
+    if settings.is_conversion(str(action)):
+        return {"action": str(action)} | event | {"type": "conversion"}
+    return {"action_name": str(action), "app": event.get("app"), MAPPED: True}
+
+
+def _own_item(document: Record, settings: FormatSettings) -> Record:
+    """A document's other values are its fields."""
+    taken = _ITEM_NAMES.union([MAPPED], settings.mapping, settings.mapping.values())
+    others = {name: value for name, value in document.items() if name not in taken and not isinstance(value, dict)}
+    snippet = {"snippet": document["description"]} if isinstance(document.get("description"), str) else {}
+    return snippet | {"fields": others} | document | {"type": "item"}
+
+
+def _mapped(record: Record, settings: FormatSettings, within: str = "") -> Record:
+    """A mapping applies inside results too, unless one that starts with `results.` says otherwise."""
+    pairs = sorted(settings.mapping.items(), key=lambda pair: "." in pair[0])
+    found = ((ours.removeprefix(within), dig(record, theirs)) for ours, theirs in pairs)
+    return record | {ours: value for ours, value in found if value is not None and "." not in ours}

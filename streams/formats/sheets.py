@@ -1,17 +1,35 @@
-"""Reads CSV and TSV as spreadsheets save them, and escapes cells for writing."""
+"""Reads CSV and TSV as spreadsheets and databases write them, and escapes cells for writing."""
 
 import csv
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
-from typing import Final
+import io
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import IO, Final, NamedTuple
 
+from price_parser.parser import parse_number
+
+from models.keys import printable
 from streams.errors import GoalstreamError
+from streams.formats.values import finite
 
 _HEADER_WITHIN_LINES: Final = 20
 _DELIMITERS: Final = ",;\t|"
+_MAX_ROW_CHARS: Final = 1_000_000
+_MAX_ROW_LINES: Final = 200
+_MAX_COLUMNS: Final = 2000
+_GROUPED: Final = re.compile(r"-?(?:[1-9]\d{0,2}(?:([.,' ])\d{3})(?:\1\d{3})*|\d*)(?:[.,]\d+)?(?:[eE][+-]?\d\d?)?")
+_EITHER_MARK: Final = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_SPACES: Final = str.maketrans("\xa0\u202f\u2009’", "   '")
 
-Row = dict[str, str]
-"""Cells by their column's name. Cells past the last column are joined under the name ""."""
+
+class Sheet(NamedTuple):
+    header: list[str]
+    rows: Iterator[tuple[int, list[str]]]
+    """Each with the line that it starts on. A row may have fewer cells than the header, or more."""
+    delimiter: str = ","
 
 
 def column_name(cell: str) -> str:
@@ -23,40 +41,140 @@ def escape_formula(cell: str) -> str:
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
-def rows(path: str, stream: Iterable[bytes], is_header: Callable[[set[str]], bool]) -> Iterator[tuple[int, Row]] | None:
-    """Each row with the line that it starts on, or None if none of the first lines is the header."""
-    lines = _lines(path, stream)
-    top = list(islice(lines, _HEADER_WITHIN_LINES))
-    for above, line in enumerate(top):
+def decimal_mark(cell: str) -> str:
+    """The mark before the fraction, if this number leaves no doubt of it. 1,250 could be a fraction or not."""
+    text = cell.translate(_SPACES)
+    if not (found := _GROUPED.fullmatch(text)) or _EITHER_MARK.fullmatch(text):
+        return ""
+    if found[1] in (".", ","):
+        return "," if found[1] == "." else "."
+    return "," if "," in text else "." if "." in text else ""
+
+
+def number(cell: str, mark: str) -> float | None:
+    """Reads a number in any country's style. `mark` is the decimal mark of the numbers around it, if that is known."""
+    text = cell.translate(_SPACES).removeprefix("+")
+    if len(text) > 40 or not _GROUPED.fullmatch(text):
+        return None
+    mark = decimal_mark(text) or mark
+    parsed = parse_number(text.replace("'", ""), mark or ".") if mark or "," not in text else None
+    return None if parsed is None else finite(float(parsed))
+
+
+def read(path: str, stream: IO[bytes], is_header: Callable[[list[str]], bool]) -> Sheet | None:
+    """None if none of the first lines is the header."""
+    lines = _Lines(path, stream)
+    for above, line in enumerate(lines.ahead(_HEADER_WITHIN_LINES)):
         for delimiter in _DELIMITERS:
-            names = {column_name(cell.strip().strip("\"'")) for cell in line.split(delimiter)} - {""}
-            if len(names) > 1 and is_header(names):
-                return _rows(path, chain(top[above:], lines), delimiter, above)
+            header = _header(line, delimiter)
+            if sum(map(bool, header)) > 1 and is_header(header):
+                names = [name for name in map(column_name, header) if name]
+                if repeated := sorted({name for name in names if names.count(name) > 1}):
+                    raise GoalstreamError(f"{path} has two columns named {printable(repeated[0])}")
+                lines.skip(above + 1)
+                return Sheet(header, _rows(lines, delimiter, header), delimiter)
     return None
 
 
-def _lines(path: str, stream: Iterable[bytes]) -> Iterator[str]:
-    for number, line in enumerate(chain.from_iterable(chunk.splitlines(keepends=True) for chunk in stream), 1):
+def columns_in(start: bytes) -> list[str]:
+    """What the header of a file that starts like this seems to be, for an error to show."""
+    lines = start.decode(errors="replace").splitlines()[:_HEADER_WITHIN_LINES]
+    splits = (list(filter(None, _header(line, delimiter))) for line in lines for delimiter in _DELIMITERS)
+    return max(splits, key=lambda cells: sum(not cell[0].isdigit() for cell in cells), default=[])
+
+
+class _Lines:
+    """A file's lines, with a look ahead for a quoted cell that has line breaks in it."""
+
+    def __init__(self, path: str, stream: IO[bytes]) -> None:
+        self.number = 0
+        self._ahead = deque[str]()
+        self._unread = self._read(path, stream)
+
+    def __iter__(self) -> Iterator[str]:
+        while line := (self._ahead.popleft() if self._ahead else next(self._unread, "")):
+            self.number += 1
+            yield line
+
+    def ahead(self, count: int) -> Iterator[str]:
+        for index in range(count):
+            if index == len(self._ahead):
+                self._ahead.extend(islice(self._unread, 1))
+            if index < len(self._ahead):
+                yield self._ahead[index]
+
+    def skip(self, count: int) -> None:
+        deque(islice(self, count), 0)
+
+    @staticmethod
+    def _read(path: str, stream: IO[bytes]) -> Iterator[str]:
+        text = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="")
         try:
-            yield line.decode("utf-8-sig").replace("\0", "")
-        except UnicodeDecodeError:
-            raise GoalstreamError(f"{path} line {number} is not UTF-8: save the file as CSV UTF-8") from None
+            for number, line in enumerate(iter(partial(text.readline, _MAX_ROW_CHARS + 1), ""), 1):
+                if len(line) > _MAX_ROW_CHARS:
+                    raise GoalstreamError(f"{path} line {number} has over {_MAX_ROW_CHARS:,} characters, the limit")
+                if not line.isascii():
+                    try:
+                        # Files that were joined end to end have a byte-order mark at each seam.
+                        line = line.encode().decode("utf-8-sig")
+                    except UnicodeEncodeError:
+                        advice = "save the file as CSV UTF-8"
+                        raise GoalstreamError(f"{path} line {number} is not UTF-8: {advice}") from None
+                yield line.replace("\0", "") or "\n"
+        finally:
+            # The stream is the caller's, and the wrapper would close it.
+            if not stream.closed:
+                text.detach()
 
 
-def _rows(path: str, lines: Iterable[str], delimiter: str, above: int) -> Iterator[tuple[int, Row]]:
-    csv.field_size_limit(2**24)
-    # In TSV a quotation mark is often just text, so quoting is not enforced there.
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=delimiter != "\t")
-    line = above + 1
+def _header(line: str, delimiter: str) -> list[str]:
+    cells = _quoted([line], delimiter) or line.split(delimiter)
+    return [cell.strip().strip("\"'") for cell in cells] if len(cells) <= _MAX_COLUMNS else []
+
+
+def _rows(lines: _Lines, delimiter: str, header: list[str]) -> Iterator[tuple[int, list[str]]]:
+    for line in lines:
+        start = lines.number
+        cells = _cells(line, lines, delimiter, len(header)) if '"' in line else line.split(delimiter)
+        cells = list(map(str.strip, cells))
+        if any(cells) and cells != header:
+            yield start, cells
+
+
+def _cells(line: str, lines: _Lines, delimiter: str, width: int) -> list[str]:
+    """Reads a row that has quotation marks. Many programs never quote, so a mark that does not close is only text."""
+    cells = _quoted([line], delimiter)
+    if cells is not None and len(cells) == width:
+        return cells
+    plain = line.split(delimiter)
+    if cells is not None:
+        return plain if len(plain) == width else cells
+    # MySQL and Spark write a quotation mark inside a cell as \".
+    if '\\"' in line and len(escaped := _quoted([line], delimiter, "\\") or []) == width:
+        return escaped
+    spanned = [line]
+    size = 0
+    for later in lines.ahead(_MAX_ROW_LINES):
+        size += len(later)
+        if size > _MAX_ROW_CHARS or len(plain) == width == later.count(delimiter) + 1:
+            break
+        spanned.append(later)
+        # A doubled mark is inside the cell, so only a single one can end it.
+        if '"' in later.replace('""', "") and (cells := _quoted(spanned, delimiter)) is not None:
+            if any(cells[width:]) or len(cells) < width:
+                break
+            lines.skip(len(spanned) - 1)
+            return cells
+    return plain
+
+
+def _quoted(lines: list[str], delimiter: str, escape: str | None = None) -> list[str] | None:
+    """None unless the lines are one row with every quoted cell closed."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", escapechar=escape, strict=True)
     try:
-        names = list(map(column_name, next(reader)))
-        if repeated := sorted({name for name in names if name and names.count(name) > 1}):
-            raise GoalstreamError(f"{path} has two columns named {repeated[0]}")
-        line = above + reader.line_num + 1
-        for cells in reader:
-            if any(cell.strip() for cell in cells) and list(map(column_name, cells)) != names:
-                row = {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name}
-                yield line, row | ({"": extra} if (extra := "".join(cells[len(names) :]).strip()) else {})
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise GoalstreamError(f"{path} line {line}: {error}; is a quotation mark left open?") from None
+        return next(reader)
+    except csv.Error:
+        return None
+
+
+csv.field_size_limit(2 * _MAX_ROW_CHARS)

@@ -1,10 +1,11 @@
-"""Reads and writes times. `time_ms` is the one reader, for events, requests and sheets alike."""
+"""Reads and writes times. `time_ms` is the one reader, for every format and for requests."""
 
 import re
-import warnings
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import Final
+from zoneinfo import ZoneInfo
 
 from dateutil import parser
 
@@ -12,64 +13,72 @@ from streams.errors import BadRecordError, GoalstreamError
 
 # Smaller Unix times are read as seconds. As seconds this one is in the year 5138, and as milliseconds in 1973.
 _FIRST_MILLISECOND_TIME: Final = 10**11
+# From 2001 to 2286, milliseconds have 13 digits, and no other way to write a time has.
+_USUAL_MILLISECONDS: Final = range(10**12, 10**13)
 _YEAR_10000_MS: Final = 253_402_300_800_000
 _EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
-_NUMERIC_DATE: Final = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
-_SPREADSHEET_NUMBER: Final = re.compile(r"\d[.,]\d+e\+?\d+|\d{5}(?:[.,]\d+)?", re.I)
-_MAX_WRITTEN_CHARS: Final = 60
+_NUMERIC_DATE: Final = re.compile(r"(?<![\d/.:-])(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
+# As Unix times, these digits would be in 1976 or in the 27th century.
+_DIGITS_ONLY_DATE: Final = re.compile(r"20\d{10}(?:\d\d|\d{5})?")
+_NUMBER: Final = re.compile(r"\d{1,20}(?:[.,]\d+)?|\d[.,]\d{7,}e\+?\d\d?", re.I)
+_SPREADSHEET_NUMBER: Final = re.compile(r"\d(?:[.,]\d{1,6})?e\+?\d+|\d{5}(?:[.,]\d+)?", re.I)
+_ZONE_NAME: Final = re.compile(r"[ \[]([A-Z][a-z]+(?:/[A-Za-z_-]+){1,2})\]?$")
+# JavaScript, Go and Kibana add words and marks. dateutil would also take "GMT+01" to mean an hour behind.
+_REMARKS: Final = re.compile(r"(?:GMT|UTC)(?=[+-]\d)| \([^()]*\)$| @|(?<=[+-]\d{4}) [A-Z+\d-]{3,5}(?: m=.*)?$")
+_MAX_WRITTEN_CHARS: Final = 100
 # Text that lacks part of its date parses differently under these two defaults.
-_DEFAULT_DATES: Final = (datetime(1, 1, 1), datetime(2, 2, 2))  # noqa: DTZ001
+_DEFAULT_DATES: Final = (datetime(1, 1, 1), datetime(2, 3, 3))  # noqa: DTZ001
 
 
-def time_ms(value: float | str, field: str = "time", is_day_first: bool | None = None) -> int:
-    """Reads ISO 8601, or a Unix time in milliseconds or seconds. A time with no zone is in UTC.
+def time_ms(value: float | str, field: str = "time", date_order: str = "auto") -> int:
+    """Reads a Unix time in any unit, ISO 8601, or a date as programs and people write it. With no zone it is UTC.
 
-    Given `is_day_first`, it also reads times as people and spreadsheets write them, such as "5/1/2026 10:00". Those are
-    ambiguous one by one, so only a caller that has seen the whole file (see `day_first`) can allow them.
+    `date_order` says whether 01/02/2026 has the day or the month first. Such a date is never guessed.
     """
-    if type(value) is int and _FIRST_MILLISECOND_TIME <= value < _YEAR_10000_MS:
+    if type(value) is int and value in _USUAL_MILLISECONDS:
         return value
-    if not isinstance(value, str):
-        return _from_number(value, field)
-    text = value.strip()
-    if is_day_first is not None:
-        if _SPREADSHEET_NUMBER.fullmatch(text):
-            raise BadRecordError(
-                f"`{field}` is {text!r}, a spreadsheet's own number: format the column as date and time"
-            )
-        if text.replace(",", "", 1).isdecimal():
-            text = text.replace(",", ".")
-    if text.replace(".", "", 1).isdecimal():
-        return _from_number(float(text), field)
-    try:
-        moment = datetime.fromisoformat(text.upper())
-    except ValueError:
-        if is_day_first is None or len(text) > _MAX_WRITTEN_CHARS:
-            raise BadRecordError(f"`{field}` is neither ISO 8601 nor a Unix time: {text[:40]!r}") from None
-        moment = _from_writing(text, field, is_day_first)
+    text = str(value).strip()
+    if len(text) > _MAX_WRITTEN_CHARS or not _NUMBER.fullmatch(text):
+        moment = _from_writing(text, field, date_order)
+    elif not _DIGITS_ONLY_DATE.fullmatch(text) or (moment := _from_iso(f"{text[:8]}T{text[8:]}")) is None:
+        return _from_number(text, field)
+    if moment is None:
+        raise BadRecordError(f"`{field}` is not a date and time in a known zone, nor a Unix time: {text[:40]!r}")
     milliseconds = (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(milliseconds=1)
     if not 0 <= milliseconds < _YEAR_10000_MS:
         raise BadRecordError(f"`{field}` is not between the years 1970 and 9999: {text[:40]!r}")
     return milliseconds
 
 
-def day_first(path: str, times: Iterable[str], date_order: str) -> bool:
-    """Whether 01/02 is the first of February in a file. Its other dates may show that, but it is never guessed."""
+def cell_time_ms(cell: str, field: str, date_order: str) -> int:
+    """Like `time_ms`, but a number that a spreadsheet has made of a time is not taken for a Unix time."""
+    if _SPREADSHEET_NUMBER.fullmatch(cell):
+        raise BadRecordError(f"`{field}` is {cell!r}, a spreadsheet's own number: format the column as date and time")
+    is_day = len(cell) == 8 and cell.startswith("20") and cell.isdecimal() and _from_iso(cell)
+    return time_ms(f"{cell}T00" if is_day else cell, field, date_order)
+
+
+def date_order_of(path: str, times: Iterable[str], date_order: str) -> str:
+    """Whether a file's dates have the day or the month first. One such as 13/01/2026 shows that for them all."""
     if date_order != "auto":
-        return date_order == "dmy"
+        return date_order
     shown = set()
     ambiguous = ""
     for text in times:
-        if found := _NUMERIC_DATE.match(text):
-            first = int(found[1])
-            second = int(found[3])
-            if first > 12 or second > 12 or found[2] == ".":
-                shown.add(second <= 12)
-            elif first != second:
+        if found := _NUMERIC_DATE.search(text):
+            if order := _evident_order(found):
+                shown.add(order)
+            elif int(found[1]) != int(found[3]):
                 ambiguous = ambiguous or text
     if ambiguous and len(shown) != 1:
-        raise GoalstreamError(f"{path}: {ambiguous!r} could be day or month first: give --date-order dmy or mdy")
-    return shown == {True}
+        raise GoalstreamError(f"{path}: {ambiguous[:40]!r} could be day or month first: give --date-order dmy or mdy")
+    return "dmy" if shown == {"dmy"} else "mdy"
+
+
+def check_not_future(at_ms: int, latest_ms: int, field: str = "time") -> int:
+    if at_ms > latest_ms:
+        raise BadRecordError(f"future: `{field}` is {iso(at_ms)}, ahead of the wall clock", "future")
+    return at_ms
 
 
 def iso(milliseconds: int) -> str:
@@ -78,25 +87,58 @@ def iso(milliseconds: int) -> str:
 
 
 def iso_ms(milliseconds: int) -> str:
-    """ISO 8601 in full. Unlike a small number of milliseconds, it cannot be read back as seconds."""
     return (_EPOCH + timedelta(milliseconds=milliseconds)).isoformat()
 
 
-def _from_number(value: float, field: str) -> int:
-    if not 0 <= value < _YEAR_10000_MS:
-        raise BadRecordError(f"`{field}` is not a Unix time in milliseconds or seconds")
-    return round(value * 1000 if value < _FIRST_MILLISECOND_TIME else value)
+def as_written(milliseconds: int) -> int | str:
+    """A time in a form that `time_ms` reads back as it is. A small number would be read as seconds."""
+    return milliseconds if milliseconds in _USUAL_MILLISECONDS else iso_ms(milliseconds)
 
 
-def _from_writing(text: str, field: str, is_day_first: bool) -> datetime:
-    dayfirst = is_day_first and bool(_NUMERIC_DATE.match(text))
+def _from_number(text: str, field: str) -> int:
+    """Tells seconds, milliseconds, microseconds and nanoseconds apart by their size."""
+    number = int(text) if text.isdecimal() else float(text.replace(",", "."))
+    if number < _FIRST_MILLISECOND_TIME:
+        return round(number * 1000)
+    for per_ms in (1, 10**3, 10**6):
+        if number < _FIRST_MILLISECOND_TIME * 1000 * per_ms:
+            return int(number // per_ms)
+    raise BadRecordError(f"`{field}` is too large for a Unix time")
+
+
+def _from_iso(text: str) -> datetime | None:
     try:
-        # dateutil only warns of an unknown zone, and then ignores it.
-        with warnings.catch_warnings(action="error"):
-            one, other = (parser.parse(text, default=default, dayfirst=dayfirst) for default in _DEFAULT_DATES)
-            if one == other:
-                one.utcoffset()  # This raises ValueError for an impossible offset, which parsing lets through.
-                return one
-    except (ValueError, ArithmeticError, Warning):
-        pass
-    raise BadRecordError(f"`{field}` is not a date and time: {text!r}")
+        return datetime.fromisoformat(text.upper().removesuffix(" UTC"))
+    except ValueError:
+        return None
+
+
+def _from_writing(text: str, field: str, date_order: str) -> datetime | None:
+    if (moment := _from_iso(text)) or len(text) > _MAX_WRITTEN_CHARS:
+        return moment
+    numeric = _NUMERIC_DATE.search(text)
+    if numeric and date_order == "auto" and numeric[2] != ".":
+        # A stream has no other dates to go by, and to read only those after the 12th would lose the rest unnoticed.
+        raise BadRecordError(f"`{field}` is {text[:40]!r}, with the day or the month first: give --date-order")
+    is_day_first = numeric is not None and date_order != "mdy"
+    with suppress(ValueError, ArithmeticError, KeyError, OSError):
+        named = _ZONE_NAME.search(text)
+        # A web server's log has a colon between the date and the time.
+        rest = re.sub(r"(?<=/\d{4}):", " ", _REMARKS.sub("", text[: named.start()] if named else text)).strip("[]")
+        one, other = (parser.parse(rest, default=day, dayfirst=is_day_first, tzinfos=_zone) for day in _DEFAULT_DATES)
+        if one == other:
+            return one.replace(tzinfo=ZoneInfo(named[1])) if named and not one.tzinfo else one
+    return None
+
+
+def _zone(name: str | None, offset_s: int | None) -> tzinfo | None:
+    """A name such as CST means several zones, and dateutil would go by the one that this machine is in."""
+    if offset_s is None and name:
+        raise ValueError(name)
+    return None if offset_s is None else timezone(timedelta(seconds=offset_s))
+
+
+def _evident_order(date: re.Match[str]) -> str:
+    if int(date[3]) > 12:
+        return "mdy"
+    return "dmy" if int(date[1]) > 12 or date[2] == "." else ""

@@ -10,12 +10,13 @@ from xxhash import xxh3_64_intdigest
 from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Fields, FieldValue, Impression, Text
 from models.keys import normal_query, record_id
 from models.records import Reject, Source
+from models.sessions.ubi import UbiRecord
 from models.urls import are_normal, normal_id, registrable_domain
 from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.native import app_of, text_of
-from streams.formats.times import iso, time_ms
-from streams.formats.values import MAX_FIELD_CHARS, MAX_FIELDS, fields_of, filters_of, finite, is_sorted
+from streams.formats.times import check_not_future, iso, time_ms
+from streams.formats.values import MAX_FIELD_CHARS, MAX_FIELDS, NOBODY, fields_of, filters_of, finite, is_sorted, person
 
 MAX_TITLE_CHARS: Final = 300
 MAX_SNIPPET_CHARS: Final = 1000
@@ -35,7 +36,8 @@ class SessionEvent(Struct, gc=False):
     event: Event
     listed: list[native.ResultIn] | None = None
     """An impression's results as they were written, parallel to its ids."""
-    unusable_fields: int = 0
+    notices: tuple[str, ...] = ()
+    """What was wrong with it, though it could be used."""
 
 
 @final
@@ -54,7 +56,7 @@ class Item(Struct, gc=False):
     is_deleted: bool = False
     is_hint: bool = False
     """It is only a title that an event happened to carry, and must not replace the catalogue's."""
-    unusable_fields: int = 0
+    notices: tuple[str, ...] = ()
 
     def applied_to(self, old: Text | None) -> Text | None:
         if self.is_deleted:
@@ -76,18 +78,38 @@ class Item(Struct, gc=False):
         )
 
 
-def validate(written: native.EventIn, latest_ms: int) -> SessionEvent | Item:
+class Translated(Struct, gc=False):
+    """What a record of any format amounts to."""
+
+    app: str
+    topic: str = "clicks"
+    """The input that it travels on."""
+    event: SessionEvent | Item | None = None
+    search: str = ""
+    ubi: UbiRecord | None = None
+    """For the join stage, under the id `search`."""
+    hint: Item | None = None
+    """Text that it happens to carry, for use if the catalogue has none."""
+    skipped: str = ""
+    """The name of its action, if that means nothing to us."""
+    unusable_ids: int = 0
+    written: native.EventIn | None = None
+    """As one of our events, if it is exactly one."""
+
+
+def validate(written: native.EventIn, latest_ms: int, date_order: str = "auto") -> SessionEvent | Item:
     """`latest_ms` is the last time that is not yet the future."""
     app = app_of(written.app)
     if type(written) is native.ItemIn:
         return _item(app, written)
-    at_ms = check_not_future(time_ms(written.time), latest_ms)
+    at_ms = check_not_future(time_ms(written.time, "time", date_order), latest_ms)
+    read = None
     event: Event
     if type(written) is native.ClickIn:
         dwell_ms = None if written.dwell_s is None else int(written.dwell_s * 1000)
         event = Click(at_ms, str(written.impression), normal_id(str(written.result)), dwell_ms)
     elif type(written) is native.ImpressionIn:
-        return _impression(app, at_ms, written)
+        event, read = _impression(app, at_ms, written)
     elif type(written) is native.DwellIn:
         dwell_ms = int(written.dwell_s * 1000)
         event = Dwell(at_ms, str(written.impression), normal_id(str(written.result)), dwell_ms)
@@ -97,13 +119,26 @@ def validate(written: native.EventIn, latest_ms: int) -> SessionEvent | Item:
         event = Conversion(at_ms, result, action, finite(written.value), text_of(written.impression))
     else:
         event = End(at_ms)
-    return SessionEvent(app, str(written.session), text_of(written.user), event)
+    valid = SessionEvent(app, str(written.session), "", event)
+    if read:
+        valid.listed = read.listed
+        valid.notices = read.notices
+    if written.user is not None and written.user != "":
+        valid.user = person(written.user)
+        valid.notices += () if valid.user else ("placeholder_user",)
+    if valid.session.casefold() in NOBODY:
+        _replace_session(valid)
+    return valid
 
 
-def check_not_future(at_ms: int, latest_ms: int, field: str = "time") -> int:
-    if at_ms > latest_ms:
-        raise BadRecordError(f"future: `{field}` is {iso(at_ms)}, ahead of the wall clock", "future")
-    return at_ms
+def _replace_session(valid: SessionEvent) -> None:
+    """A list and its clicks still belong together, so each list becomes a session of its own."""
+    event = valid.event
+    name = event.id if isinstance(event, Impression) else "" if isinstance(event, End) else event.impression
+    if not (name or valid.user) or name.casefold() in NOBODY - {""}:
+        raise BadRecordError(f"`session` is {valid.session!r}, which is no id, and the event names no list or user")
+    valid.session = name or valid.user
+    valid.notices += ("placeholder_session",)
 
 
 def check_not_late(at_ms: int, oldest_ms: int) -> None:
@@ -174,7 +209,8 @@ def _item(app: str, written: native.ItemIn) -> Item:
     if written.fields is None:
         item.fields = None
     elif written.fields is not UNSET:
-        item.fields, item.unusable_fields = fields_of(written.fields)
+        item.fields, unusable = fields_of(written.fields)
+        item.notices = ("unusable_fields",) if unusable else ()
     return item
 
 
@@ -188,10 +224,10 @@ class _List(Struct, gc=False):
     scores: list[float | None] | None = None
     fields: list[Fields | None] | None = None
     url_domains: list[str] | None = None
-    unusable_fields: int = 0
+    notices: tuple[str, ...] = ()
 
 
-def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> SessionEvent:
+def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Impression, _List]:
     raw = bytes(written.results)
     read = _cached_list(app, raw) if len(raw) < _CACHED_LIST_BYTES else _list(app, raw)
     filters = filters_of(written.filters) if written.filters else ""
@@ -217,7 +253,7 @@ def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> SessionEv
         read.fields,
         read.url_domains,
     )
-    return SessionEvent(app, str(written.session), text_of(written.user), impression, read.listed, read.unusable_fields)
+    return impression, read
 
 
 def _identified(results: list[R]) -> tuple[list[R], list[str], list[str] | None]:
@@ -249,7 +285,7 @@ def _list(app: str, raw: bytes) -> _List:
         read.scores = scores if scores.count(None) < len(scores) else None
         read.fields = [own for own, _ in fields] if any(own for own, _ in fields) else None
         read.url_domains = url_domains if any(url_domains) else None
-        read.unusable_fields = sum(unusable for _, unusable in fields)
+        read.notices = ("unusable_fields",) if any(unusable for _, unusable in fields) else ()
     return read
 
 

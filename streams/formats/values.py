@@ -1,14 +1,20 @@
-"""Reads the values that every format has, however tools spell them: sorts, filters and a result's own fields."""
+"""Reads the values that every format has, however tools spell them: names, numbers, sorts, filters and fields."""
 
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import msgspec
 
 from models.events import FieldValue
 from models.keys import normal_query, record_id
+from streams.errors import BadRecordError
+from streams.formats.native import MAX_ID_CHARS
+from streams.formats.times import check_not_future, time_ms
+
+Record: TypeAlias = dict[str, Any]
+"""A JSON object that follows no schema of ours."""
 
 MAX_FIELDS: Final = 32
 MAX_FIELD_CHARS: Final = 100
@@ -36,6 +42,12 @@ _ERROR_CELLS: Final = ("#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!",
 MISSING: Final = frozenset([*_NULLS, *_ERROR_CELLS, "-"])
 """How programs, databases and spreadsheets write that there is no value, in lower case."""
 
+_NO_NAME: Final = (MISSING - {"na", "nat", "nil"}) | {"[object object]"}
+# Trackers write these for a visitor whom they do not know. Taken as names, they would make all such visitors one.
+NOBODY: Final = _NO_NAME | {
+    *("anonymous", "anon", "anonymous_user", "anonymoususer", "guest", "unknown", "not_authenticated", "not set"),
+    *("false", "true", "-1", "00000000-0000-0000-0000-000000000000"),
+}
 _NO_FILTER: Final = MISSING | {"all", "any", "*", "*:*", "false", "[object object]"}
 # A sort is the engine's own if its first key is one of these. Later keys only break ties.
 _OWN_ORDER: Final = re.compile(
@@ -47,9 +59,77 @@ _WORDS: Final = re.compile(r"[^\W_]+")
 _DIRECTIONS: Final = ("direction", "order", "dir", "desc")
 
 
+def dig(record: Any, path: str) -> Any:
+    """The value under a name, or else at a dotted path; None if there is none."""
+    if isinstance(record, dict) and (path in record or "." not in path):
+        return record.get(path)
+    for name in path.split("."):
+        record = record.get(name) if isinstance(record, dict) else None
+    return record
+
+
+def name_in(record: Record, *names: str, required: bool = False) -> str:
+    """The first of these that is set, as text. Missing, null and "" are alike."""
+    for name in names:
+        value = record.get(name)
+        if value is None or value == "":
+            continue
+        # A data frame turns a column of whole numbers into floats once one is missing.
+        if type(value) is float and value.is_integer() and abs(value) <= 2**53:
+            value = int(value)
+        if type(value) is not str and type(value) is not int:
+            raise BadRecordError(f"`{name}` is neither text nor a whole number")
+        if len(text := str(value)) > MAX_ID_CHARS:
+            raise BadRecordError(f"`{name}` has over {MAX_ID_CHARS:,} characters", "too_large")
+        return text
+    if required:
+        raise BadRecordError(f"`{names[0]}` is missing")
+    return ""
+
+
+def time_in(record: Record, field: str, latest_ms: int, date_order: str) -> int:
+    value = record.get(field)
+    if type(value) not in (str, int, float):
+        raise BadRecordError(f"`{field}` is missing, or is not a time")
+    return check_not_future(time_ms(record[field], field, date_order), latest_ms, field)
+
+
+def object_in(value: object) -> Record:
+    value = value if type(value) is dict else value and from_json_text(value)
+    return value if isinstance(value, dict) else {}
+
+
+def number_in(value: Any) -> float | None:
+    """None unless it is a number, or one written as text."""
+    try:
+        return None if value is None else finite(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def rank_in(value: Any) -> int | None:
+    number = number_in(value)
+    return int(number) if number is not None and 0 <= number < 10**9 else None
+
+
+def is_missing(name: str) -> bool:
+    """Whether what stands for an id only says that there is none."""
+    return name.casefold() in _NO_NAME
+
+
+def known_name(name: str) -> str:
+    """The id of a session, client or search, or "" for a placeholder."""
+    return "" if name.casefold() in NOBODY else name
+
+
+def person(user: str | int | None) -> str:
+    """A user's id, or "" for a placeholder. Many shops number a visitor who has not logged in 0."""
+    return "" if not user or user == "0" else known_name(str(user))
+
+
 def is_sorted(sort: object) -> bool:
     """Whether a user chose another order than the engine's own."""
-    sort = _unquoted(sort)
+    sort = from_json_text(sort)
     while isinstance(sort, list) and sort:
         sort = sort[0]
     if isinstance(sort, dict) and sort:
@@ -65,7 +145,7 @@ def is_sorted(sort: object) -> bool:
 
 def filters_of(filters: object) -> str:
     """One spelling for a page's filters, such as `brand=acme&category=boots`. It is empty if they filter nothing."""
-    text = "&".join(sorted(set(_conditions(_unquoted(filters), "", _DEEPEST))))
+    text = "&".join(sorted(set(_conditions(from_json_text(filters), "", _DEEPEST))))
     return text if len(text) <= _MAX_FILTER_CHARS else f"{text[: _MAX_FILTER_CHARS - 17]}#{record_id(text)[:16]}"
 
 
@@ -85,7 +165,7 @@ def _conditions(value: object, name: str, depth: int) -> Iterator[str]:
         yield f"{name.casefold()}={text}" if name else text
 
 
-def _unquoted(value: object) -> object:
+def from_json_text(value: object) -> object:
     """A sheet's cell or an HTML attribute holds JSON as text."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
         with suppress(msgspec.DecodeError, RecursionError):

@@ -77,8 +77,9 @@ def input_message(
 
     `oldest_ms` has, for the apps of which it is known, the earliest time that the workers still take.
     """
+    ours = recognise.with_our_names(raw, settings.formats)
     try:
-        found = recognise.read(raw, None, settings.formats, wall_ms + settings.clock.future_after_ms, wall_ms)
+        found = recognise.read(ours, None, settings.formats, wall_ms + settings.clock.future_after_ms, wall_ms)
         if found is None:
             return None
         if isinstance(found.event, Item):
@@ -86,7 +87,7 @@ def input_message(
         if timed := found.event.event if isinstance(found.event, SessionEvent) else found.ubi:
             check_not_late(timed.time_ms, oldest_ms.get(found.app, NO_TIME))
     except BadRecordError as error:
-        return reject(error, raw, source, wall_ms, recognise.app_named(raw))
+        return reject(error, raw, source, wall_ms, recognise.app_named(ours))
     name = found.event.id if isinstance(found.event, Item) else found.event.session if found.event else found.search
     values = {
         CLIENT_HEADER: bytes.fromhex(source.client or ""),
@@ -95,7 +96,7 @@ def input_message(
     }
     headers = tuple((header, value) for header, value in values.items() if value)
     # A hash, or a long id in the key could push a record that is just within the limit over the broker's.
-    return Message(kafka.topic(found.topic), record_id(found.app, name).encode(), raw.strip(), None, headers)
+    return Message(kafka.topic(found.topic), record_id(found.app, name).encode(), ours.strip(), None, headers)
 
 
 def read_headers(headers: Mapping[str, bytes | None], source: Source) -> None:

@@ -12,8 +12,6 @@ from streams.state.redis import RedisStore
 
 _RENEW_EVERY_S: Final = 1
 _LEASE_S: Final = 5
-# These apply only to reading files, which workers never do.
-_IGNORED: Final = ("date_order",)
 
 
 class SettingsAgreement:
@@ -22,7 +20,7 @@ class SettingsAgreement:
     def __init__(self, store: RedisStore, pipeline: PipelineSettings, kafka: KafkaSettings) -> None:
         values = {name: value for group in asdict(pipeline).values() for name, value in group.items()}
         values |= {name: value for name, value in asdict(kafka).items() if "topic" in name}
-        ours = {name.removesuffix("_ms").replace("_", "-"): values[name] for name in values.keys() - _IGNORED}
+        ours = {name.removesuffix("_ms").replace("_", "-"): values[name] for name in values}
         self._store = store
         self._ours = msgspec.json.encode(ours, order="sorted")
 

@@ -5,13 +5,14 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Final, NamedTuple
 
 from models.options import DAY
 from models.records import Source
 from streams.errors import BadRecordError, FencedError, GoalstreamError
+from streams.formats.binary import REGISTRY_START, SchemaRegistry
 from streams.kafka.messages import CONTROL_HEADER, Message, decode_end, read_headers
 from streams.runtime.envelopes import OUTBOX_CODEC, EnvelopeCodec
 from streams.stages.base import InnerStage, Task, describe_fault
@@ -55,6 +56,7 @@ class RunnerContext(NamedTuple):
     send: Send
     isolating: asyncio.Lock
     """Only one record is tried by itself at a time, so that a death is blamed on the right one."""
+    registry: SchemaRegistry | None = None
 
 
 class _Step(NamedTuple):
@@ -261,6 +263,12 @@ class InputRunner(TaskRunner):
     task: Task[RouteStage]
 
     async def _process(self, batch: Batch, records: list[Any]) -> None:
+        if registry := self._context.registry:
+            for encoded in (record.value or record.key or b"" for record in records):
+                if encoded.startswith(REGISTRY_START) and not registry.knows(encoded):
+                    # The first record of a schema has it fetched, and the event loop must not wait for that.
+                    with suppress(BadRecordError):
+                        await asyncio.to_thread(registry.as_json, encoded)
         self.task.stage.process(self._events(batch, records), wall_ms())
 
     def _events(self, batch: Batch, records: list[Any]) -> Iterator[tuple[int, Source, bytes]]:
@@ -274,10 +282,23 @@ class InputRunner(TaskRunner):
                 if CONTROL_HEADER in headers and (end := decode_end(record.value or b"")):
                     stage.end_log(end)
                     continue
-            if record.value is None and record.key and stage.kind == "items":
-                stage.remove_item(record.key, source)
+            is_tombstone = record.value is None and record.key and stage.kind == "items"
+            raw = record.key if is_tombstone else record.value or b""
+            if raw.startswith(REGISTRY_START):
+                try:
+                    raw = self._from_registry(raw)
+                except BadRecordError as error:
+                    stage.set_aside(source, raw, error)
+                    continue
+            if is_tombstone:
+                stage.remove_item(raw, source)
             else:
-                yield record.offset, source, record.value or b""
+                yield record.offset, source, raw
+
+    def _from_registry(self, raw: bytes) -> bytes:
+        if not self._context.registry:
+            raise BadRecordError("the record starts as a schema registry's do: give the worker --schema-registry")
+        return self._context.registry.as_json(raw)
 
     def _steps(self, batch: Batch, record: Any) -> Iterator[_Step]:
         async def run() -> None:

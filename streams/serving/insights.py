@@ -1,13 +1,16 @@
 """The questions that people ask of stored state, in the dashboard and on the command line."""
 
 import heapq
+from collections import Counter
 
 from models.events import NO_TEXT, Text
 from models.goals.query import QueryState
 from models.goals.results import ResultStats
 from models.goals.view import GoalView
 from models.keys import app_scope, normal_query
+from models.tally import AppTally, Example
 from streams.formats.native import ResultIn
+from streams.serving.funnel import Funnel, funnel
 from streams.serving.inspection import Inspection, request_again, timeline
 from streams.serving.reports import HistoryReply, Overview, QueryDetail, history, overview, query_detail
 from streams.serving.service import Service
@@ -16,12 +19,14 @@ from streams.state.schema import (
     GOALS_CODEC,
     GOALS_PREFIX,
     QUERY_CODEC,
+    TALLY_CODEC,
     TEXT_CODEC,
     Topology,
     app_key,
     item_address,
     read_status,
     status_address,
+    tally_address,
     text_address,
 )
 from streams.state.status import Health
@@ -41,6 +46,12 @@ class Insights:
     async def overview(self, app: str) -> Overview:
         stored = await self._fetch([Address("owned", str(task), app_key(app)) for task in self._topology.query_tasks()])
         return overview(app, [APP_CODEC.decode(raw) for raw in stored if raw])
+
+    async def funnel(self, app: str, min_sessions: int) -> Funnel:
+        whole = AppTally()
+        for raw in await self._fetch([tally_address(task, app) for task in (None, *self._topology.tasks())]):
+            whole.add(TALLY_CODEC.read(raw) or AppTally())
+        return funnel(Counter(whole.counts), lambda name: (whole.examples.get(name, Example()), ""), min_sessions)
 
     async def query(self, app: str, query: str) -> QueryDetail:
         state = await self._query_state(app, query)

@@ -112,7 +112,7 @@ class Stage(ABC):
             stored = self._store.fetch([addresses[app] for app in missing])
             known |= {app: TALLY_CODEC.read(raw) or AppTally() for app, raw in zip(missing, stored, strict=True)}
         for app in addresses:
-            self.tally.save(app, known[app], self.clock_ms)
+            known[app].add(self.tally.take(app, self.clock_ms))
         time_ms = NEVER if self.clock_ms == NO_TIME else self.clock_ms
         keep_ms = self._settings.retention.longest_ms
         return [Write(address.key, pack(known[app]), time_ms, keep_ms) for app, address in addresses.items()]
@@ -166,13 +166,8 @@ class Stage(ABC):
         self._publish_reject(reject(error, raw, source, self.clock_ms, app))
 
     def _publish_reject(self, rejected: Reject) -> None:
-        self.count_rejects(rejected.app, rejected.cause(), Occurrence(rejected.source, detail=rejected.reason))
+        self.tally.note_reject(rejected)
         self._records.append(rejected)
-
-    def count_rejects(self, app: str, cause: str, occurrence: Occurrence, number: int = 1) -> None:
-        self.tally.count(app, "rejected", number)
-        self.counts[f"rejected.{cause.partition('.')[0]}"] += number
-        self.tally.note(app, f"reason.{cause}", occurrence, number)
 
     def _applied(self) -> int:
         log_id, offset = self.status.commands

@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from models.events import NEVER, NO_TIME, Erased, Event, Impression
+import msgspec
+
+from models.events import NEVER, NO_TIME, Click, Conversion, Erased, Event, Impression
 from models.ranking.encoders.base import EncoderInput
 from models.records import Source
-from models.sessions.ubi import UbiQuery
-from models.urls import normal_id
+from models.sessions.ubi import Role, UbiEvent, UbiQuery
+from models.tally import Occurrence
 from models.watermarks import EndOfInput, Watermark
 from streams.encoders.library import built_in
 from streams.errors import BadRecordError
 from streams.formats import native, recognise
-from streams.formats.translated import Translated
-from streams.formats.validate import Item, SessionEvent, check_app, check_trusted, readable, validate
+from streams.formats.validate import Item, SessionEvent, Translated, check_app, check_trusted, readable, validate
+from streams.formats.values import from_json_text
 from streams.stages.base import Stage, TaskContext
 from streams.stages.encodings import EncodingWriter
 from streams.stages.texts import TextWriter
@@ -60,18 +62,20 @@ class RouteStage(Stage):
         self._oldest_ms = NEVER
         for offset, source, raw in records:
             seq = first_seq + offset
+            ours = raw
             try:
+                ours = recognise.with_our_names(raw, formats) if formats.map else raw
                 try:
-                    written = native.decode_event(raw, self.kind)
+                    written = native.decode_event(ours, self.kind)
                 except BadRecordError as error:
-                    found = recognise.read_foreign(raw, error, self.kind, formats, latest_ms, wall_ms)
+                    found = recognise.read_foreign(ours, error, self.kind, formats, latest_ms, wall_ms)
                     if found is None:
                         continue
                     self._take_foreign(found, seq, source, raw, wall_ms)
                 else:
-                    self._take(validate(written, latest_ms), seq, source, raw, wall_ms)
+                    self._take(validate(written, latest_ms, formats.date_order), seq, source, raw, wall_ms)
             except Exception as error:
-                self.reject(error, raw, source, recognise.app_named(raw))
+                self.reject(error, raw, source, recognise.app_named(ours))
             read += 1
         self.counts["records"] += read
         self._checkpoint.oldest_ms = self._oldest_ms
@@ -82,11 +86,17 @@ class RouteStage(Stage):
         self.reject(error, raw, source, native.DEFAULT_APP)
 
     def remove_item(self, key: bytes, source: Source) -> None:
-        """Takes a Kafka tombstone, whose key is the item's id."""
+        """Takes a Kafka tombstone, whose key is the item's id: bare, as JSON, or in an object with its `app`."""
+        text = key.decode(errors="replace")
+        named = from_json_text(text)
+        item = named if isinstance(named, dict) else {"id": named if isinstance(named, str) else text}
+        raw = msgspec.json.encode({"app": source.app} | item | {"type": "item", "deleted": True})
         self.counts["records"] += 1
-        name = normal_id(key.decode(errors="replace"))
-        self.tally.count(source.app or native.DEFAULT_APP, "items")
-        self._texts.add_item(Item(source.app or native.DEFAULT_APP, name, is_deleted=True), 0)
+        try:
+            written = native.decode_event(recognise.with_our_names(raw, self._settings.formats))
+            self._take(validate(written, NEVER), 0, source, raw, 0)
+        except BadRecordError as error:
+            self.reject(error, key, source, native.DEFAULT_APP)
 
     @property
     def position_ms(self) -> int:
@@ -123,14 +133,17 @@ class RouteStage(Stage):
         self._checkpoint.imported_ms[command.app] = command.skip_ms
         return iter(())
 
-    def _take(self, valid: SessionEvent | Item, seq: int, source: Source, raw: bytes, wall_ms: int) -> None:
+    def _take(
+        self, valid: SessionEvent | Item, seq: int, source: Source, raw: bytes, wall_ms: int, holds: bool = False
+    ) -> bool:
+        """Returns whether it is an event for a session. If the join stage `holds` it, it is not sent there yet."""
         if source.app:
             check_app(valid.app, source)
-        if valid.unusable_fields:
-            self.counts["unusable_fields"] += valid.unusable_fields
+        for notice in valid.notices:
+            self.tally.note(valid.app, f"notice.{notice}", Occurrence(source))
         if type(valid) is Item:
             self._take_item(valid, source, wall_ms)
-            return
+            return False
         checkpoint = self._checkpoint
         app = valid.app
         user = valid.user
@@ -142,7 +155,7 @@ class RouteStage(Stage):
             self._oldest_ms = event.time_ms
         if checkpoint.imported_ms and event.time_ms <= checkpoint.imported_ms.get(app, NO_TIME):
             self._count_skipped(app, "(imported)", source)
-            return
+            return False
         if event.time_ms <= self._commands.forgotten_through_ms:
             if through_ms := self._commands.forgets_person(app, valid.session, user, event.time_ms):
                 event = Erased(event.time_ms, through_ms)
@@ -157,8 +170,10 @@ class RouteStage(Stage):
             now_ms = wall_ms if checkpoint.was_idle else checkpoint.clock.time_ms
             if self.kind and event.time_ms > now_ms - self._timely_ms:
                 raw = b""
-        routed = RoutedEvent(seq, checkpoint.clock.time_ms, app, valid.session, user, event, source, raw)
-        self._to_sessions.add(self._topology.session_partition(app, valid.session), routed)
+        if not holds or type(event) is Erased:
+            routed = RoutedEvent(seq, checkpoint.clock.time_ms, app, valid.session, user, event, source, raw)
+            self._to_sessions.add(self._topology.session_partition(app, valid.session), routed)
+        return type(event) is not Erased
 
     def _take_item(self, item: Item, source: Source, wall_ms: int) -> None:
         check_trusted(source)
@@ -170,14 +185,18 @@ class RouteStage(Stage):
 
     def _take_foreign(self, found: Translated, seq: int, source: Source, raw: bytes, wall_ms: int) -> None:
         check_app(found.app, source)
-        self.counts["unusable_ids"] += found.unusable_ids
+        if found.unusable_ids:
+            self.tally.note(found.app, "unusable_ids", Occurrence(source), found.unusable_ids)
         if found.skipped:
             self._count_skipped(found.app, found.skipped[:60], source)
         if found.hint and not source.client:
             self._texts.add_item(found.hint, wall_ms)
-        if found.event:
-            self._take(found.event, seq, source, raw, wall_ms)
-        if not (record := found.ubi):
+        record = found.ubi
+        role = record.role if isinstance(record, UbiEvent) else Role.UBI
+        has_no_app = found.app == native.DEFAULT_APP and not source.app
+        holds = record is not None and (role is Role.ON_LIST or (role is Role.UBI and has_no_app))
+        is_live = found.event is not None and self._take(found.event, seq, source, raw, wall_ms, holds)
+        if record is None:
             return
         checkpoint = self._checkpoint
         checkpoint.heard_ms = wall_ms
@@ -187,9 +206,12 @@ class RouteStage(Stage):
         if not found.event and (not isinstance(record, UbiQuery) or record.timed):
             checkpoint.clock.observe(record.time_ms, source.client or found.search, self._limit_ms)
         if record.time_ms > checkpoint.imported_ms.get(found.app, NO_TIME):
-            quoted = b"" if found.event else raw
-            routed = RoutedUbiRecord(seq, found.app, found.search, found.user, record, source, quoted)
-            self._to_join.add(self._topology.search_partition(found.app, found.search), routed)
+            routed = RoutedUbiRecord(seq, found.app, found.search, record.user or record.client, record, source, raw)
+            if isinstance(found.event, SessionEvent):
+                event = found.event.event
+                routed.event = event if holds and is_live and isinstance(event, Click | Conversion) else None
+                routed.raw = raw if routed.event else b""
+            self._to_join.add(self._topology.search_partition(found.search), routed)
         elif not found.event:
             self._count_skipped(found.app, "(imported)", source)
 

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar, final
 
 from msgspec import Struct, json
 
-from models.events import Erased, Event, Impression, Revision
+from models.events import Click, Conversion, Erased, Event, Impression, Revision
 from models.impressions import ClosedImpression, FirstClick, SessionOutcome
 from models.ranking.examples import Example
 from models.records import Source
@@ -68,6 +68,8 @@ class RoutedUbiRecord(Struct, array_like=True, gc=False):
     record: UbiRecord
     source: Source
     raw: bytes
+    event: Click | Conversion | None = None
+    """The event itself, if only its list can tell its app or its session. Any other has gone straight there."""
 
     def quote(self) -> Quote:
         return Quote(self.app, self.raw, self.source)

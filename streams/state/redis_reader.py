@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib.resources import files
 from typing import Any, Final
 
 import redis.asyncio
@@ -14,6 +15,7 @@ from streams.settings import RedisSettings
 from streams.state.redis_keys import Keys
 from streams.state.store import Address, Write
 
+_SWAP: Final = files(__package__).joinpath("swap.lua").read_text()
 _CONNECTIONS: Final = 128
 _TIMEOUT_S: Final = 2
 _LAYOUT_FRESH_S: Final = 10
@@ -47,9 +49,19 @@ class RedisReader:
         name = self._keys.of("", write.key)
         with self._keys.explained():
             async with asyncio.timeout(_TIMEOUT_S):
-                await (
-                    self._redis.set(name, write.value, px=write.keep_ms) if write.value else self._redis.delete(name)
-                )
+                if write.update:
+                    await self._update(name, write.update, write.keep_ms)
+                elif write.value:
+                    await self._redis.set(name, write.value, px=write.keep_ms)
+                else:
+                    await self._redis.delete(name)
+
+    async def _update(self, name: str, update: Callable[[bytes | None], bytes], keep_ms: int) -> None:
+        """Tries again for as long as another writer gets in between."""
+        while True:
+            old = await self._redis.get(name)
+            if await self._redis.eval(_SWAP, 1, name, old or b"", update(old), keep_ms):
+                return
 
     async def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
         """In one round trip."""

@@ -94,8 +94,9 @@ class Topology:
     def join_tasks(self) -> list[TaskId]:
         return [TaskId("join", n) for n in range(self.join)]
 
-    def search_partition(self, app: str, search: str) -> int:
-        return _partition(app, search, self.join)
+    def search_partition(self, search: str) -> int:
+        """Not by the app, which may be named on only some of a search's records."""
+        return _partition("default", search, self.join)
 
     def session_tasks(self) -> list[TaskId]:
         return [TaskId("sessions", n) for n in range(self.sessions)]
@@ -184,9 +185,10 @@ def app_rates_key(app: str) -> str:
     return f"p:{digest(app)}"
 
 
-def tally_address(task: TaskId, app: str) -> Address:
-    """What the task has counted of one app, for its funnel."""
-    return Address("owned", str(task), f"f:{digest(app)}")
+def tally_address(task: TaskId | None, app: str) -> Address:
+    """What a task has counted of one app, for its funnel. With no task, the rejects of the servers in front."""
+    key = f"f:{digest(app)}"
+    return Address("owned", str(task), key) if task else Address("shared", key=key)
 
 
 def buyer_key(subject: str, name: str) -> str:

@@ -7,7 +7,7 @@ import pytest
 from streams.errors import UnreachableError
 from streams.serving.service import LoadShedder
 from tests.events import click, end, show
-from tests.rewrites import ubi_query
+from tests.rewrites import ubi_event, ubi_query
 from tests.running import Outputs, goalstream, serving
 from tests.streams.stages.test_drift import MIXED, traffic
 from tests.streams.stages.test_goals import GUITARS
@@ -19,7 +19,10 @@ NEEDS = {
     "read": [
         *((path, SEARCH) for path in ("/v1/rerank", "/v1/group")),
         *((f"/v1/{name}?query=q", None) for name in ("goals", "history", "history.csv", "query")),
-        *((f"/v1/{name}", None) for name in ("sessions/s", "inspect?session=s", "ranker", "overview", "badly-served")),
+        *(
+            (f"/v1/{name}", None)
+            for name in ("sessions/s", "inspect?session=s", "ranker", "overview", "funnel", "badly-served")
+        ),
     ],
     "admin": [
         ("/v1/admin/forget", {"user": "u"}),
@@ -171,3 +174,25 @@ def test_the_app_of_a_request_reaches_an_event_in_an_opensearch_hit(call):
     lines = b'{"index": {}}\n' + json.dumps({"_source": show(86_400, session="hit")}).encode()
     assert call("/v1/events?app=blog", lines, key("send"))[1]["rejected"] == []
     assert call("/v1/sessions/hit?app=blog", None, key("read"))[1]["version"] > 0
+
+
+def test_stock_ubi_clients_have_their_key_in_the_url(tmp_path):
+    keys = [f"--key={role}:{KEYS[role]}:shop" for role in ("browser", "send", "admin")]
+    now_ms = show(0)["time"]
+    page = {"Origin": "https://shop.example"}
+    with serving(tmp_path, "--data", tmp_path / "state", "--allow-origin", page["Origin"], *keys) as call:
+        # This is how the plugin posts: one array, in camel case and in Latin-1.
+        query = {
+            "queryId": "q1",
+            "userQuery": "café",
+            "timestamp": now_ms,
+            "queryResponse": {"queryResponseHitIds": ["a"]},
+        }
+        posted = json.dumps([query], ensure_ascii=False).encode("latin-1")
+        taken = 200, {"accepted": 1, "rejected": []}
+        assert call(f"/key/{KEYS['send']}/ubi_queries", posted) == taken
+        assert call(f"/key/{KEYS['browser']}/ubi_events", [ubi_event(now_ms + 1, "click", "a")], page) == taken
+        steps = call("/v1/inspect?session=s", None, key("admin"))[1]["timeline"]
+        assert [step.get("query") or step["verdict"] for step in steps] == ["café", "open"]
+        assert [call(f"/key/{secret}/ubi_queries", posted)[0] for secret in (KEYS["admin"], "wrong")] == [401, 401]
+        assert call("/v1/funnel", None, key("admin"))[1]["steps"][0]["entered"] == 2

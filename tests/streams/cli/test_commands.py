@@ -136,11 +136,11 @@ def test_check_names_each_problem_with_a_line_and_what_to_change(tmp_path):
         problem["what"]: (problem["example"] or {}).get("line") for problem in found["problems"] if problem["advice"]
     }
     assert lines == {
-        "records rejected: `time` is neither ISO 8601 nor a Unix time: 'soon'": 6,
+        "records rejected (invalid, `time`): `time` is not a date and time in a known zone, nor a Unix time: 'soon'": 6,
         "orphan clicks: impression unknown": 5,
         "orphan clicks: result not shown": 4,
         "duplicates": 3,
         "events stamped far past the rest of the log": 7,
         "results shown without text": 1,
-        "log with too little traffic for goals": None,
+        "queries with too little traffic for goals": 1,
     }

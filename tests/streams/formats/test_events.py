@@ -40,7 +40,7 @@ def without(event, field):
         (show(0) | {"session": ""}, "session"),
         (show(0) | {"time": "yesterday"}, "`time`"),
         (show(0) | {"time": -5}, "`time`"),
-        (show(0) | {"time": T0 * 1000}, "`time`"),
+        (show(0) | {"time": T0 * 10**9}, "`time`"),
         (show(0, results=["a", {"title": "no id"}]), "`results[1]` needs `id` or `url`"),
         (show(0, results=[{"id": ["a"]}]), "results[0].id"),
         (show(0, results=map(str, range(1001))), "results"),

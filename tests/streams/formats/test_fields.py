@@ -86,7 +86,12 @@ def test_fields_are_bounded_and_those_left_out_are_counted(live):
     live.send({"type": "item", "id": "a", "fields": odd | {f"f{n}": n for n in range(40)}})
     live.send({"type": "item", "id": "a", "fields": {"another": 1}})
     fields = item(live).fields
-    assert (len(fields), len(fields["long"]), len(fields["many"]), live.counts["unusable_fields"]) == (32, 100, 32, 13)
+    assert (len(fields), len(fields["long"]), len(fields["many"]), live.counts["notice.unusable_fields"]) == (
+        32,
+        100,
+        32,
+        1,
+    )
 
 
 @pytest.mark.parametrize("together", [True, False])

@@ -1,5 +1,6 @@
 import gzip
 import json
+import tracemalloc
 
 import pytest
 
@@ -27,8 +28,12 @@ def read(*paths):
         LINES.rstrip("\n"),
         "\n" + LINES.replace("\n", "\n \n"),
         json.dumps(EVENTS, indent=2),
+        LINES.replace("\n", "\r"),
+        LINES.replace("\n", ""),
+        "\n".join(json.dumps(event, indent=2) for event in EVENTS),
+        "\n".join(json.dumps([event]) for event in EVENTS),
     ],
-    ids=["lines", "crlf", "no last newline", "blank lines", "array"],
+    ids=["lines", "crlf", "no last newline", "blank lines", "array", "cr", "no breaks", "indented", "arrays"],
 )
 def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, text, encoding, pack):
     (tmp_path / "log").write_bytes(pack(text.encode(encoding)))
@@ -61,13 +66,63 @@ def test_strays_that_sorting_brings_together_do_not_set_the_clock(tmp_path):
     ("content", "complaint"),
     [
         (b"", "no readable event .it is empty"),
-        (b"session,time\ns,1\n", "no readable event .line 1: not JSON"),
+        (b"session,time\ns,1\n", "has the columns session, time. A log needs"),
+        (b"hello\n", "no readable event .line 1: not JSON"),
+        (b"PK\x03\x04\0\0", "is a workbook"),
+        (b"PAR1 and no more", "cannot read .* as Parquet"),
+        (json.dumps(EVENTS, indent=1).encode()[:-20], "line [0-9]+: an element of the array .* cut short"),
+        (json.dumps(EVENTS).encode()[:-1], "ends inside an array"),
         (gzip.compress(LINES.encode())[:-12], "cannot read"),
         (None, "cannot read .*No such file"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_used_says_why(tmp_path, content, complaint):
     if content is not None:
         (tmp_path / "log").write_bytes(content)
     with pytest.raises(GoalstreamError, match=complaint):
         read(write_log(tmp_path / "good", EVENTS), tmp_path / "log")
+
+
+def peak_bytes_of_reading(path):
+    """With the sizes of the records."""
+    tracemalloc.start()
+    try:
+        with Log([str(path)], NEVER) as log:
+            sizes = [len(raw) for batch in log.batches(20) for _, raw in batch]
+        return tracemalloc.get_traced_memory()[1], sizes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("frame", ["[%s]", '{"took": 1, "hits": {"total": 9, "hits": [%s]}, "more": [1]}'])
+def test_a_large_array_is_read_in_bounded_memory(tmp_path, frame):
+    record = json.dumps(show(0, padding="é" * 25_000), ensure_ascii=False)
+    (tmp_path / "log").write_text(frame % ",".join([record] * 1000), encoding="utf-8")
+    peak, sizes = peak_bytes_of_reading(tmp_path / "log")
+    assert (peak < 20_000_000, sizes) == (True, [len(record.encode())] * 1000)
+
+
+def test_a_huge_line_is_rejected_in_bounded_memory_and_the_rest_go_on(tmp_path):
+    write_log(tmp_path / "log", [show(0), show(1, padding="x" * 50_000_000), click(2, "a")])
+    peak, sizes = peak_bytes_of_reading(tmp_path / "log")
+    assert (peak < 10_000_000, [size > 1_000_000 for size in sizes]) == (True, [True, False, False])
+
+
+@pytest.mark.parametrize(
+    ("start", "complaint"), [('[{"a": "', "element"), ("session,time,query,id\n", "line 2 has over")]
+)
+def test_a_huge_element_or_row_is_refused(tmp_path, start, complaint):
+    (tmp_path / "log").write_text(start + "x" * 10_000_000 + '"}]')
+    with pytest.raises(GoalstreamError, match=complaint):
+        read(tmp_path / "log")
+
+
+def test_an_items_earliest_record_comes_first_and_its_updates_at_their_times(tmp_path):
+    def item(seconds, price):
+        return {"event": "item", "item": "a", "timestamp": at(seconds), "fields": {"price": price}}
+
+    untimed = [{"type": "item", "id": "b", "title": title} for title in ("old", "new")]
+    events = [item(15, 2), show(0), untimed[0], show(10), untimed[1], show(20), item(5, 1)]
+    order = [source.line for source, _ in read(write_log(tmp_path / "log", events))]
+    assert order == [3, 7, 2, 4, 5, 1, 6]

@@ -114,7 +114,7 @@ def test_a_date_that_could_be_either_way_round_is_not_guessed(tmp_path):
     ("cell", "bad", "named"),
     [
         (",1,45", ",maybe,45", "`clicked`"),
-        (",45", ",-3", "`dwell_s`"),
+        ('https://a.example/,"One, two",,1', "#REF!,One,,1", "`url`"),
         ("2026-01-13T10:05:00Z", "1.76823E+12", "`time`"),
         ("2026-01-13T10:05:00Z", "10:05", "`time`"),
         (",45", ",45,more", "cells"),
