@@ -59,7 +59,7 @@ def read(record: Record, settings: FormatSettings, latest_ms: int) -> Translated
 
 def _translated(ours: Record, latest_ms: int) -> Translated:
     written = native.decode_event(msgspec.json.encode(ours))
-    return Translated(ours["app"], native.input_for(written), validate(written, latest_ms), written=written)
+    return Translated(ours["app"], native.input_for(written), validate(written, latest_ms))
 
 
 def _impression(record: Record, fields: Record, settings: FormatSettings) -> Record:

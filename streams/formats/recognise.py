@@ -29,7 +29,7 @@ def read(raw: bytes, topic: str | None, settings: FormatSettings, latest_ms: int
     except BadRecordError as error:
         return read_foreign(raw, error, topic, settings, latest_ms, wall_ms)
     valid = validate(written, latest_ms, settings.date_order)
-    return Translated(valid.app, native.input_for(written), valid, written=written)
+    return Translated(valid.app, native.input_for(written), valid)
 
 
 def read_foreign(

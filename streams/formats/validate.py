@@ -93,8 +93,6 @@ class Translated(Struct, gc=False):
     skipped: str = ""
     """The name of its action, if that means nothing to us."""
     unusable_ids: int = 0
-    written: native.EventIn | None = None
-    """As one of our events, if it is exactly one."""
 
 
 def validate(written: native.EventIn, latest_ms: int, date_order: str = "auto") -> SessionEvent | Item:

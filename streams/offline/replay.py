@@ -71,7 +71,11 @@ def replay(
         else:
             files.write_to(SHADOW, [line])
 
+    on_closed = pipeline.on_closed
+
     def write_final(closed: ClosedImpression) -> None:
+        if on_closed:
+            on_closed(closed)
         if line := revisable.pop((closed.app, closed.impression.id, closed.impression.time_ms), None):
             files.write_to(SHADOW, [line])
 
