@@ -98,7 +98,7 @@ def example(closed: ClosedImpression, described: Described, propensity: Sequence
     made.engine_ranks = engine_ranks(shown)[:size]
     made.offset = shown.offset
     made.lookups = described.lookups
-    made.lookups.strings = {name: strings[:size] for name, strings in described.lookups.strings.items()}
+    made.lookups.strings = {name: strings.top(size) for name, strings in described.lookups.strings.items()}
     made.time_ms = time_ms
     if size > 1:
         made.set_columns(described.columns)

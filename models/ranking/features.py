@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from functools import cached_property, lru_cache
 from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,12 +13,11 @@ from models.arrays import Floats
 from models.events import Impression, Text
 from models.goals.view import SATISFIED_LOG_ODDS, UNSATISFIED_LOG_ODDS, GoalView
 from models.impressions import PastImpression
-from models.ranking.fields import PREFIX, RATE, Choice, Row, Values, field_features, standardised
+from models.ranking.fields import PREFIX, RATE, Choice, FieldTable, Row, Strings, standardised
 from models.ranking.rates import (
     CLICKS,
     CONVERSIONS,
     SATISFIED,
-    TOTAL,
     Keys,
     RateTable,
     hashes,
@@ -99,22 +98,64 @@ _RARE_CLICKS: Final = 8
 
 
 @dataclass
+class Listing:
+    """A list's results. What depends on nothing else is worked out once, since a busy query's list comes again."""
+
+    results: Sequence[str]
+    engine_ranks: Sequence[int]
+    find_domains: Callable[[], Sequence[str]] = list
+    titles: Sequence[str] = ()
+    scores: Sequence[float | None] | None = None
+    rows: Sequence[Row] = ()
+    """As `merged_fields` gives them."""
+    _in_title: tuple[str, Floats] | None = None
+
+    @cached_property
+    def keys(self) -> Keys:
+        return hashes(self.results)
+
+    @cached_property
+    def row_of(self) -> dict[str, int]:
+        return dict(zip(self.results, range(len(self.results)), strict=True))
+
+    @cached_property
+    def domains(self) -> Sequence[str]:
+        return self.find_domains()
+
+    @cached_property
+    def fields(self) -> FieldTable:
+        return FieldTable(self.rows)
+
+    @cached_property
+    def engine_columns(self) -> Columns:
+        columns = {"engine_rank": -np.log(self.engine_ranks)}
+        if self.scores:
+            columns["engine_score"] = standardised([self.scores])[0]
+        return columns
+
+    def in_title(self, query: str) -> Floats:
+        """The share of the query's words that each title holds, whole or as part of a word."""
+        if self._in_title is None or self._in_title[0] != query:
+            words = query.split()[:_MOST_WORDS]
+            folded = list(map(str.casefold, self.titles))
+            self._in_title = (
+                query,
+                np.array([[word in title for title in folded] for word in words]).sum(0) / len(words),
+            )
+        return self._in_title[1]
+
+
+@dataclass
 class Situation:
     """A list that is about to be shown."""
 
     query: str
-    results: Sequence[str]
-    engine_ranks: Sequence[int]
+    listing: Listing
     filters: str = ""
     history: Sequence[PastImpression] = ()
     counters: Counters = field(default_factory=Counters)
-    domains: Callable[[], Sequence[str]] = list
-    titles: Sequence[str] = ()
-    scores: Sequence[float | None] | None = None
-    fields: Sequence[Row | None] | None = None
-    """The results' own."""
     catalogue: Mapping[str, Text] = field(default_factory=dict)
-    """Of the results, and of those that `considered` gives for the history."""
+    """Of the results that `considered` gives for the history."""
     rates: RateTable | None = None
     """The query's."""
     goals: GoalView | None = None
@@ -127,7 +168,7 @@ class Lookups(Struct, array_like=True, gc=False):
     grams: list[int] = []
     """The hashes of the query's runs of letters, which similar queries share."""
     query_clicks: float = 0.0
-    strings: dict[str, Values] = {}
+    strings: dict[str, Strings] = {}
 
 
 class Described(NamedTuple):
@@ -140,27 +181,24 @@ class Described(NamedTuple):
 
 def features(situation: Situation) -> Described:
     """`displacement` is left for the ranker to fill in."""
-    columns = {"engine_rank": -np.log(situation.engine_ranks)}
-    keys = hashes(situation.results)
-    name = rates_name(situation.query, situation.filters)
-    lookups = Lookups(name_hash(f"\n{name}"), _grams(name))
+    listing = situation.listing
+    columns = listing.engine_columns.copy()
+    keys = listing.keys
+    lookups = Lookups(*_hashed_query(rates_name(situation.query, situation.filters)))
     if situation.history or situation.counters.urls:
-        row_of = {name: row for row, name in enumerate(situation.results)}
-        columns |= _clicks(row_of, situation, columns["engine_rank"])
-        columns |= _exposure(row_of, situation.history)
-        columns |= _goal(row_of, situation)
+        columns |= _clicks(listing.row_of, situation, columns["engine_rank"])
+        columns |= _exposure(listing.row_of, situation.history)
+        columns |= _goal(listing.row_of, situation)
     if rates := situation.rates:
         counts = rates.get(keys)
         columns["query_sat_rate"] = rates.lift(counts, SATISFIED, _SATISFIED_PRIOR)
         columns["query_click_rate"] = rates.lift(counts, CLICKS, _CLICK_PRIOR)
         lookups.query_clicks = rates.total()[SATISFIED]
-    if situation.query and any(situation.titles):
-        columns["query_in_title"] = _in_title(situation.query, situation.titles)
-    if situation.scores:
-        columns["engine_score"] = standardised([situation.scores])[0]
-    if rows := _rows(situation.results, situation.fields, situation.catalogue):
-        of_fields, lookups.strings = field_features(rows, _choices(situation))
-        columns |= of_fields
+    if situation.query and any(listing.titles):
+        columns["query_in_title"] = listing.in_title(situation.query)
+    if listing.rows:
+        columns |= listing.fields.columns(_choices(situation))
+        lookups.strings = listing.fields.strings
     return Described(columns, keys, lookups)
 
 
@@ -180,17 +218,15 @@ def app_features(described: Described, table: RateTable) -> Columns:
     if lookups.grams:
         columns |= _similar_queries(table, keys, lookups)
     for name, strings in lookups.strings.items():
-        rows, value_keys = string_keys(name, strings)
-        lifts = table.lift(table.get(value_keys), SATISFIED, _VALUE_PRIOR)
-        sizes = np.maximum(np.bincount(rows, minlength=len(keys)), 1)
-        columns[PREFIX + name + RATE] = np.bincount(rows, lifts, len(keys)) / sizes
+        lifts = table.lift(table.get(string_keys(name, strings)), SATISFIED, _VALUE_PRIOR)
+        sums, counts = strings.sums(lifts, len(keys))
+        columns[PREFIX + name + RATE] = sums / counts
     return columns
 
 
-def string_keys(name: str, strings: Values) -> tuple[np.ndarray, Keys]:
-    """For each string of each result in one field: the result's row, and the string's key in the app's table."""
-    rows = np.repeat(np.arange(len(strings)), list(map(len, strings)))
-    return rows, paired(name_hash(f"\t{name}"), hashes(chain.from_iterable(strings)))
+def string_keys(name: str, strings: Strings) -> Keys:
+    """Those of a field's distinct strings in the app's table."""
+    return paired(name_hash(f"\t{name}"), hashes(strings.distinct))
 
 
 def is_of_session(name: str) -> bool:
@@ -234,7 +270,7 @@ def _clicks(row_of: dict[str, int], situation: Situation, engine_rank: Floats) -
         return {}
     of_urls = {row_of[name]: url_features(urls[name].sat, urls[name].unsat) for name in urls.keys() & row_of.keys()}
     counts = situation.counters.domains
-    listed = enumerate(situation.domains() if counts else ())
+    listed = enumerate(situation.listing.domains if counts else ())
     of_domains = {row: domain_features(counts[name].sat, counts[name].unsat) for row, name in listed if name in counts}
     # These are the same for every result, so they act through how far the engine's order is trusted.
     sat = [count.sat for count in urls.values()]
@@ -285,46 +321,40 @@ def _goal(row_of: dict[str, int], situation: Situation) -> Columns:
     return _named(["session_goal"], by_row, len(row_of))
 
 
-def _in_title(query: str, titles: Sequence[str]) -> Floats:
-    """The share of the query's words that each title holds, whole or as part of a word."""
-    words = query.split()[:_MOST_WORDS]
-    folded = list(map(str.casefold, titles))
-    return np.asarray(np.array([[word in title for title in folded] for word in words]).sum(0) / len(words))
-
-
-def _grams(query: str) -> list[int]:
-    padded = f" {query[:_MOST_GRAMS]} "
+@lru_cache(maxsize=1024)
+def _hashed_query(name: str) -> tuple[int, list[int]]:
+    padded = f" {name[:_MOST_GRAMS]} "
     starts = range(max(len(padded) - _GRAM_LETTERS + 1, 1))
-    return sorted({name_hash(padded[start : start + _GRAM_LETTERS]) for start in starts})
+    return name_hash(f"\n{name}"), sorted({name_hash(padded[start : start + _GRAM_LETTERS]) for start in starts})
 
 
 def _similar_queries(table: RateTable, keys: Keys, lookups: Lookups) -> Columns:
     """Each result's share of the satisfied clicks of queries that have a run of letters in common with this one."""
-    grams = np.array(lookups.grams, np.uint64)
-    clicks = table.get(paired(grams, np.append(keys, np.uint64(TOTAL))))[..., SATISFIED]
-    if not (listed := clicks[:, :-1]).any():
+    clicks = table.within(lookups.grams, keys, SATISFIED)
+    if not (listed := clicks[:, 1:]).any():
         return {}
-    of_all = 1 / (clicks[:, -1] + 1) @ listed / len(grams)
-    of_listed = 1 / (listed.sum(1) + 1) @ listed / len(grams)
+    of_all = 1 / (clicks[:, 0] + 1) @ listed / len(clicks)
+    of_listed = 1 / (listed.sum(1) + 1) @ listed / len(clicks)
     return {
         "similar_queries": np.log1p(of_all / _SMALL_SHARE) / 3,
         "similar_queries_if_rare": np.sqrt(of_listed) / (1 + lookups.query_clicks / _RARE_CLICKS),
     }
 
 
-def _rows(names: Sequence[str], own: Sequence[Row | None] | None, catalogue: Mapping[str, Text]) -> list[Row]:
+def merged_fields(names: Sequence[str], own: Sequence[Row | None] | None, catalogue: Mapping[str, Text]) -> list[Row]:
     """Each result's fields, with its own over the catalogue's. The list is empty if none has any."""
     rows: list[Row] = [row or {} for row in own[: len(names)]] if own else [{}] * len(names)
     if catalogue:
         for number, item in enumerate(map(catalogue.get, names)):
             if item and item.fields:
-                rows[number] = {**item.fields, **rows[number]} if rows[number] else item.fields
+                overrides = {name: value for name, value in rows[number].items() if value is not None}
+                rows[number] = item.fields | overrides if overrides else item.fields
     return rows if any(rows) else []
 
 
 def _choices(situation: Situation) -> list[Choice]:
     choices = []
     for past in situation.history:
-        if rows := _rows(considered(past), past.impression.fields, situation.catalogue):
+        if rows := merged_fields(considered(past), past.impression.fields, situation.catalogue):
             choices.append(Choice(rows, sorted({click.position for click in past.clicks if click.satisfied})))
     return choices

@@ -1,6 +1,5 @@
 """From features and weights to an order: bounces, covering goals, the limit on moves, and boosts for engines."""
 
-import heapq
 import math
 from collections.abc import Mapping, Sequence
 from typing import Final, NamedTuple
@@ -56,9 +55,9 @@ def bounces(situation: Situation) -> dict[int, Bounce]:
         shown = past.impression
         if (shown.query, shown.filters) == (situation.query, situation.filters):
             places |= {shown.results[click.position]: shown.offset + click.position for click in past.clicks}
-    offset = min(situation.engine_ranks) - 1
-    rows = ((row, name) for row, name in enumerate(situation.results) if name in times)
-    return {row: Bounce(times[name], max(places.get(name, 0) - offset, 0)) for row, name in rows}
+    offset = min(situation.listing.engine_ranks) - 1
+    row_of = situation.listing.row_of
+    return {row_of[name]: Bounce(times[name], max(places.get(name, 0) - offset, 0)) for name in times if name in row_of}
 
 
 def scores_for(columns: Columns, weights: Mapping[str, float], bounced: Mapping[int, Bounce]) -> list[float]:
@@ -74,18 +73,25 @@ def scores_for(columns: Columns, weights: Mapping[str, float], bounced: Mapping[
     fresh = weighted({name: column for name, column in columns.items() if not is_of_session(name)}, weights)
     fresh_places = np.argsort(np.argsort(-fresh, kind="stable")).tolist()
     highest = {row: max(fresh_places[row] + one.times // 2, one.place) for row, one in bounced.items()}
-    waiting = sorted(highest, key=lambda row: (-highest[row], scores[row]))
-    ready = [(-score, row) for row, score in enumerate(scores) if row not in highest]
-    heapq.heapify(ready)
+    order = _by_score(scores, highest)
     ceiling = math.inf
-    for place in range(len(scores)):
-        while waiting and (highest[waiting[-1]] <= place or not ready):
-            heapq.heappush(ready, (-scores[waiting[-1]], waiting.pop()))
-        _, row = heapq.heappop(ready)
+    for row in order[: max(map(order.index, highest)) + 1]:
         if row in highest:
             scores[row] = min(scores[row], ceiling - _NUDGE)
         ceiling = scores[row]
     return scores
+
+
+def _by_score(scores: list[float], highest: Mapping[int, int]) -> list[int]:
+    """Rows by falling score, except that some wait until the highest place that they may have."""
+    order: list[int] = []
+    waiting: list[int] = []
+    for row in sorted(range(len(scores)), key=scores.__getitem__, reverse=True):
+        (waiting if highest.get(row, 0) > len(order) else order).append(row)
+        while waiting and (due := [one for one in waiting if highest[one] <= len(order)]):
+            waiting.remove(due[0])
+            order.append(due[0])
+    return order + sorted(waiting, key=highest.__getitem__)
 
 
 def covering(scores: list[float], situation: Situation, places: int) -> list[float]:
@@ -94,7 +100,7 @@ def covering(scores: list[float], situation: Situation, places: int) -> list[flo
     clicked = situation.counters.urls
     if any(clicked[name].sat for goal in goals for name in clicked.keys() & goal.results):
         return scores
-    row_of = {name: row for row, name in enumerate(situation.results) if name not in clicked}
+    row_of = {name: row for row, name in enumerate(situation.listing.results) if name not in clicked}
     best: list[int] = []
     for goal in sorted(goals, key=lambda goal: -goal.share):
         rows = [row_of[name] for name in goal.results if name in row_of and row_of[name] not in best]
@@ -139,7 +145,7 @@ def limited_order(scores: Sequence[float], max_move: int, fixed: Mapping[int, in
 def _limited_without_pins(scores: Sequence[float], max_move: int) -> list[int]:
     """A faster path. With no place fixed, only the first waiting result can be at its limit."""
     if max_move >= len(scores) - 1:
-        return sorted(range(len(scores)), key=lambda index: -scores[index])
+        return sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
     order = []
     waiting = list(range(len(scores)))
     for place in range(len(scores)):

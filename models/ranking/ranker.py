@@ -270,8 +270,7 @@ class Ranker:
             (of_grams.ravel(), np.tile(np.vstack([of_good, of_good.sum(0)]), (len(lookups.grams), 1))),
         ]
         for name, strings in lookups.strings.items():
-            rows, value_keys = string_keys(name, strings)
-            parts.append((value_keys, counts[rows]))
+            parts.append((string_keys(name, strings)[strings.numbers], counts[strings.rows]))
         more_keys, more_counts = zip(*parts, strict=True)
         self.rates.add(np.concatenate(more_keys), np.concatenate(more_counts), MAX_APP_ROWS)
 

@@ -27,6 +27,7 @@ CONVERSIONS: Final = 1
 EXAMINATIONS: Final = 2
 TOTAL: Final = 0
 """The key of the row that adds up all results. Every table has it."""
+_TOTAL_KEY: Final = np.array([TOTAL], np.uint64)
 
 MAX_RESULTS: Final = 100
 """Only the top of a longer list is learned from."""
@@ -85,11 +86,19 @@ class RateTable:
     def get(self, keys: Keys) -> Floats:
         """Adds an axis, with each key's counts."""
         rows = self._keys.searchsorted(keys, "right") - 1
-        return np.asarray(self._counts[rows] * (self._keys[rows] == keys)[..., None])
+        counts = self._counts.take(rows, 0)
+        counts[self._keys.take(rows) != keys] = 0
+        return counts
+
+    def within(self, scopes: Sequence[int], keys: Keys, column: int) -> Floats:
+        """A row for each scope, with one count of its total and then of each key."""
+        wanted = paired(np.array(scopes, np.uint64), np.concatenate([_TOTAL_KEY, keys]))
+        rows = self._keys.searchsorted(wanted, "right") - 1
+        return np.asarray(self._counts[rows, column] * (self._keys.take(rows) == wanted))
 
     def lift(self, counts: Floats, column: int, prior: float) -> Floats:
         """Clicks over those expected from where a result was shown, smoothed towards 1, as a logarithm."""
-        total = self._counts[TOTAL]
+        total = self.total()
         usual = (total[column] + 0.1) / (total[EXAMINATIONS] + 1)
         return np.asarray(np.log((counts[:, column] + prior) / (counts[:, EXAMINATIONS] * usual + prior)))
 

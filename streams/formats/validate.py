@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Fields, FieldValue, Impression, Text
 from models.keys import normal_query, record_id
+from models.ranking.fields import MAX_FIELDS
 from models.records import Reject, Source
 from models.sessions.ubi import UbiRecord
 from models.urls import are_normal, normal_id, registrable_domain
@@ -16,7 +17,7 @@ from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.native import app_of, text_of
 from streams.formats.times import check_not_future, iso, time_ms
-from streams.formats.values import MAX_FIELD_CHARS, MAX_FIELDS, NOBODY, fields_of, filters_of, finite, is_sorted, person
+from streams.formats.values import MAX_FIELD_CHARS, NOBODY, fields_of, filters_of, finite, is_sorted, person
 
 MAX_TITLE_CHARS: Final = 300
 MAX_SNIPPET_CHARS: Final = 1000

@@ -15,10 +15,9 @@ from streams.formats.times import check_not_future, time_ms
 
 Record: TypeAlias = dict[str, Any]
 """A JSON object that follows no schema of ours."""
+from models.ranking.fields import MAX_FIELDS, MAX_VALUES
 
-MAX_FIELDS: Final = 32
 MAX_FIELD_CHARS: Final = 100
-MAX_FIELD_VALUES: Final = 32
 _LARGEST_NUMBER: Final = 1e18
 _DEEPEST: Final = 12
 _MAX_FILTER_CHARS: Final = 200
@@ -188,7 +187,7 @@ def fields_of(written: Mapping[str, Any]) -> tuple[dict[str, FieldValue | None],
         elif (kind is float or kind is int) and abs(value) <= _LARGEST_NUMBER:
             fields[name] = float(value)
         elif (kind is list or kind is tuple) and all(type(one) is str or type(one) is int for one in value):
-            names = dict.fromkeys(str(one)[:MAX_FIELD_CHARS] for one in value[:MAX_FIELD_VALUES] if one != "")
+            names = dict.fromkeys(str(one)[:MAX_FIELD_CHARS] for one in value[:MAX_VALUES] if one != "")
             fields[name] = tuple(names) or None
         else:
             unusable += 1

@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import count
+from typing import Final
 
-from msgspec import Struct
+from cachetools import LRUCache
+from msgspec import Struct, json
+from xxhash import xxh3_128_intdigest
 
 from models.events import Text
 from models.goals.view import GoalView
@@ -12,7 +16,7 @@ from models.keys import normal_query
 from models.options import DAY
 from models.ranking.encoders.base import Encoder, EncoderInput, Prepared
 from models.ranking.experiment import held_out
-from models.ranking.features import FEATURES, Columns, Situation, app_features
+from models.ranking.features import FEATURES, Columns, Listing, Situation, app_features, merged_fields
 from models.ranking.ordering import bounces, covering, limited_order, scores_for, weighted
 from models.ranking.ranker import RankerView
 from models.ranking.rates import RateTable
@@ -20,11 +24,14 @@ from models.ranking.semantic import SemanticInputs, all_features
 from models.ranking.settings import RankingSettings
 from models.sessions.counters import Counters
 from models.urls import normal_id
-from streams.formats.native import ResultIn, app_of, sent_ids, text_of
+from streams.formats.native import ResultIn, app_of, text_of
 from streams.formats.times import time_ms
-from streams.formats.validate import MAX_TITLE_CHARS, domain, own_fields
+from streams.formats.validate import MAX_TITLE_CHARS, distinct, domain
 from streams.formats.values import filters_of, finite, is_sorted
 from streams.serving.requests import RerankRequest, id_as_sent, texts_of
+
+# Counted as JSON. In memory the lists take about five times as much.
+_RECENT_LIST_BYTES: Final = 8_000_000
 
 
 class Explained(Struct, gc=False):
@@ -63,12 +70,51 @@ class RerankInputs:
     rates: RateTable | None = None
     goals: GoalView | None = None
     catalogue: dict[str, Text] = field(default_factory=dict)
+    earlier_items: dict[str, Text] = field(default_factory=dict)
+    """Those of the history's results that are not in the list."""
     encoders: Sequence[Encoder] = ()
     prepared: Prepared = field(default_factory=dict)
 
 
+class EngineList:
+    """A request's results, each once, in the engine's order. Requests with the same results share one."""
+
+    def __init__(self, results: list[ResultIn], offset: int) -> None:
+        self.results = distinct(results)
+        ranks = dict(zip(map(id, results), count(offset + 1)))
+        self.ranks = list(map(ranks.__getitem__, map(id, self.results.values())))
+        self.ids_as_sent = list(map(id_as_sent, self.results.values()))
+        self._items: dict[str, Text] = {}
+        self._listing: Listing | None = None
+
+    def listing(self, items: dict[str, Text]) -> Listing:
+        """`items` are the catalogue's, of these results."""
+        if self._listing is None or items != self._items:
+            self._items = items
+            self._listing = self._make_listing(items)
+        return self._listing
+
+    def _make_listing(self, items: dict[str, Text]) -> Listing:
+        results = self.results
+        listing = Listing(list(results), self.ranks)
+        listing.find_domains = lambda: [
+            domain(result, items[name].domain if name in items else "") for name, result in results.items()
+        ]
+        if items:
+            listing.titles = [text.title for text in texts_of(results, items).values()]
+        else:
+            listing.titles = [str(result.title or "")[:MAX_TITLE_CHARS] for result in results.values()]
+        if any(result.score is not None for result in results.values()):
+            listing.scores = [finite(result.score) for result in results.values()]
+        listing.rows = merged_fields(listing.results, [result.fields for result in results.values()], items)
+        return listing
+
+
+_recent_lists: Final = LRUCache[int, tuple[EngineList, int]](_RECENT_LIST_BYTES, getsizeof=lambda entry: entry[1])
+
+
 class RerankList:
-    """A request's results, each once, in the engine's order."""
+    """A request, once it has been read."""
 
     def __init__(self, request: RerankRequest) -> None:
         self.request = request
@@ -76,14 +122,9 @@ class RerankList:
         self.query = normal_query(str(request.query))
         self.filters = filters_of(request.filters) if request.filters else ""
         self.time_ms = None if request.time is None else time_ms(request.time)
-        names = list(map(normal_id, sent_ids(request.results)))
-        self.results: dict[str, ResultIn] = dict(zip(names, request.results, strict=True))
-        first = (request.offset or 0) + 1
-        self.ranks = list(range(first, first + len(names)))
-        if len(self.results) < len(names):
-            indexes = sorted({name: index for index, name in reversed(list(enumerate(names)))}.values())
-            self.results = {names[index]: request.results[index] for index in indexes}
-            self.ranks = [first + index for index in indexes]
+        self.engine = _engine_list(self.app, request)
+        self.results = self.engine.results
+        self.ranks = self.engine.ranks
 
     def made_ms(self, clock_ms: int, wall_ms: int) -> int:
         """When the request is made. A store that holds an old log goes on from that log's time."""
@@ -99,7 +140,7 @@ class RerankList:
         return RerankReply(arm, self.scored([1 / rank for rank in self.ranks]), degraded)
 
     def scored(self, scores: Sequence[float]) -> list[Ranked]:
-        return list(map(Ranked, map(id_as_sent, self.results.values()), scores, self.ranks))
+        return list(map(Ranked, self.engine.ids_as_sent, scores, self.ranks))
 
 
 def rerank(listed: RerankList, inputs: RerankInputs, settings: RankingSettings) -> RerankReply:
@@ -110,7 +151,11 @@ def rerank(listed: RerankList, inputs: RerankInputs, settings: RankingSettings) 
     is_changed = inputs.ranker.guard.trust != "engine" or bool(request.cover_goals)
     if inputs.mode == "on" and held_out(listed.app, text_of(request.session), text_of(request.user), settings.holdout):
         return listed.in_engine_order("holdout" if is_changed else "engine")
-    situation = _situation(listed, inputs)
+    listing = listed.engine.listing(inputs.catalogue)
+    situation = Situation(listed.query, listing, listed.filters, inputs.history, inputs.counters)
+    situation.catalogue = inputs.catalogue | inputs.earlier_items
+    situation.rates = inputs.rates
+    situation.goals = inputs.goals
     semantics = None
     if inputs.encoders:
         texts = listed.readables(inputs.catalogue)
@@ -132,26 +177,14 @@ def rerank(listed: RerankList, inputs: RerankInputs, settings: RankingSettings) 
     return RerankReply("goalstream" if is_changed else "engine", [results[row] for row in order])
 
 
-def _situation(listed: RerankList, inputs: RerankInputs) -> Situation:
-    names = list(listed.results)
-    results = listed.results.values()
-    items = inputs.catalogue
-    situation = Situation(listed.query, names, listed.ranks, listed.filters, inputs.history, inputs.counters)
-    situation.catalogue = items
-    situation.rates = inputs.rates
-    situation.goals = inputs.goals
-    situation.domains = lambda: [
-        domain(result, items[name].domain if name in items else "") for name, result in listed.results.items()
-    ]
-    if items:
-        situation.titles = [text.title for text in texts_of(listed.results, items).values()]
-    else:
-        situation.titles = [str(result.title or "")[:MAX_TITLE_CHARS] for result in results]
-    if any(result.score is not None for result in results):
-        situation.scores = [finite(result.score) for result in results]
-    if any(result.fields for result in results):
-        situation.fields = [own_fields(result.fields)[0] for result in results]
-    return situation
+def _engine_list(app: str, request: RerankRequest) -> EngineList:
+    written = json.encode((app, request.offset, request.results))
+    key = xxh3_128_intdigest(written)
+    if (entry := _recent_lists.get(key)) is None:
+        entry = EngineList(request.results, request.offset or 0), len(written)
+        if len(written) < _RECENT_LIST_BYTES // 16:
+            _recent_lists[key] = entry
+    return entry[0]
 
 
 def _explain(

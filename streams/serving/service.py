@@ -209,7 +209,8 @@ class Service:
             inputs.rates = rates_from_goals(inputs.goals)
         if any(item.fields for item in catalogue.values()):
             earlier = {name for past in inputs.history for name in considered(past)} - listed.results.keys()
-            catalogue |= (await self._fetch_with_items([], app, list(earlier)))[1] if earlier else {}
+            if earlier:
+                _, inputs.earlier_items = await self._fetch_with_items([], app, list(earlier))
         versions = values[count:]
         if stale := encoders.stale(app, versions):
             encoders.load(app, stale, await self.fetch([address for _, _, address in stale]))

@@ -10,7 +10,7 @@ from models.impressions import ClosedImpression, RankerUse, Timing
 from models.keys import app_scope, name_key
 from models.ranking.encoders.base import EncoderInput
 from models.ranking.examples import Example, example
-from models.ranking.features import Described, Situation, considered, engine_ranks
+from models.ranking.features import Described, Listing, Situation, considered, engine_ranks, merged_fields
 from models.ranking.rates import BurstLimiter, QueryRates, RateTable, rates_name
 from models.ranking.semantic import SemanticInputs, all_features
 from models.sessions.counters import Counters
@@ -97,19 +97,21 @@ class ExampleMaker:
         app = closed.app
         shown = closed.impression
         self.load([closed])
-        situation = Situation(shown.query, shown.results, engine_ranks(shown), shown.filters, closed.history)
-        situation.counters = closed.counters or Counters()
-        situation.scores = shown.scores
-        situation.fields = shown.fields
-        situation.rates = self._table(_name_of(closed))
-        situation.goals = self._goals(app, shown.query) if closed.history else None
         earlier = (name for past in closed.history for name in considered(past))
-        items = situation.catalogue = self._texts.items(app, list({*shown.results, *earlier}))
+        items = self._texts.items(app, list({*shown.results, *earlier}))
         own = self._texts.texts(app, shown, [n for n, text in enumerate(shown.texts) if text != NO_TEXT])
         texts = [own.get(n) or items.get(name) or _NO_TEXT for n, name in enumerate(shown.results)]
-        situation.titles = [text.title for text in texts]
-        listed = enumerate(shown.results)
-        situation.domains = lambda: [shown.domain(n, items.get(name, _NO_TEXT).domain) for n, name in listed]
+        listing = Listing(
+            shown.results,
+            engine_ranks(shown),
+            lambda: [shown.domain(n, items.get(name, _NO_TEXT).domain) for n, name in enumerate(shown.results)],
+            [text.title for text in texts],
+            shown.scores,
+            merged_fields(shown.results, shown.fields, items),
+        )
+        situation = Situation(shown.query, listing, shown.filters, closed.history, closed.counters or Counters(), items)
+        situation.rates = self._table(_name_of(closed))
+        situation.goals = self._goals(app, shown.query) if closed.history else None
         semantics = self._semantic_inputs(closed, texts) if self._settings.ranking.encoder else None
         return situation, all_features(situation, semantics)
 

@@ -5,7 +5,8 @@ import pytest
 
 from models.events import Impression, Text
 from models.impressions import JudgedClick, PastImpression
-from models.ranking.features import Situation, features
+from models.ranking.features import Listing, Situation, features, merged_fields
+from models.ranking.fields import Strings
 from models.ranking.rates import RateTable, hashes
 from models.sessions.counters import Counters
 
@@ -19,8 +20,8 @@ def test_the_features_of_one_result_by_hand():
     counters = Counters()
     for click in (click for past in history for click in past.clicks):
         counters.add(shown, click.position, click.satisfied)
-    situation = Situation("q red", ["new", "a"], [11, 12], "", history, counters, lambda: ["", "d"], ["", "A RED one"])
-    situation.rates, situation.scores = rates, [9.0, 2.0]
+    situation = Situation("q red", Listing(["new", "a"], [11, 12], lambda: ["", "d"], ["", "A RED one"], [9.0, 2.0]))
+    situation.history, situation.counters, situation.rates = history, counters, rates
     columns = features(situation).columns
     ln, position = math.log, -math.log(12)
     assert {name: column[1] for name, column in columns.items() if column[1]} == pytest.approx(
@@ -52,11 +53,12 @@ def test_a_results_own_fields_override_the_catalogues_and_each_kind_gets_its_fea
     catalogue = {name: Text(fields={"price": 10.0, "new": False, "tags": ("x", name)}) for name in "abc"}
     earlier = Impression(0, "i", "q", ["a", "b"], [0] * 2, [""] * 2, fields=[{"price": 99.0}, None])
     history = [PastImpression(earlier, [JudgedClick(0, 1, True), JudgedClick(1, 2, False)])]
-    situation = Situation("q", ["a", "b", "c", "unknown"], [1, 2, 3, 4], history=history, catalogue=catalogue)
-    situation.fields = [None, {"price": 20.0, "new": True}, {"price": "on request"}, None]
+    names, own = [*"abc", "unknown"], [{"price": None}, {"price": 20, "new": True}, {"price": "on request"}, {"x": {}}]
+    listing = Listing(names, [1, 2, 3, 4], rows=merged_fields(names, own, catalogue))
+    situation = Situation("q", listing, history=history, catalogue=catalogue)
     columns, _, lookups = features(situation)
     assert columns["fields.price"].tolist() == pytest.approx([-1, 1, 0, 0])
     assert columns["fields.price.liking"].tolist() == pytest.approx([-0.25, 0.25, 0, 0])
     assert columns["fields.new"].tolist() == pytest.approx([-2 / 3, 4 / 3, -2 / 3, 0])
     assert (columns["fields.tags.liking"] * 2**0.5).tolist() == pytest.approx([math.log(4 / 3), math.log(2 / 3), 0, 0])
-    assert lookups.strings == {"tags": [("x", "a"), ("x", "b"), ("x", "c"), ()]}
+    assert lookups.strings == {"tags": Strings([*"xabc"], [0, 0, 1, 1, 2, 2], [0, 1, 0, 2, 0, 3])}
