@@ -52,5 +52,6 @@ def app_scope(app: str) -> str:
     return digest(app)[:12]
 
 
+@lru_cache(maxsize=4096)
 def name_key(app: str, *name: str) -> str:
     return app_scope(app) + digest(app, *name)

@@ -5,6 +5,7 @@ from typing import Final
 
 import numpy as np
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from models.events import NO_TIME
 from models.impressions import ClosedImpression, RankerUse, Who
@@ -97,8 +98,8 @@ def example(closed: ClosedImpression, described: Described, propensity: Sequence
     made.propensity = by_position(propensity, size)
     made.engine_ranks = engine_ranks(shown)[:size]
     made.offset = shown.offset
-    made.lookups = described.lookups
-    made.lookups.strings = {name: strings.top(size) for name, strings in described.lookups.strings.items()}
+    strings = {name: strings.top(size) for name, strings in described.lookups.strings.items()}
+    made.lookups = replace(described.lookups, strings=strings)
     made.time_ms = time_ms
     if size > 1:
         made.set_columns(described.columns)

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from msgspec import Struct
 
-from models.arrays import Floats
+from models.arrays import Floats, Ints
 from models.events import Impression, Text
 from models.goals.view import SATISFIED_LOG_ODDS, UNSATISFIED_LOG_ODDS, GoalView
 from models.impressions import PastImpression
@@ -25,10 +25,12 @@ from models.ranking.rates import (
     paired,
     rates_name,
 )
+from models.records import Goal
 from models.sessions.counters import Counters
 from models.text.terms import terms
 from models.text.vectors import dot, unit
 
+T = TypeVar("T")
 Columns: TypeAlias = dict[str, Floats]
 """Each feature's value for each result. A feature that is left out is 0 for all."""
 
@@ -108,41 +110,30 @@ class Listing:
     scores: Sequence[float | None] | None = None
     rows: Sequence[Row] = ()
     """As `merged_fields` gives them."""
-    _in_title: tuple[str, Floats] | None = None
-
-    @cached_property
-    def keys(self) -> Keys:
-        return hashes(self.results)
+    _results_of: dict[object, tuple[object, Any]] = field(default_factory=dict)
 
     @cached_property
     def row_of(self) -> dict[str, int]:
         return dict(zip(self.results, range(len(self.results)), strict=True))
 
     @cached_property
-    def domains(self) -> Sequence[str]:
-        return self.find_domains()
+    def rows_by_domain(self) -> dict[str, list[int]]:
+        rows: dict[str, list[int]] = {}
+        for row, domain in enumerate(self.find_domains()):
+            rows.setdefault(domain, []).append(row)
+        return rows
 
     @cached_property
     def fields(self) -> FieldTable:
         return FieldTable(self.rows)
 
-    @cached_property
-    def engine_columns(self) -> Columns:
-        columns = {"engine_rank": -np.log(self.engine_ranks)}
-        if self.scores:
-            columns["engine_score"] = standardised([self.scores])[0]
-        return columns
-
-    def in_title(self, query: str) -> Floats:
-        """The share of the query's words that each title holds, whole or as part of a word."""
-        if self._in_title is None or self._in_title[0] != query:
-            words = query.split()[:_MOST_WORDS]
-            folded = list(map(str.casefold, self.titles))
-            self._in_title = (
-                query,
-                np.array([[word in title for title in folded] for word in words]).sum(0) / len(words),
-            )
-        return self._in_title[1]
+    def last(self, work: Callable[..., T], *arguments: object) -> T:
+        """What `work` gives for this listing. It is worked out again only when its other arguments change."""
+        held = self._results_of.get(work)
+        if held is None or held[0] != arguments:
+            held = self._results_of[work] = arguments, work(self, *arguments)
+        result: T = held[1]
+        return result
 
 
 @dataclass
@@ -182,33 +173,43 @@ class Described(NamedTuple):
 def features(situation: Situation) -> Described:
     """`displacement` is left for the ranker to fill in."""
     listing = situation.listing
-    columns = listing.engine_columns.copy()
-    keys = listing.keys
-    lookups = Lookups(*_hashed_query(rates_name(situation.query, situation.filters)))
+    columns, keys, lookups = listing.last(_for_any_session, situation.query, situation.filters, situation.rates)
+    columns = columns.copy()
     if situation.history or situation.counters.urls:
         columns |= _clicks(listing.row_of, situation, columns["engine_rank"])
         columns |= _exposure(listing.row_of, situation.history)
-        columns |= _goal(listing.row_of, situation)
-    if rates := situation.rates:
+        columns |= _goal(situation)
+    if listing.rows:
+        columns |= listing.fields.columns(_choices(situation))
+    return Described(columns, keys, lookups)
+
+
+def _for_any_session(listing: Listing, query: str, filters: str, rates: RateTable | None) -> Described:
+    columns = {"engine_rank": -np.log(listing.engine_ranks)}
+    keys = hashes(listing.results)
+    lookups = Lookups(*_hashed_query(rates_name(query, filters)))
+    if listing.scores:
+        columns["engine_score"] = standardised([listing.scores])[0]
+    if rates:
         counts = rates.get(keys)
         columns["query_sat_rate"] = rates.lift(counts, SATISFIED, _SATISFIED_PRIOR)
         columns["query_click_rate"] = rates.lift(counts, CLICKS, _CLICK_PRIOR)
         lookups.query_clicks = rates.total()[SATISFIED]
-    if situation.query and any(listing.titles):
-        columns["query_in_title"] = listing.in_title(situation.query)
+    if query and any(listing.titles):
+        words = query.split()[:_MOST_WORDS]
+        titles = list(map(str.casefold, listing.titles))
+        columns["query_in_title"] = np.array([[word in title for title in titles] for word in words]).mean(0)
     if listing.rows:
-        columns |= listing.fields.columns(_choices(situation))
         lookups.strings = listing.fields.strings
     return Described(columns, keys, lookups)
 
 
-def app_features(described: Described, table: RateTable) -> Columns:
-    """All of a list's features."""
-    columns, keys, lookups = described
+def app_features(keys: Keys, lookups: Lookups, table: RateTable) -> Columns:
+    """The features that come from the app's table."""
     if not table:
-        return columns
+        return {}
     counts = table.get(keys)
-    columns = columns | {
+    columns = {
         "app_sat_rate": table.lift(counts, SATISFIED, _APP_PRIOR),
         "app_exposure": np.log1p(counts[:, -1]) / 2,
     }
@@ -260,7 +261,8 @@ def _named(names: Sequence[str], by_row: Mapping[int, Sequence[float]], size: in
     if not by_row:
         return {}
     matrix = np.zeros((size, len(names)))
-    matrix[list(by_row)] = list(by_row.values())
+    for row, values in by_row.items():
+        matrix[row] = values
     return dict(zip(names, matrix.T, strict=True))
 
 
@@ -270,8 +272,10 @@ def _clicks(row_of: dict[str, int], situation: Situation, engine_rank: Floats) -
         return {}
     of_urls = {row_of[name]: url_features(urls[name].sat, urls[name].unsat) for name in urls.keys() & row_of.keys()}
     counts = situation.counters.domains
-    listed = enumerate(situation.listing.domains if counts else ())
-    of_domains = {row: domain_features(counts[name].sat, counts[name].unsat) for row, name in listed if name in counts}
+    rows = situation.listing.rows_by_domain if counts else {}
+    of_domains = {
+        row: domain_features(counts[name].sat, counts[name].unsat) for name in counts for row in rows.get(name, ())
+    }
     # These are the same for every result, so they act through how far the engine's order is trusted.
     sat = [count.sat for count in urls.values()]
     unsat = [count.unsat for count in urls.values()]
@@ -297,12 +301,12 @@ def _exposure(row_of: dict[str, int], history: Sequence[PastImpression]) -> Colu
     return {name: np.log1p(column) for name, column in _named(_EXPOSURE, seen, len(row_of)).items()}
 
 
-def _goal(row_of: dict[str, int], situation: Situation) -> Columns:
+def _goal(situation: Situation) -> Columns:
     """How much likelier the session makes each result's goal: by its clicks, and by its other queries' words."""
     view = situation.goals
     if view is None or len(view.goals) < 2:
         return {}
-    goal_of = {name: number for number, goal in enumerate(view.goals) for name in goal.results}
+    goal_of, goal_by_row = situation.listing.last(_goal_numbers, view.goals)
     odds = np.zeros(len(view.goals))
     own_terms = terms(view.query)
     for past in situation.history:
@@ -316,9 +320,14 @@ def _goal(row_of: dict[str, int], situation: Situation) -> Columns:
         return {}
     shares = np.array([goal.share for goal in view.goals]) + 1e-3
     likely = shares * np.exp(odds - odds.max())
-    lift = np.log((likely / likely.sum() + 0.05) / (shares + 0.05)).tolist()
-    by_row = {row_of[name]: [lift[goal_of[name]]] for name in goal_of.keys() & row_of.keys()}
-    return _named(["session_goal"], by_row, len(row_of))
+    lift = np.log((likely / likely.sum() + 0.05) / (shares + 0.05))
+    return {"session_goal": np.append(lift, 0)[goal_by_row]}
+
+
+def _goal_numbers(listing: Listing, goals: list[Goal]) -> tuple[dict[str, int], Ints]:
+    """Each known result's goal, and each row's, which is -1 if it has none."""
+    goal_of = {name: number for number, goal in enumerate(goals) for name in goal.results}
+    return goal_of, np.array([goal_of.get(name, -1) for name in listing.results])
 
 
 @lru_cache(maxsize=1024)

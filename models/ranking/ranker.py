@@ -19,7 +19,6 @@ from models.ranking.features import (
     FIELD_FEATURE,
     URL_COUNTS,
     Columns,
-    Described,
     Feature,
     app_features,
     string_keys,
@@ -227,7 +226,7 @@ class Ranker:
         lesson = None
         gains = counts @ (1, _CONVERSION_GAIN, 0)
         if example.features:
-            columns = app_features(Described(example.columns(), keys, example.lookups), self.rates)
+            columns = example.columns() | app_features(keys, example.lookups, self.rates)
             if example.buyer:
                 example.set_columns(columns)
             if gains.min() < gains.max():

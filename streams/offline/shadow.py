@@ -46,8 +46,8 @@ class Shadow:
             self._on_ranked(Search(closed, {}, {}), list(range(len(shown.results))))
             return
         ranker = self._pipeline.ranker.stage.ranker(closed.app)
-        situation, described = self._pipeline.queries.stage.examples.describe(closed)
-        search = Search(closed, app_features(described, ranker.rates), bounces(situation))
+        situation, (columns, keys, lookups) = self._pipeline.queries.stage.examples.describe(closed)
+        search = Search(closed, columns | app_features(keys, lookups, ranker.rates), bounces(situation))
         self._counts["lists"] += 1
         self._counts["informed"] += ranker.view.examples >= _FEW_EXAMPLES
         max_move = self._pipeline.settings.ranking.max_move

@@ -16,10 +16,10 @@ from models.keys import normal_query
 from models.options import DAY
 from models.ranking.encoders.base import Encoder, EncoderInput, Prepared
 from models.ranking.experiment import held_out
-from models.ranking.features import FEATURES, Columns, Listing, Situation, app_features, merged_fields
+from models.ranking.features import FEATURES, Columns, Listing, Lookups, Situation, app_features, merged_fields
 from models.ranking.ordering import bounces, covering, limited_order, scores_for, weighted
 from models.ranking.ranker import RankerView
-from models.ranking.rates import RateTable
+from models.ranking.rates import RateTable, hashes
 from models.ranking.semantic import SemanticInputs, all_features
 from models.ranking.settings import RankingSettings
 from models.sessions.counters import Counters
@@ -161,7 +161,8 @@ def rerank(listed: RerankList, inputs: RerankInputs, settings: RankingSettings) 
         texts = listed.readables(inputs.catalogue)
         waits = settings.unseen_text == "encode"
         semantics = SemanticInputs(inputs.encoders, texts, inputs.encodings or {}, inputs.prepared, waits)
-    columns = app_features(all_features(situation, semantics), inputs.app_rates)
+    columns, _, lookups = all_features(situation, semantics)
+    columns |= listing.last(_of_app, lookups, inputs.app_rates)
     weights = inputs.ranker.serving_weights(FEATURES)
     limited = scores = scores_for(columns, weights, bounces(situation))
     if request.cover_goals and not request.offset:
@@ -185,6 +186,11 @@ def _engine_list(app: str, request: RerankRequest) -> EngineList:
         if len(written) < _RECENT_LIST_BYTES // 16:
             _recent_lists[key] = entry
     return entry[0]
+
+
+def _of_app(listing: Listing, lookups: Lookups, rates: RateTable) -> Columns:
+    """A server's tables never change, so the same table gives the same features."""
+    return app_features(hashes(listing.results), lookups, rates)
 
 
 def _explain(

@@ -97,7 +97,8 @@ _GROUPED_INLINE: Final = 50
 _LONG_LISTS_WAITING: Final = 8
 _NO_RATES: Final = RateTable()
 
-# The same goals are read again and again. What this returns is shared, and must not be changed.
+# A busy query's goals and rates are read again and again. What these return is shared, and must not be changed.
+_decoded_rates: Final = lru_cache(maxsize=256)(lambda raw: RateTable(RATES_CODEC.decode(raw)))
 _decoded_goals: Final = lru_cache(maxsize=256)(GOALS_CODEC.decode)
 
 Fetch = Callable[[Sequence[Address]], Awaitable[list[bytes | None]]]
@@ -204,7 +205,7 @@ class Service:
         if raw_goals and (inputs.history or listed.request.cover_goals or not raw_rates):
             inputs.goals = _decoded_goals(raw_goals)
         if raw_rates:
-            inputs.rates = RateTable(RATES_CODEC.decode(raw_rates))
+            inputs.rates = _decoded_rates(raw_rates)
         elif inputs.goals:
             inputs.rates = rates_from_goals(inputs.goals)
         if any(item.fields for item in catalogue.values()):
