@@ -9,13 +9,13 @@ import msgspec
 
 from models.events import FieldValue
 from models.keys import normal_query, record_id
+from models.ranking.fields import MAX_FIELDS, MAX_VALUES
 from streams.errors import BadRecordError
 from streams.formats.native import MAX_ID_CHARS
 from streams.formats.times import check_not_future, time_ms
 
 Record: TypeAlias = dict[str, Any]
 """A JSON object that follows no schema of ours."""
-from models.ranking.fields import MAX_FIELDS, MAX_VALUES
 
 MAX_FIELD_CHARS: Final = 100
 _LARGEST_NUMBER: Final = 1e18

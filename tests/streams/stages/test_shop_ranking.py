@@ -122,7 +122,7 @@ def test_what_is_bought_rises_above_what_is_clicked_more(live, when):
 def test_the_holdout_follows_the_user_and_counts_their_later_purchases():
     with controlled(holdout=0.5) as live:
         request = {"query": "q", "results": [{"id": "p0"}]}
-        arms = {user: live.rerank(**request, session="a", user=user)["arm"] for user in map(str, range(400))}
+        arms = {user: live.rerank(**request, session="a", user=user)["arm"] for user in map(str, range(1, 401))}
         assert all(live.rerank(**request, session="b", user=user)["arm"] == arms[user] for user in list(arms)[:40])
         searches, purchases = [], []
         for user, arm in arms.items():
