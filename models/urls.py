@@ -29,7 +29,7 @@ _FIRST_LETTERS: Final = "_acdfgijmopqstuwyz"
 _ANYWHERE: Final = re.compile(f"[?&](?=[{_FIRST_LETTERS}]){_TRACKING.pattern}", re.I)
 # Java and ASP.NET put a session in the path, and browsers mark the text to highlight after "#:~:".
 _OUTSIDE_QUERY: Final = re.compile(r";jsessionid=[^/?#;]*|/\((?:[A-Z]\([\w-]*\))+\)(?=/)|#:~:.*", re.I)
-_NEVER_ENCODED: Final = (ascii_letters + digits + "-._/:?#&=+,@!$*'").encode()
+_NEVER_ENCODED: Final = (ascii_letters + digits + "-._~/:?#&=+,@!$*'").encode()
 _URL_START: Final = re.compile(r"/|https?://", re.I)
 # Paths are many and hosts few, so the parsing is cached on the part before the path.
 _BEFORE_PATH: Final = re.compile(r"\s*(?:(?:[A-Za-z][\w+.-]*:)?//)?([^/?#]*)")
@@ -43,6 +43,7 @@ def are_normal(names: Sequence[str]) -> bool:
     return "/" not in joined or not (_may_be_encoded(joined) or ("?" in joined and _ANYWHERE.search(joined)))
 
 
+@lru_cache(maxsize=16384)
 def normal_id(name: str) -> str:
     """One spelling for URLs that differ only in their encoding, or in tracking. Any other id is left as it is."""
     return name if are_normal((name,)) else _normal_url(name)
@@ -58,7 +59,6 @@ def without_tracking(name: str) -> str:
     return path + mark * bool(kept) + "&".join(kept) + hash_mark + fragment
 
 
-@lru_cache(maxsize=4096)
 def _normal_url(name: str) -> str:
     name = without_tracking(name)
     if _URL_START.match(name) and _may_be_encoded(name):
@@ -69,7 +69,7 @@ def _normal_url(name: str) -> str:
 
 
 def _may_be_encoded(text: str) -> bool:
-    return bool(text.encode(errors="replace").translate(None, _NEVER_ENCODED))
+    return bool(text.encode(errors="replace").translate(None, _NEVER_ENCODED)) or ":~:" in text
 
 
 @dataclass

@@ -1,9 +1,10 @@
 """Settings, in groups. `streams/cli/options.py` makes an option, a variable and a TOML line of each field."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from models.goals.settings import GoalSettings
+from models.keys import normal_query
 from models.options import DAY, HOUR, MINUTE, SECOND, setting
 from models.ranking.settings import RankingSettings
 from models.sessions.rules import SessionRules
@@ -52,8 +53,9 @@ class FormatSettings:
         return _is_among(action, self.conversion_actions)
 
 
+@lru_cache(maxsize=256)
 def _is_among(action: str, names: str) -> bool:
-    return action.casefold() in map(str.strip, names.casefold().split(","))
+    return normal_query(action).rstrip(".") in map(normal_query, names.split(","))
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ sheet, from JSON or from Parquet.
 import re
 import sqlite3
 import tempfile
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -260,8 +261,9 @@ class _Table:
         above: list[str] = []
         for line, cells in self._sheet.rows:
             if len(cells) != width:
-                if any(cells[width:]) or len(cells) <= at["clicked"]:
-                    reason = f"the row has {len(cells)} cells, and the header {width}; is a quotation mark left open?"
+                if any(cells[width:]) or len(cells) <= max(at["clicked"], 1):
+                    reason = f"the row has {len(cells)} cells, and the header {width}"
+                    reason += "; is a quotation mark left open?" * any('"' in cell for cell in cells)
                     unreadable.append((line, _encode({UNREADABLE: reason, "row": cells})))
                     continue
                 cells = (cells + [""] * width)[:width]
@@ -439,8 +441,7 @@ class _Table:
             self._bad_cell(rows[0], "query")
             query = ""
         offset = self._offset(first, [rank for rank, _ in ranked])
-        # The id does not depend on how the time was spelt, so that files that overlap count once.
-        impression = known_name(impression) or record_id(session, at_ms, query, *[offset] * bool(offset))[:16]
+        impression = known_name(impression) or _list_id(session, at_ms, query, offset)
         user = _plain_id(first[at["user"]])
         common = {"session": session or "null", "app": self._text(first, "app"), "user": user or None, MAPPED: True}
         shown = {"type": "impression", "id": impression, "time": as_written(at_ms), "query": query, "offset": offset}
@@ -519,6 +520,8 @@ class _Table:
         cells = row[1]
         try:
             item = {"type": "item", "app": self._text(cells, "app"), **self._result(row), MAPPED: True}
+            if "title" not in item and item.get("id", "").casefold() in ("total", "grand total", "sum"):
+                raise BadRecordError("the row is a total, and no item")
             if "deleted" in self._has:
                 item["deleted"] = self._is_yes(row, "deleted")
         except BadRecordError as error:
@@ -604,6 +607,12 @@ class _Table:
         return row[0], _encode({UNREADABLE: str(error), "app": self._text(row[1], "app"), "row": cells})
 
 
+def _list_id(session: str, at_ms: int, query: str, offset: int) -> str:
+    """It does not depend on how the file was saved, so that files that overlap count once."""
+    parts = session, at_ms, unicodedata.normalize("NFC", query)
+    return (record_id(*parts, offset) if offset else record_id(*parts))[:16]
+
+
 def _is_empty(cell: str) -> bool:
     return cell in ("NULL", "null", "\\N", "NaN", "nan", "NA", "N/A") or (cell[0] == "#" and cell.casefold() in MISSING)
 
@@ -635,7 +644,7 @@ def _bare_number(cell: str) -> str:
 def _field(cell: str, mark: str) -> Any:
     """A cell as a flag, a number, a list or text. A number with a leading zero is a code."""
     word = cell.casefold()
-    if word in MISSING:
+    if word in MISSING or word.lstrip("+-") in ("inf", "infinity"):
         return None
     if word in _FLAGS:
         return _FLAGS[word]

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,9 +21,10 @@ _DELIMITERS: Final = ",;\t|"
 _MAX_ROW_CHARS: Final = 1_000_000
 _MAX_ROW_LINES: Final = 200
 _MAX_COLUMNS: Final = 2000
-_GROUPED: Final = re.compile(r"-?(?:[1-9]\d{0,2}(?:([.,' ])\d{3})(?:\1\d{3})*|\d*)(?:[.,]\d+)?(?:[eE][+-]?\d\d?)?")
+_GROUPED: Final = re.compile(
+    r"-?(?:[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:[.,]\d+)?|\d*(?:[.,]\d+)?(?:[eE][+-]?\d\d?)?)"
+)
 _EITHER_MARK: Final = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
-_SPACES: Final = str.maketrans("\xa0\u202f\u2009’", "   '")
 
 
 class Sheet(NamedTuple):
@@ -43,7 +45,7 @@ def escape_formula(cell: str) -> str:
 
 def decimal_mark(cell: str) -> str:
     """The mark before the fraction, if this number leaves no doubt of it. 1,250 could be a fraction or not."""
-    text = cell.translate(_SPACES)
+    text = _plain(cell)
     if not (found := _GROUPED.fullmatch(text)) or _EITHER_MARK.fullmatch(text):
         return ""
     if found[1] in (".", ","):
@@ -53,12 +55,17 @@ def decimal_mark(cell: str) -> str:
 
 def number(cell: str, mark: str) -> float | None:
     """Reads a number in any country's style. `mark` is the decimal mark of the numbers around it, if that is known."""
-    text = cell.translate(_SPACES).removeprefix("+")
+    text = _plain(cell)
     if len(text) > 40 or not _GROUPED.fullmatch(text):
         return None
     mark = decimal_mark(text) or mark
     parsed = parse_number(text.replace("'", ""), mark or ".") if mark or "," not in text else None
     return None if parsed is None else finite(float(parsed))
+
+
+def _plain(number: str) -> str:
+    """With ordinary digits and spaces."""
+    return unicodedata.normalize("NFKC", number).replace("’", "'").removeprefix("+")
 
 
 def read(path: str, stream: IO[bytes], is_header: Callable[[list[str]], bool]) -> Sheet | None:

@@ -14,7 +14,8 @@ from streams.errors import BadRecordError, GoalstreamError
 # Smaller Unix times are read as seconds. As seconds this one is in the year 5138, and as milliseconds in 1973.
 _FIRST_MILLISECOND_TIME: Final = 10**11
 # From 2001 to 2286, milliseconds have 13 digits, and no other way to write a time has.
-_USUAL_MILLISECONDS: Final = range(10**12, 10**13)
+_YEAR_2001_MS: Final = 10**12
+_YEAR_2286_MS: Final = 10**13
 _YEAR_10000_MS: Final = 253_402_300_800_000
 _EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
 _NUMERIC_DATE: Final = re.compile(r"(?<![\d/.:-])(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
@@ -35,7 +36,7 @@ def time_ms(value: float | str, field: str = "time", date_order: str = "auto") -
 
     `date_order` says whether 01/02/2026 has the day or the month first. Such a date is never guessed.
     """
-    if type(value) is int and value in _USUAL_MILLISECONDS:
+    if type(value) is int and _YEAR_2001_MS <= value < _YEAR_2286_MS:
         return value
     text = str(value).strip()
     if len(text) > _MAX_WRITTEN_CHARS or not _NUMBER.fullmatch(text):
@@ -92,7 +93,7 @@ def iso_ms(milliseconds: int) -> str:
 
 def as_written(milliseconds: int) -> int | str:
     """A time in a form that `time_ms` reads back as it is. A small number would be read as seconds."""
-    return milliseconds if milliseconds in _USUAL_MILLISECONDS else iso_ms(milliseconds)
+    return milliseconds if _YEAR_2001_MS <= milliseconds < _YEAR_2286_MS else iso_ms(milliseconds)
 
 
 def _from_number(text: str, field: str) -> int:

@@ -1,11 +1,11 @@
 """Turns an event as it was written into one that the models take, or says why it cannot be used."""
 
-from functools import lru_cache
+import secrets
 from typing import Any, Final, TypeVar, final
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Raw, Struct
 from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Fields, FieldValue, Impression, Text
 from models.keys import normal_query, record_id
@@ -22,6 +22,9 @@ from streams.formats.values import MAX_FIELD_CHARS, NOBODY, fields_of, filters_o
 MAX_TITLE_CHARS: Final = 300
 MAX_SNIPPET_CHARS: Final = 1000
 _CACHED_LIST_BYTES: Final = 20_000
+_REMEMBERED_LISTS: Final = 2048
+# It is secret, so that nobody can make a list that is taken for another.
+_SEED: Final = secrets.randbits(64)
 _KEPT_OF_OVERSIZED_RECORD: Final = 10_000
 _SHARED_VALUES: Final = 80_000
 
@@ -118,10 +121,9 @@ def validate(written: native.EventIn, latest_ms: int, date_order: str = "auto") 
         event = Conversion(at_ms, result, action, finite(written.value), text_of(written.impression))
     else:
         event = End(at_ms)
-    valid = SessionEvent(app, str(written.session), "", event)
-    if read:
-        valid.listed = read.listed
-        valid.notices = read.notices
+    valid = SessionEvent(
+        app, str(written.session), "", event, read.listed if read else None, read.notices if read else ()
+    )
     if written.user is not None and written.user != "":
         valid.user = person(written.user)
         valid.notices += () if valid.user else ("placeholder_user",)
@@ -227,8 +229,7 @@ class _List(Struct, gc=False):
 
 
 def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Impression, _List]:
-    raw = bytes(written.results)
-    read = _cached_list(app, raw) if len(raw) < _CACHED_LIST_BYTES else _list(app, raw)
+    read = _cached_list(app, written.results)
     filters = filters_of(written.filters) if written.filters else ""
     has_sort = bool(written.sort) and is_sorted(written.sort)
     if written.query is None and not filters:
@@ -266,16 +267,34 @@ def _identified(results: list[R]) -> tuple[list[R], list[str], list[str] | None]
     return results, ids, None if sent == ids else sent
 
 
-def _list(app: str, raw: bytes) -> _List:
+def _cached_list(app: str, raw: Raw) -> _List:
+    """A busy query's list comes again and again. One that is seen only once is not kept, and so evicts nothing."""
+    if len(raw) > _CACHED_LIST_BYTES:
+        return _list(app, raw)
+    key = app, xxh3_128_intdigest(raw, _SEED)
+    if read := _lists.get(key):
+        return read
+    read = _list(app, raw)
+    if len(_lists) > _REMEMBERED_LISTS:
+        _lists.clear()
+    _lists[key] = read if key in _lists else None
+    return read
+
+
+def _list(app: str, raw: Raw) -> _List:
     listed, ids, as_sent = _identified(native.decode_results(raw))
     texts = [
         xxh3_64_intdigest(f"{app}\0{r.title}\0{r.snippet}".encode()) if r.title or r.snippet else NO_TEXT
         for r in listed
     ]
-    domains = [str(r.domain) if r.domain else None if r.url and r.id is None else "" for r in listed]
-    read = _List(listed, _shared(ids), as_sent, _shared(texts), domains)
+    read = _List(listed, _shared(ids), as_sent, _shared(texts), [None if r.id is None else "" for r in listed])
     # Most lists have none of the rest, so one pass finds that out.
-    if [r for r in listed if r.engine_rank or r.fields or r.score is not None or (r.url and r.id is not None)]:
+    if [
+        r
+        for r in listed
+        if r.engine_rank or r.fields or r.domain or r.score is not None or (r.id is not None and r.url)
+    ]:
+        read.domains = [str(r.domain) if r.domain else known for r, known in zip(listed, read.domains, strict=True)]
         engine_ranks = [r.engine_rank for r in listed]
         scores = [finite(r.score) for r in listed]
         fields = [own_fields(r.fields) for r in listed]
@@ -296,4 +315,4 @@ def _shared(values: list[T]) -> list[T]:
 
 
 _copies: dict[Any, Any] = {}
-_cached_list = lru_cache(maxsize=512)(_list)
+_lists: dict[tuple[str, int], _List | None] = {}

@@ -54,6 +54,8 @@ _OWN_ORDER: Final = re.compile(
     r"|best ?match(?:es)?|default|standard|auto|recommended|featured|rank(?:ing)?|false|0)"
     r"(?: buckets? (?:size )?\d+)?(?: desc(?:ending)?| order)*"
 )
+# Shops' APIs write a price as text. Text with a whole number in it is as often a code, and stays text.
+_DECIMAL: Final = re.compile(r"-?[0-9]{1,15}\.[0-9]{1,20}")
 _WORDS: Final = re.compile(r"[^\W_]+")
 _DIRECTIONS: Final = ("direction", "order", "dir", "desc")
 
@@ -181,7 +183,7 @@ def fields_of(written: Mapping[str, Any]) -> tuple[dict[str, FieldValue | None],
         if len(fields) == MAX_FIELDS or not 0 < len(name) <= MAX_FIELD_CHARS:
             unusable += 1
         elif kind is str:
-            fields[name] = value[:MAX_FIELD_CHARS] or None
+            fields[name] = float(value) if _DECIMAL.fullmatch(value) else value[:MAX_FIELD_CHARS] or None
         elif kind is bool or value is None:
             fields[name] = value
         elif (kind is float or kind is int) and abs(value) <= _LARGEST_NUMBER:

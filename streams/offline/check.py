@@ -30,7 +30,7 @@ from streams.state.status import summary
 
 _RANKS: Final = 20
 # Looking text up is slow, so past the first so many impressions it is done for ever fewer of them.
-_TEXT_SAMPLE: Final = 500
+_TEXT_SAMPLE: Final = 100
 _LISTS_TO_TELL: Final = 20
 _RECORDS_SEARCHED: Final = 10_000
 _UNKNOWN: Final = "orphan_clicks.impression_unknown"

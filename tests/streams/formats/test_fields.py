@@ -103,7 +103,7 @@ def test_an_item_updates_what_it_names(live, together):
         return item(live)
 
     first = {"title": "Boot", "snippet": "Red", "domain": "acme", "fields": {"price": 5, "size": 9}}
-    text = after(first, {"url": "https://shop.example/a", "snippet": None, "fields": {"price": 4, "size": None}})
+    text = after(first, {"url": "https://shop.example/a", "snippet": None, "fields": {"price": "4.00", "size": None}})
     assert (text.title, text.snippet, text.domain, text.fields) == ("Boot", "", "acme", {"price": 4})
     text = after({"domain": None}, {"fields": None})
     assert (text.title, text.domain, text.fields) == ("Boot", "shop.example", None)
