@@ -35,6 +35,8 @@ class GoalLearner:
         self.rare: dict[QueryName, RareQuery] = {}
         self.click_stats: defaultdict[str, ClickModelStats] = defaultdict(ClickModelStats)
         self.changed: set[QueryName] = set()
+        self.only_counts = False
+        """For `check`, which needs to know what each query would learn from, and not its goals."""
 
     def load(self, name: QueryName, stored: RareQuery | QueryState) -> None:
         if isinstance(stored, RareQuery):
@@ -55,11 +57,15 @@ class GoalLearner:
         if not model.admits(closed, time_ms):
             self._counts["capped_pages"] += 1
             return None
+        if self.only_counts:
+            model.state.learned += bool(closed.clicks)
+            model.state.last_ms = max(model.state.last_ms, time_ms)
+            return None
         return model if model.learn(closed, time_ms, look_up, closed_ms or time_ms) else None
 
     def finish(self) -> Iterator[QueryModel]:
         """A log has ended: brings every query up to date, and yields those whose published goals have changed."""
-        for name, model in sorted(self.models.items()):
+        for name, model in () if self.only_counts else sorted(self.models.items()):
             self.changed.add(name)
             if model.check(final=True):
                 yield model

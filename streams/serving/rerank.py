@@ -27,7 +27,7 @@ from models.urls import normal_id
 from streams.formats.native import ResultIn, app_of, text_of
 from streams.formats.times import time_ms
 from streams.formats.validate import MAX_TITLE_CHARS, distinct, domain
-from streams.formats.values import filters_of, finite, is_sorted
+from streams.formats.values import filters_of, finite, is_sorted, person
 from streams.serving.requests import RerankRequest, id_as_sent, texts_of
 
 # Counted as JSON. In memory the lists take about five times as much.
@@ -149,7 +149,7 @@ def rerank(listed: RerankList, inputs: RerankInputs, settings: RankingSettings) 
         return listed.in_engine_order("engine")
     # While nobody's list is changed there is nothing to compare, and so no holdout.
     is_changed = inputs.ranker.guard.trust != "engine" or bool(request.cover_goals)
-    if inputs.mode == "on" and held_out(listed.app, text_of(request.session), text_of(request.user), settings.holdout):
+    if inputs.mode == "on" and held_out(listed.app, text_of(request.session), person(request.user), settings.holdout):
         return listed.in_engine_order("holdout" if is_changed else "engine")
     listing = listed.engine.listing(inputs.catalogue)
     situation = Situation(listed.query, listing, listed.filters, inputs.history, inputs.counters)

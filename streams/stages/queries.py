@@ -69,6 +69,10 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         """How many queries are held in memory until the next commit."""
         return max(len(self._learner.changed), self.examples.uncommitted)
 
+    def count_only(self) -> None:
+        """From now on it counts what would teach goals, and learns none."""
+        self._learner.only_counts = True
+
     def propensity(self, app: str) -> list[float]:
         self._cache.app(app)
         return self._learner.click_stats[app].propensity()
@@ -110,7 +114,8 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
     def _take_impression(self, routed: RoutedImpression) -> None:
         closed = routed.impression
         shown = closed.impression
-        if closed.teaches_ranking():
+        # Only the ranker can tell whether a user's later conversion joins, so even a count needs their impressions.
+        if closed.teaches_ranking() and (closed.user or not self._learner.only_counts):
             self._take_for_ranker(routed)
         if not closed.is_trainable():
             self._count_unused(closed, closed.why_untrainable())

@@ -7,11 +7,12 @@ import pytest
 
 from models.events import NEVER
 from streams.formats.files import Log
-from streams.offline.check import check
+from streams.offline.check import Watcher, check
+from streams.offline.replay import replay
 from streams.settings import PipelineSettings
 from tests.events import at, click, convert, dwell, end, show, write_log
 from tests.rewrites import ubi_event, ubi_query
-from tests.running import goalstream
+from tests.running import Embedded, goalstream
 from tests.streams.stages.test_join import interaction, ranking
 
 
@@ -71,6 +72,9 @@ def test_nothing_falls_out_of_a_log_without_a_cause_and_an_example_line(tmp_path
     assert (found.funnel[0].entered, found.counts["faults"]) == (len(records), 0)
     losses = [loss for step in found.funnel for loss in step.losses]
     assert len(losses) > 12
+    with Embedded() as live, Log([str(tmp_path / "log")], NEVER) as log:
+        watcher = Watcher(log, live.pipeline)
+        assert watcher.funnel(replay(log, live.pipeline).counts).steps == found.funnel
     assert [loss.cause for loss in losses if not (loss.example and 0 < loss.example.line <= len(records))] == []
 
 
