@@ -67,7 +67,7 @@ _TIME_TYPES: Final = int, float, str
 _TIME_FIELDS: Final = msgspec.json.Decoder(_TimeFields)
 _BULK_ACTION: Final = re.compile(rb'\s*\{\s*"(?:index|create)"\s*:\s*\{[^{}]*\}\s*\}\s*')
 _STARTS_AS_JSON: Final = re.compile(rb"\s*(?:\{|\[\s*[\]{\"\d]|$)")
-_HAS_JSON_LINE: Final = re.compile(rb'^\s*\{"', re.M)
+_HAS_JSON_LINE: Final = re.compile(rb'^[ \t]*+\{"', re.M)
 
 
 class Log:

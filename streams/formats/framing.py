@@ -28,7 +28,7 @@ _VALUE: Final = msgspec.json.Decoder(msgspec.Raw)
 _OPENS_ARRAY: Final = re.compile(rb"\s*\[")
 _NOT_BLANK: Final = re.compile(rb"[^\s\xef\xbb\xbf]")
 """Neither white space nor part of a byte-order mark."""
-_OPENS_DOCUMENT: Final = re.compile(rb'\s*(\[|\{\s*([\r\n]|"(took|hits|_scroll_id|pit_id)")|[^\n]*?\}[ \r]*\{")')
+_OPENS_DOCUMENT: Final = re.compile(rb'\s*+(\[|\{\s*([\r\n]|"(took|hits|_scroll_id|pit_id)")|[^\n]*?\}[ \r]*\{")')
 _VALUES: Final = json.JSONDecoder(strict=False)
 _BETWEEN: Final = re.compile(r"[ \t\r\n,\xef\xbb\xbf]*")
 _OPENS_HITS: Final = re.compile(

@@ -415,6 +415,7 @@ class _Table:
             yield from (self._unreadable(row, error) for row in rows)
             return
         results: dict[str, Record] = {}
+        ranks: dict[str, float] = {}
         clicked: list[tuple[_Row, str]] = []
         ranked = self._ranked(rows)
         is_any_usable = False
@@ -423,7 +424,7 @@ class _Table:
             try:
                 result = self._result(row)
                 name = result.get("id") or result["url"]
-                if name in results and rank != ranked[list(results).index(name)][0] and _is_cut(name):
+                if ranks.setdefault(name, rank) != rank and _is_cut(name):
                     raise BadRecordError(f"`id` is {name} at two ranks: a spreadsheet keeps only 15 digits of a number")
                 results.setdefault(name, result)
                 if self._is_yes(row, "clicked") or (self._has_conversions and self._conversions(row)):

@@ -166,9 +166,10 @@ def _cells(line: str, lines: _Lines, delimiter: str, width: int) -> list[str]:
         if size > _MAX_ROW_CHARS or len(plain) == width == later.count(delimiter) + 1:
             break
         spanned.append(later)
-        # A doubled mark is inside the cell, so only a single one can end it.
-        if '"' in later.replace('""', "") and (cells := _quoted(spanned, delimiter)) is not None:
-            if any(cells[width:]) or len(cells) < width:
+        # The marks inside a cell are doubled, so the row ends on the first line that has an odd number.
+        if later.count('"') % 2:
+            cells = _quoted(spanned, delimiter)
+            if cells is None or any(cells[width:]) or len(cells) < width:
                 break
             lines.skip(len(spanned) - 1)
             return cells

@@ -148,6 +148,7 @@ def check(log: Log, settings: PipelineSettings, progress: Callable[[int], None])
 
     with open_store(None) as store:
         pipeline = Pipeline(store, replace(settings, ranking=RankingSettings()))
+        # The ranker still runs, because only it can tell whether a conversion after its session has joined.
         pipeline.queries.stage.count_only()
         watcher = Watcher(log, pipeline)
         pipeline.on_closed = on_closed

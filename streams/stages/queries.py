@@ -114,8 +114,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
     def _take_impression(self, routed: RoutedImpression) -> None:
         closed = routed.impression
         shown = closed.impression
-        # Only the ranker can tell whether a user's later conversion joins, so even a count needs their impressions.
-        if closed.teaches_ranking() and (closed.user or not self._learner.only_counts):
+        if closed.teaches_ranking():
             self._take_for_ranker(routed)
         if not closed.is_trainable():
             self._count_unused(closed, closed.why_untrainable())
