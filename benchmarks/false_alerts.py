@@ -4,6 +4,7 @@ from itertools import accumulate
 from random import Random
 
 from models.drift.monitor import ImpressionRate
+from models.drift.rhythm import AppRhythm
 from models.events import NEVER, NO_TEXT, Impression
 from models.goals.learner import GoalLearner
 from models.goals.settings import GoalSettings
@@ -37,5 +38,5 @@ def _alerts(topics, queries, pages):
             time_ms,
             lambda _: {},
         )
-    alerts = sum(len(model.monitor.changes) for model in learner.models.values())
+    alerts = sum(len(model.monitor.take_changes(AppRhythm())) for model in learner.models.values())
     return {"clicked_pages": pages, "allowed": _BUDGET, "false_alerts": alerts}

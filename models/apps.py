@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from models.drift.monitor import ShareChange
 from models.drift.quality import Alarm, QualityMonitor
+from models.drift.rhythm import AppRhythm
 from models.events import NO_TIME
 from models.goals.history import ServedGoal
 from models.goals.view import GoalView
@@ -17,7 +18,10 @@ from models.records import DriftAlert
 from models.sessions.traffic import Traffic
 
 LINES: Final = 50
+# How many of the latest minutes, hours and days with any traffic are kept.
 _MINUTES: Final = 120
+_HOURS: Final = 7 * 24
+_DAYS: Final = 400
 _SESSIONS: Final = 10
 _LONGEST_HOLD_MS: Final = 2 * MINUTE
 
@@ -48,16 +52,23 @@ class AppSummary(Struct, array_like=True, gc=False):
     """Searches and clicks."""
     sessions: dict[str, int] = {}
     """Some that have clicked, and when."""
+    hours: dict[int, tuple[int, int]] = {}
+    days: dict[int, tuple[int, int]] = {}
 
     def add_traffic(self, traffic: Traffic) -> None:
-        minute_ms = traffic.time_ms - traffic.time_ms % MINUTE
-        searches, clicks = self.minutes.get(minute_ms, (0, 0))
-        self.minutes[minute_ms] = (
-            searches + traffic.searches + traffic.late_searches,
-            clicks + traffic.clicks + traffic.late_clicks,
-        )
-        if len(self.minutes) > _MINUTES:
-            del self.minutes[min(self.minutes)]
+        for counts, step_ms, most in (
+            (self.minutes, MINUTE, _MINUTES),
+            (self.hours, HOUR, _HOURS),
+            (self.days, DAY, _DAYS),
+        ):
+            start_ms = traffic.time_ms - traffic.time_ms % step_ms
+            searches, clicks = counts.get(start_ms, (0, 0))
+            counts[start_ms] = (
+                searches + traffic.searches + traffic.late_searches,
+                clicks + traffic.clicks + traffic.late_clicks,
+            )
+            if len(counts) > most:
+                del counts[min(counts)]
         if traffic.session:
             self.sessions[traffic.session] = traffic.time_ms
 
@@ -67,8 +78,10 @@ class AppSummary(Struct, array_like=True, gc=False):
     def trim(self, clock_ms: int, retention_ms: int) -> None:
         oldest_ms = clock_ms - retention_ms
         lines = [line for line in self.lines.values() if line.last > oldest_ms]
-        lines.sort(key=lambda line: -line.sessions_a_day(clock_ms))
-        kept = lines[:LINES] + [line for line in lines[LINES:] if line.bad_share()][:LINES]
+        lines.sort(key=lambda line: (-line.sessions, line.query))
+        badly_served = [line for line in lines[LINES:] if line.bad_share()]
+        badly_served.sort(key=lambda line: -line.sessions_a_day(clock_ms))
+        kept = lines[:LINES] + badly_served[:LINES]
         self.lines = {line.query: line for line in kept}
         self.alerts = [alert for alert in self.alerts if alert.time > oldest_ms]
         latest = sorted(self.sessions.items(), key=lambda pair: -pair[1])[:_SESSIONS]
@@ -95,6 +108,7 @@ class AppState(Struct, tag=2, array_like=True, gc=False):
     """The latest event of any closed impression, leaving out those that a wrong clock stamped."""
     imported_ms: int = NO_TIME
     """Impressions shown up to this time were learned elsewhere."""
+    rhythm: AppRhythm = field(default_factory=AppRhythm)
 
     def is_paused(self, time_ms: int, timing: Timing) -> bool:
         """Whether an impression must not be learned from. In an outage, that holds only if its clicks are missing."""

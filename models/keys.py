@@ -3,9 +3,12 @@
 import unicodedata
 from functools import lru_cache
 from hashlib import blake2b
+from typing import Final
 
 import msgspec
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+
+SCOPE_CHARS: Final = 12
 
 _pack = msgspec.msgpack.Encoder().encode
 
@@ -49,7 +52,7 @@ def next_version(version: int, time_ms: int) -> int:
 @lru_cache(maxsize=1024)
 def app_scope(app: str) -> str:
     """How every key of an app starts, after its kind."""
-    return digest(app)[:12]
+    return digest(app)[:SCOPE_CHARS]
 
 
 @lru_cache(maxsize=4096)

@@ -87,6 +87,9 @@ class Pipeline:
         self._factory = TaskFactory(store, EMBEDDED, settings, self._commands)
         self._is_ahead_of_store = False
         self._load()
+        if self.queries.stage.counts and self.queries.stage.status.format == 1:
+            # Loading has indexed the stored queries, and readers must find them before any event comes.
+            self.queries.commit()
 
     @property
     def counts(self) -> Counter[str]:

@@ -5,6 +5,7 @@ Those that count something count clicked impressions.
 """
 
 import math
+from collections.abc import Iterable
 from itertools import accumulate
 from operator import mul
 from typing import Final, NamedTuple
@@ -33,8 +34,13 @@ _WARNING_ODDS: Final = 8.0
 _NOISE_SHARE: Final = 0.03
 _MIN_SHARE: Final = 0.01
 # A sudden or a slow change is reported only if this share of the users has moved, however sure it is.
-_MIN_CHANGE: Final = 0.15
+MIN_CHANGE: Final = 0.15
 _MIN_SLOW_CHANGE: Final = 0.2
+
+
+def distance(shares: Iterable[float], others: Iterable[float]) -> float:
+    """The share of the users who must move, to turn one set of shares into the other."""
+    return sum(abs(a - b) for a, b in zip(shares, others, strict=True)) / 2
 
 
 class GoalLikelihoods(NamedTuple):
@@ -147,10 +153,13 @@ class ShareDetector(DriftDetector):
     def is_warm(self) -> bool:
         return self.state.seen >= _WARM_UP
 
+    def expected_shares(self) -> list[float]:
+        return [max(share, _MIN_SHARE) for share in self.state.baseline.shares()]
+
     def update(self, x: GoalLikelihoods) -> None:  # type: ignore[override]
         state = self.state
         self._drift_detected = False
-        weights = self._weights = self._weights or [max(share, _MIN_SHARE) for share in state.baseline.shares()]
+        weights = self._weights = self._weights or self.expected_shares()
         pending = state.pending
         has_goal, joint, visible = pending.count(x, weights)
         state.seen += 1
@@ -170,7 +179,7 @@ class ShareDetector(DriftDetector):
                     test += 1
         highest = max(state.odds)
         if highest > _WARNING_ODDS and math.log(highest) > self._log_threshold():
-            if not self._report_if_changed(state.baseline, pending, _MIN_CHANGE):
+            if not self._report_if_changed(state.baseline, pending, MIN_CHANGE):
                 state.odds = [1.0] * len(state.odds)
                 self._accept_pending()
         elif pending.impressions >= _MEMORY:
@@ -217,13 +226,18 @@ class ShareDetector(DriftDetector):
         self.state.odds = [1.0] * len(self.state.odds)
         self.state.pending = ShareCounts.of(self.state.baseline.users, 0)
 
-    def refine_estimate(self, impressions: list[GoalLikelihoods]) -> None:
-        """After a detection, estimates `after` from only those of the latest impressions that follow the change."""
+    def refine_estimate(self, impressions: list[GoalLikelihoods]) -> int:
+        """After a detection, estimates `after` from only those of the latest impressions that follow the change.
+
+        Returns how many those are.
+        """
         impressions = impressions[: -_MEMORY - 1 : -1]
+        count = _MIN_AFTER_CHANGE
         for _ in range(2 * bool(impressions)):
             gains = list(accumulate(x.log_chance(self.after) - x.log_chance(self.before) for x in impressions))
-            since = impressions[: max(gains.index(max(gains)) + 1, _MIN_AFTER_CHANGE)]
-            self.after = ShareCounts.fitted([(impression, 1.0) for impression in since], self.after).shares()
+            count = max(gains.index(max(gains)) + 1, _MIN_AFTER_CHANGE)
+            self.after = ShareCounts.fitted([(x, 1.0) for x in impressions[:count]], self.after).shares()
+        return count
 
     def _log_threshold(self) -> float:
         """The threshold, raised for the baseline's own error, which is large early on and adds up over a long run."""
@@ -252,7 +266,7 @@ class ShareDetector(DriftDetector):
     def _report_if_changed(self, old: ShareCounts, new: ShareCounts, minimum: float) -> bool:
         before = old.shares()
         after = new.shares()
-        if sum(abs(a - b) for a, b in zip(before, after, strict=True)) / 2 < minimum:
+        if distance(before, after) < minimum:
             return False
         self.before = before
         self.after = after

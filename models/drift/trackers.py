@@ -10,7 +10,8 @@ from typing import Final
 
 from msgspec import Struct, field
 
-from models.drift.detector import DetectorState, GoalLikelihoods, ShareDetector
+from models.drift.detector import DetectorState, GoalLikelihoods, ShareCounts, ShareDetector
+from models.drift.rhythm import HourlyUsers, Shares
 from models.goals.method import MAX_WINDOW_IMPRESSIONS, ClickPattern, GoalMethod, ImpressionWindow, StoredWindow
 from models.goals.mixture.click_model import MixtureModel
 from models.goals.results import SHOWN_OFTEN, ResultTable
@@ -23,10 +24,15 @@ from models.records import Goal
 ABSENT: Final = 0.04
 # The id of a goal that first clicks show before any closed impression has.
 UNNAMED: Final = "new"
-Shares = dict[str, float]
-
+# A goal that had at least this share was common.
+COMMON: Final = 3 * ABSENT
 
 _MAX_CACHED: Final = 256
+_OF_THE_ONLY_GOAL: Final = GoalLikelihoods([1.0], [1.0])
+# A change is detected when it happens to look large, so a goal is called gone only after this many more impressions.
+# They are looked at in steps, so that a goal which has only shrunk does not wait for them all.
+_CONFIRMING_IMPRESSIONS: Final = 60
+_CONFIRMING_STEP: Final = 15
 # An outage is noticed late, so at least this many of the latest impressions are discarded with it.
 _MIN_DISCARDED: Final = 100
 # Nothing is known of what follows a first click, which is the same as a user who stops there.
@@ -45,6 +51,18 @@ class Regrouping(Struct, array_like=True, gc=False):
     same_goals: bool
 
 
+class Detection(Struct, array_like=True, gc=False):
+    before: Shares
+    after: Shares
+    impressions: int
+    """How many have followed the change."""
+    waited: int = 0
+    """How many of those have followed its detection."""
+
+    def may_be_a_loss(self) -> bool:
+        return any(share > COMMON and self.after[name] < 2 * ABSENT for name, share in self.before.items())
+
+
 class TrackerState(Struct, array_like=True, gc=False):
     goals: dict[str, list[int]] = {}
     """The slots of each goal's results, in the detector's order."""
@@ -53,6 +71,8 @@ class TrackerState(Struct, array_like=True, gc=False):
     latest_ms: int = 0
     excluded: bytes = b""
     """A byte for each recent impression, newest first: 1 if it was a repeat, out of order or in an outage."""
+    detection: Detection | None = None
+    """One that waits for more impressions, which will tell whether a goal has gone or has only shrunk."""
 
 
 class ShareTracker:
@@ -106,23 +126,50 @@ class ShareTracker:
     def discard_evidence(self) -> None:
         count = max(int(self._detector.state.pending.impressions), _MIN_DISCARDED)
         self._state.excluded = b"\1" * count + self._state.excluded[count:]
+        self._state.detection = None
         self._detector.reset()
 
-    def update(
-        self, pattern: ClickPattern, time_ms: int, run_length: float, is_repeat: bool = False
-    ) -> tuple[Shares, Shares] | None:
-        """Takes a clicked impression. If the shares have changed, returns them as they were and as they are."""
+    def admits(self, time_ms: int, is_repeat: bool = False) -> bool:
+        """Must hear of every clicked impression. Says whether this one is to be given to `update`."""
         state = self._state
-        detector = self._detector
         is_excluded = is_repeat or time_ms < state.latest_ms - self._disorder_ms
         if is_excluded or state.excluded:
             state.excluded = (bytes([is_excluded]) + state.excluded)[:MAX_WINDOW_IMPRESSIONS].rstrip(b"\0")
         if is_excluded:
-            return None
+            return False
         if time_ms > state.latest_ms:
             state.latest_ms = time_ms
-        if not state.goals:
+        return bool(state.goals)
+
+    def update(self, pattern: ClickPattern, run_length: float) -> Detection | None:
+        state = self._state
+        if waiting := state.detection:
+            waiting.impressions += 1
+            waiting.waited += 1
+        found = state.detection = self._detect(pattern, run_length) or waiting
+        if found is None or found.waited % _CONFIRMING_STEP:
             return None
+        if found.waited and list(found.after) == list(state.goals) and (past := self._past()):
+            since = [(impression, 1.0) for impression in past[-found.impressions :]]
+            shares = ShareCounts.fitted(since, [max(share, ABSENT) for share in found.after.values()]).shares()
+            found.after = dict(zip(state.goals, shares, strict=True))
+        if found.waited < _CONFIRMING_IMPRESSIONS and found.may_be_a_loss():
+            return None
+        state.detection = None
+        return found
+
+    def expected_shares(self) -> list[float]:
+        regrouping = self._state.regrouping
+        if regrouping and not (regrouping.same_goals and self._state.detector.odds):
+            return regrouping.shares
+        return self._detector.expected_shares()
+
+    def count(self, pattern: ClickPattern, users: HourlyUsers) -> None:
+        users.add(self._likelihoods(pattern) if len(self._state.goals) > 1 else _OF_THE_ONLY_GOAL)
+
+    def _detect(self, pattern: ClickPattern, run_length: float) -> Detection | None:
+        state = self._state
+        detector = self._detector
         detector.run_length = run_length
         regrouping = state.regrouping
         if len(state.goals) == 1 or (regrouping and not detector.is_warm):
@@ -137,8 +184,9 @@ class ShareTracker:
         state.detector = detector.state
         if not detector.drift_detected:
             return None
-        detector.refine_estimate(self._past())
-        return dict(zip(state.goals, detector.before, strict=True)), dict(zip(state.goals, detector.after, strict=True))
+        impressions = detector.refine_estimate(self._past())
+        before, after = (dict(zip(state.goals, some, strict=True)) for some in (detector.before, detector.after))
+        return Detection(before, after, impressions)
 
     def _past(self) -> list[GoalLikelihoods]:
         past = self._latest()
@@ -217,7 +265,7 @@ class FirstClickTracker:
     def discard_evidence(self) -> None:
         self._tracker.discard_evidence()
 
-    def update(self, click: FirstClick, run_length: float) -> tuple[Shares, Shares] | None:
+    def update(self, click: FirstClick, run_length: float) -> Detection | None:
         # An untracked result could take any goal's clicks, so the list is cut off above it.
         shown = tuple(map(self._slots.__getitem__, takewhile(self._slots.__contains__, click.results)))
         if click.position >= len(shown) or not self._state.quota.admits(click.who, click.time_ms):
@@ -225,7 +273,9 @@ class FirstClickTracker:
         if self._state.quota.is_returning(click.who, click.time_ms):
             return None
         self._window.add(pattern := (shown, (click.position,)))
-        return self._tracker.update(pattern, click.time_ms, run_length * _RUN_LENGTH_FACTOR)
+        if not self._tracker.admits(click.time_ms):
+            return None
+        return self._tracker.update(pattern, run_length * _RUN_LENGTH_FACTOR)
 
     def unnamed_label(self) -> str:
         """The title of the most clicked result that belongs to no goal."""

@@ -1,6 +1,7 @@
 """How many of a query's sessions went to each goal over time, and how well the engine served each goal."""
 
 from bisect import bisect_right, insort
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Final, Literal
 
@@ -18,6 +19,7 @@ _MIN_PERIOD_SESSIONS: Final = 20
 # A goal's service is judged on about this many of the query's latest sessions.
 _RECENT_SESSIONS: Final = 200
 _MAX_ALERTS: Final = 20
+_MAX_FORMER_LABELS: Final = 40
 # A goal is reported as badly served only if it has this share and this many sessions. Looser limits lengthen the report
 # with goals that matter less.
 _LARGE_SHARE: Final = 0.15
@@ -37,12 +39,30 @@ class Period(Struct, array_like=True, gc=False):
         had, had_satisfied = self.goals.get(goal, (0, 0))
         self.goals[goal] = had + sessions, had_satisfied + satisfied
 
+    def with_merges(self, merged_into: Callable[[str], str]) -> "Period":
+        merged = Period(self.start_ms, self.end_ms, self.sessions)
+        for goal, counts in self.goals.items():
+            merged.count(merged_into(goal), *counts)
+        return merged
+
+    @property
+    def middle_ms(self) -> int:
+        return (self.start_ms + self.end_ms) // 2
+
+
+class FormerLabel(Struct, array_like=True, gc=False):
+    goal: str
+    label: str
+    until_ms: int
+
 
 class History(Struct, array_like=True, gc=False):
     """Old periods are merged, so that a query's whole life fits in a fixed size."""
 
     periods: list[Period] = []
     alerts: list[tuple[int, DriftKind]] = []
+    former_labels: list[FormerLabel] = []
+    """Oldest first."""
 
     def add(self, time_ms: int, goal: str | None, satisfied: bool) -> None:
         if not self.periods or self._is_full(self.periods[-1], time_ms):
@@ -59,6 +79,23 @@ class History(Struct, array_like=True, gc=False):
     def mark(self, time_ms: int, kind: DriftKind) -> None:
         """Notes an alert, for charts to show."""
         self.alerts = [*self.alerts, (time_ms, kind)][-_MAX_ALERTS:]
+
+    def keep_labels(self, labels: dict[str, str]) -> None:
+        """These goals are about to retire, or to get other labels. The periods so far keep the ones given."""
+        if not self.periods:
+            return
+        self.former_labels += [FormerLabel(goal, label, self.periods[-1].end_ms) for goal, label in labels.items()]
+        # A label that came and went within one period describes none.
+        used = {id(self._former(goal, period)) for period in self.periods for goal in period.goals}
+        self.former_labels = [former for former in self.former_labels if id(former) in used][-_MAX_FORMER_LABELS:]
+
+    def former_label(self, goal: str, period: Period) -> str | None:
+        """The label that a goal had in a period, unless it still has it."""
+        former = self._former(goal, period)
+        return former.label if former else None
+
+    def _former(self, goal: str, period: Period) -> FormerLabel | None:
+        return next((one for one in self.former_labels if one.goal == goal and one.until_ms >= period.middle_ms), None)
 
     def recent(self) -> Period:
         """The latest periods as one."""

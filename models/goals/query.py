@@ -20,6 +20,7 @@ from models.impressions import ClosedImpression, PastImpression, has_clicked_for
 from models.keys import digest, fingerprint, next_version
 from models.quota import SESSION_BURST, USER_BURST, Quota
 from models.ranking.encoders.base import Encoder
+from models.records import Goal
 
 _REMEMBERED_SESSIONS: Final = 2000
 _CHECKS_A_MEMORY: Final = 16
@@ -105,7 +106,7 @@ class QueryState(Struct, tag=1, array_like=True):
 
     def line(self) -> QueryLine:
         """For an overview."""
-        recent = self.history.recent()
+        recent = self.history.recent().with_merges(self.view.merged_into)
         goals = [service_level(goal, recent, self.results) for goal in self.view.as_edited().goals]
         since_ms = recent.start_ms or self.last_ms
         return QueryLine(self.view.query, self.sessions, goals, recent.sessions, since_ms, self.last_ms)
@@ -203,6 +204,7 @@ class QueryModel:
         goals = describe(self.method.clusters(), view, state.results, self._settings, state.recent, self._new_goal_id)
         changed = differ(view.goals, goals, state.recent) or bool(final and goals)
         if changed:
+            self._keep_former_labels(goals)
             view.publish(goals, state.sessions, next_version(view.version, state.last_ms), state.results)
         self.monitor.follow(view.goals)
         return changed
@@ -222,6 +224,12 @@ class QueryModel:
                 self.monitor.update(pattern, closed_ms, self._is_repeat(closed, time_ms))
             state.learned += 1
             state.recent += 1
+
+    def _keep_former_labels(self, goals: list[Goal]) -> None:
+        view = self.state.view
+        labels = {goal.id: view.label_of(goal) for goal in goals}
+        if former := {goal.id: label for goal in view.goals if (label := view.label_of(goal)) != labels.get(goal.id)}:
+            self.state.history.keep_labels(former)
 
     def _has_decayed_away(self, closed: ClosedImpression, time_ms: int) -> bool:
         """Methods take no weights, so a late impression is learned with the chance that its weight would be by now."""

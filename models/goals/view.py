@@ -41,6 +41,8 @@ class GoalView(Struct, gc=False):
     """The ids of the goals that operators have hidden."""
     spellings: dict[str, str] = {}
     """How the app encodes those of the query's URLs whose ids are encoded in another way."""
+    merged: dict[str, str] = {}
+    """The goals that operators have merged into others, with the ids of those others."""
 
     def note_spellings(self, shown: Impression, results: ResultTable) -> None:
         """Users look a goal's results up by the ids that they sent."""
@@ -62,11 +64,41 @@ class GoalView(Struct, gc=False):
         ]
         self.version += 1
 
+    def merge(self, goal_id: str, into: str | None) -> None:
+        """Applies an operator's merge. With no `into`, the goals that were merged into this one are separated again."""
+        targets = {goal.id: self.merged_into(goal.id) for goal in self.goals}
+        for name, target in targets.copy().items():
+            if target == goal_id:
+                targets[name] = name if into is None else self.merged_into(into)
+        self.merged = {name: target for name, target in targets.items() if name != target}
+        self.version += 1
+
+    def merged_into(self, goal_id: str) -> str:
+        """The id under which a goal is published. A merge lasts as long as the goal that was merged into."""
+        target = self.merged.get(goal_id)
+        return target if target and any(goal.id == target for goal in self.goals) else goal_id
+
+    def with_merges(self) -> "GoalView":
+        if not self.merged:
+            return self
+        wholes = []
+        for goal in (goal for goal in self.goals if self.merged_into(goal.id) == goal.id):
+            rows = [n for n, part in enumerate(self.goals) if self.merged_into(part.id) == goal.id]
+            parts = [self.goals[n] for n in rows]
+            results = list(dict.fromkeys(name for part in parts for name in part.results))
+            keywords = list(dict.fromkeys(word for part in (goal, *parts) for word in part.keywords))
+            whole = Goal(goal.id, goal.label, keywords, round(sum(part.share for part in parts), 4), results)
+            wholes.append((whole, centre_of(self.centres[n] for n in rows)))
+        wholes.sort(key=lambda pair: -pair[0].share)
+        return replace(self, goals=[goal for goal, _ in wholes], centres=[centre for _, centre in wholes], merged={})
+
     def label_of(self, goal: Goal) -> str:
         return self.renamed.get(goal.id, goal.label)
 
     def as_edited(self) -> "GoalView":
         """The view with operators' edits applied. Learning goes on with the unedited goals."""
+        if self.merged:
+            return self.with_merges().as_edited()
         if not (self.renamed or self.hidden):
             return self
         kept = [n for n, goal in enumerate(self.goals) if goal.id not in self.hidden]

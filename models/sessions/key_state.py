@@ -10,6 +10,7 @@ from models.events import COUNT_NAMES, NEVER, NO_TIME, Click, Conversion, Event,
 from models.impressions import ClosedImpression, PastImpression, RankerUse, SessionOutcome, Timing, Who
 from models.keys import next_version, packed_size, record_id
 from models.records import RerankSignal
+from models.sessions.closed import ClosedTimelines
 from models.sessions.counters import Counters
 from models.sessions.rules import SessionRules
 from models.sessions.timeline import Timeline
@@ -59,6 +60,8 @@ class SessionHeader(Struct, array_like=True, gc=False):
     """Nothing of it closes until the clock is here, because some of it came late."""
     timing: Timing = Timing.PUNCTUAL
     is_behind: bool = False
+    closed_timeline: bytes = b""
+    """An encoded `ClosedTimeline`, if the task had room for it."""
 
     def who(self) -> Who:
         return self.id, self.user, self.client
@@ -93,6 +96,7 @@ class Effects:
         self.clock_ms = NO_TIME
         self.closed: list[ClosedImpression] = []
         self.outcomes: list[tuple[SessionOutcome, Who]] = []
+        self.timelines = ClosedTimelines()
 
     def note(self, header: SessionHeader, name: str, event: Event) -> None:
         self.tally.note(header.app, name, Occurrence(None, header.id, event))
@@ -332,6 +336,7 @@ class SessionKeyState:
             self._note_change()
             window.find_domains(header.app, effects.domain_of, again=True)
             self._keep_counters(window, *window.counters(is_final=True))
+            effects.timelines.keep(header, window.events)
         arms, late_conversions = window.outcome()
         if arms:
             time_ms = window.events[0].time_ms

@@ -126,6 +126,11 @@ class TrafficCounter(Struct, array_like=True, gc=False):
             yield from self.periods.pop(start_ms).values()
         self.due_ms = min(self.periods, default=NEVER) + 2 * PERIOD_MS
 
+    def unfinished(self) -> Iterator[Traffic]:
+        """The input has ended, so no clock will come to finish these periods."""
+        for start_ms in sorted(self.periods):
+            yield from self.periods.pop(start_ms).values()
+
     def _period(self, app: str, time_ms: int) -> Traffic:
         if (start_ms := time_ms - time_ms % PERIOD_MS) < self.from_ms:
             start_ms = self.from_ms

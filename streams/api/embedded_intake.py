@@ -11,6 +11,7 @@ import msgspec
 from models.ranking.settings import MODES
 from models.records import DriftAlert, Record, Reject, Source
 from streams.background import WorkThread
+from streams.control.switch import set_switch
 from streams.embedded import Pipeline
 from streams.errors import GoalstreamError
 from streams.formats.outputs import OutputFiles
@@ -54,6 +55,9 @@ class EmbeddedIntake:
 
     async def put(self, write: Write) -> None:
         await self._thread.run(self._pipeline.store.put, write)
+
+    async def switch(self, app: str, mode: str) -> None:
+        await self._thread.run(set_switch, self._pipeline.store, app, mode)
 
     async def keep_time(self) -> None:
         while True:

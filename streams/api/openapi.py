@@ -32,6 +32,7 @@ def openapi() -> dict[str, Any]:
         parameters = [_parameter("app", "query", required=False)] if route.right and route.path != "/metrics" else []
         if route.parameter:
             parameters.append(_parameter(route.parameter, "path" if "{" in path else "query", required=True))
+        parameters += [_parameter(name, "query", required=False) for name in route.optional]
         success = contents.get(route.reply) or {"content": {route.reply: {"schema": {"type": "string"}}}}
         responses = {
             "200": {"description": "Success", **success},

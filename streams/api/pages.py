@@ -1,6 +1,5 @@
 """What anybody may fetch: the dashboard's files, the browser tracker and the API's description."""
 
-from importlib.resources import files
 from pathlib import Path
 from typing import Final
 
@@ -12,18 +11,15 @@ from streams.api.openapi import SCHEMAS, json_schema, openapi
 from streams.api.routes import as_json
 
 _HERE: Final = Path(__file__).parent
-# Plotly styles its charts inline.
-_POLICY: Final = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+_POLICY: Final = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 # A browser that has the tracker goes on using it while the server is down, and so keeps its events for later.
 _TRACKER_CACHING: Final = "max-age=3600, stale-while-revalidate=604800, stale-if-error=604800"
 
 
 def page_routes() -> list[web.RouteDef]:
-    chart_library = Path(str(files("plotly")), "package_data", "plotly.min.js")
     return [
         file_route("/", _HERE / "dashboard" / "index.html"),
         *(file_route(f"/dashboard/{path.name}", path) for path in (_HERE / "dashboard").iterdir()),
-        file_route("/dashboard/plotly.min.js", chart_library),
         web.get(SCRIPT, _tracker),
         web.get("/openapi.json", _description),
         web.get("/schemas/{name}.json", _description),

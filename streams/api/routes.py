@@ -23,17 +23,22 @@ from streams.serving.funnel import Funnel
 from streams.serving.group import GroupReply
 from streams.serving.insights import Insights
 from streams.serving.inspection import Inspection
-from streams.serving.reports import BadlyServedReply, HistoryReply, Overview, QueryDetail, as_csv
+from streams.serving.query_search import QueriesReply
+from streams.serving.reports import BadlyServedReply, HistoryReply, Overview, QueryDetail, as_csv, csv_disposition
 from streams.serving.requests import GroupRequest, RerankRequest
 from streams.serving.rerank import RerankReply
 from streams.serving.service import Service
-from streams.state.commands import Subject
+from streams.state.commands import EVERY_APP, Subject
 from streams.state.schema import Status, TaskId
 from streams.state.status import summary
 from streams.wall import wall_ms
 
 Lags = Callable[[Mapping[TaskId, Status]], Awaitable[dict[TaskId, int]]]
 
+Switch = Callable[[str, str], Awaitable[None]]
+"""Sets the re-ranking mode of an app, or of `EVERY_APP`."""
+
+_SEARCH_PARAMETERS: Final = ("search", "limit", "after")
 _SUBJECTS: Final[tuple[Subject, ...]] = ("user", "session", "query")
 _Object = dict[str, Any]
 
@@ -57,6 +62,7 @@ class Api:
     failure: Callable[[], str | None]
     """Says why events cannot be stored, if they cannot."""
     started_ms: int
+    switch: Switch
 
 
 class Call(NamedTuple):
@@ -96,6 +102,8 @@ class Route(NamedTuple):
     """The type of its body. A `send` route reads its own, because that can be large and has many forms."""
     parameter: str = ""
     """A parameter that it requires, in its path or its query string."""
+    optional: tuple[str, ...] = ()
+    """The parameters that its query string may have, beside `app`."""
 
 
 class _CommandRequest(Struct, kw_only=True, forbid_unknown_fields=True, gc=False):
@@ -112,6 +120,10 @@ class FreezeRequest(_CommandRequest, gc=False):
     frozen: bool
 
 
+class SwitchRequest(_CommandRequest, gc=False):
+    mode: Literal["on", "shadow", "off", "default"]
+
+
 class ResetRequest(_CommandRequest, gc=False):
     query: Query
 
@@ -121,6 +133,13 @@ class GoalRequest(_CommandRequest, gc=False):
     goal: str
     label: str | None = None
     hidden: bool | None = None
+
+
+class MergeRequest(_CommandRequest, gc=False):
+    query: Query
+    goal: str
+    into: str | None
+    """Null separates the goals that were merged into `goal`."""
 
 
 class TrackerAdvice(Struct, gc=False):
@@ -189,9 +208,15 @@ async def _group(api: Api, call: Call) -> GroupReply:
 
 
 async def _history_sheet(api: Api, call: Call) -> web.Response:
+    history = await api.insights.history(call.app, call.parameter)
     # Spreadsheets need the byte-order mark to read UTF-8.
-    sheet = as_csv(await api.insights.history(call.app, call.parameter)).encode("utf-8-sig")
-    return web.Response(body=sheet, content_type="text/csv", charset="utf-8")
+    sheet = as_csv(history).encode("utf-8-sig")
+    headers = {"Content-Disposition": csv_disposition(history.query)}
+    return web.Response(body=sheet, content_type="text/csv", charset="utf-8", headers=headers)
+
+
+async def _queries(api: Api, call: Call) -> QueriesReply:
+    return await api.insights.queries(call.app, *(call.request.query.get(name, "") for name in _SEARCH_PARAMETERS))
 
 
 async def _badly_served(api: Api, call: Call) -> BadlyServedReply:
@@ -201,6 +226,11 @@ async def _badly_served(api: Api, call: Call) -> BadlyServedReply:
 
 async def _apps(api: Api, call: Call) -> _Object:
     return {"apps": sorted(call.key.apps or (await api.insights.health()).apps)}
+
+
+async def _context(api: Api, call: Call) -> _Object:
+    key = {"role": call.key.role, "is_held": bool(call.key.apps)}
+    return await _apps(api, call) | key | {"min_query_sessions": api.min_query_sessions}
 
 
 async def _forget(api: Api, call: Call) -> web.Response:
@@ -214,6 +244,12 @@ async def _freeze(api: Api, call: Call) -> web.Response:
     return _command_reply(await api.operator.freeze(call.apps, call.body.frozen))
 
 
+async def _switch(api: Api, call: Call) -> web.Response:
+    for app in call.apps or [EVERY_APP]:
+        await api.switch(app, call.body.mode)
+    return _command_reply(await api.operator.naming(call.apps, CommandReply(applied=True)))
+
+
 async def _reset(api: Api, call: Call) -> web.Response:
     return _command_reply(await api.operator.reset(call.app, str(call.body.query)))
 
@@ -221,6 +257,11 @@ async def _reset(api: Api, call: Call) -> web.Response:
 async def _edit_goal(api: Api, call: Call) -> web.Response:
     body = call.body
     return _command_reply(await api.operator.edit_goal(call.app, str(body.query), body.goal, body.label, body.hidden))
+
+
+async def _merge_goals(api: Api, call: Call) -> web.Response:
+    body = call.body
+    return _command_reply(await api.operator.merge_goals(call.app, str(body.query), body.goal, body.into))
 
 
 def _command_reply(reply: CommandReply) -> web.Response:
@@ -282,18 +323,23 @@ ROUTES: Final = (
     Route("GET", "/v1/badly-served", "read", "Large goals that are unsatisfied, or shown far down",
           _badly_served, BadlyServedReply),
     Route("GET", "/v1/apps", "read", "The apps that this key may read", _apps, _Object),
+    Route("GET", "/v1/context", "read", "What the dashboard needs to know of this key and server", _context, _Object),
     Route("GET", "/v1/overview", "read", "An app's traffic, top queries and alerts",
           lambda api, call: api.insights.overview(call.app), Overview),
     Route("GET", "/v1/funnel", "read", "How many of an app's records have taught, and why the rest have not",
           lambda api, call: api.insights.funnel(call.app, api.min_query_sessions), Funnel),
+    Route("GET", "/v1/queries", "read", "Queries by part of their text, busiest first",
+          _queries, QueriesReply, optional=_SEARCH_PARAMETERS),
     Route("GET", "/v1/query", "read", "A query's goals in full",
           lambda api, call: api.insights.query(call.app, call.parameter), QueryDetail, parameter="query"),
     Route("GET", "/v1/inspect", "read", "A session's timeline, and why its results move",
           lambda api, call: api.insights.inspect(call.app, call.parameter), Inspection, parameter="session"),
     Route("POST", "/v1/admin/forget", "admin", "Erase a user, session or query", _forget, CommandReply, ForgetRequest),
     Route("POST", "/v1/admin/freeze", "admin", "Stop or resume learning", _freeze, CommandReply, FreezeRequest),
+    Route("POST", "/v1/admin/ranker", "admin", "Switch re-ranking", _switch, CommandReply, SwitchRequest),
     Route("POST", "/v1/admin/reset", "admin", "Learn a query afresh", _reset, CommandReply, ResetRequest),
     Route("POST", "/v1/admin/goal", "admin", "Rename or hide a goal", _edit_goal, CommandReply, GoalRequest),
+    Route("POST", "/v1/admin/merge", "admin", "Merge a goal into another", _merge_goals, CommandReply, MergeRequest),
     Route("GET", "/livez", None, "Whether searches are answered, however the pipeline is doing", _alive, _Object),
     Route("GET", "/healthz", None, "Health, the clock and counts", _health, _Object),
     Route("GET", "/metrics", "read", "Prometheus metrics", _scrape, "text/plain"),

@@ -1,5 +1,6 @@
 """Runs the API, in front of the embedded pipeline or of the workers."""
 
+import asyncio
 import gc
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -23,10 +24,10 @@ from streams.api.events import EventReceiver, Intake
 from streams.api.metrics import Metrics
 from streams.api.pages import page_routes
 from streams.api.recorder import Recorder
-from streams.api.routes import ROUTES, Api, Call, ErrorReply, Lags, Route, as_json
+from streams.api.routes import ROUTES, Api, Call, ErrorReply, Lags, Route, Switch, as_json
 from streams.background import WorkThread, in_background
 from streams.control.operator import CommandLog, Operator
-from streams.control.switch import report_server_mode
+from streams.control.switch import report_server_mode, set_switch
 from streams.embedded import Pipeline, open_store
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import framing, native
@@ -66,6 +67,7 @@ class Backend(NamedTuple):
     intake: Intake
     commands: CommandLog
     webhook: Webhook | None
+    switch: Switch
     lags: Lags | None = None
     failure: Callable[[], str | None] = lambda: None
 
@@ -102,12 +104,20 @@ class Server:
             service = Service(fetch, EMBEDDED, self.pipeline, wall_ms, LoadShedder(None))
             reporting = report_server_mode(self.pipeline.ranking.rerank, intake.put)
             async with in_background(intake.keep_time(), intake.forward_alerts(), reporting):
-                yield Backend(service, intake, intake, webhook, failure=lambda: intake.failure)
+                yield Backend(service, intake, intake, webhook, intake.switch, failure=lambda: intake.failure)
 
     @asynccontextmanager
     async def in_front(self, kafka: KafkaSettings, redis: RedisSettings) -> AsyncIterator[Backend]:
         with closing(RedisStore(redis, self.pipeline.retention.longest_ms)) as store:
             layout = read_layout(kafka, store)
+
+        def write_switch(app: str, mode: str) -> None:
+            with closing(RedisStore(redis, self.pipeline.retention.longest_ms)) as store:
+                set_switch(store, app, mode)
+
+        async def switch(app: str, mode: str) -> None:
+            await asyncio.to_thread(write_switch, app, mode)
+
         reader = RedisReader(redis)
         webhook = Webhook.at(self.alerts.webhook)
         service = Service(
@@ -124,7 +134,15 @@ class Server:
             await stack.enter_async_context(in_background(intake.save_tallies(reader.put)))
             await stack.enter_async_context(in_background(report_server_mode(self.pipeline.ranking.rerank, reader.put)))
             command_log = KafkaCommandLog(producer, kafka, layout.commands_id)
-            yield Backend(service, intake, command_log, webhook, partial(lags, consumer, kafka), producer.failure)
+            yield Backend(
+                service,
+                intake,
+                command_log,
+                webhook,
+                switch,
+                partial(lags, consumer, kafka),
+                producer.failure,
+            )
 
     def run(
         self,
@@ -185,6 +203,7 @@ class Server:
             backend.lags,
             backend.failure,
             wall_ms(),
+            backend.switch,
         )
         event_paths = [route.path for route in ROUTES if route.right == "send"]
         guard = origin_guard(self.settings.allow_origin, access.has_keys, event_paths)

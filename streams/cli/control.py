@@ -152,6 +152,20 @@ def goal(query: str, goal_id: str, label: str | None, hidden: bool | None, app: 
 
 
 @click.command()
+@click.argument("query")
+@click.argument("goal_id")
+@click.option("--into", help="The id of the goal that takes its results and its share.")
+@click.option("--undo", is_flag=True, help="Separate the goals that were merged into this one.")
+@app_option
+@deployment_options
+def merge(query: str, goal_id: str, into: str | None, undo: bool, app: str, **values: Any) -> None:
+    """Merge a goal into another. `goalstream goals QUERY` shows the ids."""
+    if (into is not None) == undo:
+        raise click.UsageError("Give either --into or --undo.")
+    _give(values, lambda operator: operator.merge_goals(app, query, goal_id, into))
+
+
+@click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @every_app_option
 @deployment_options

@@ -18,7 +18,7 @@ from streams.errors import GoalstreamError
 _COMMANDS: Final = {
     **{name: name for name in ("demo", "check", "replay", "serve", "goals", "group", "evaluate", "train", "worker")},
     **dict.fromkeys(("topics", "send", "tail"), "topics"),
-    **dict.fromkeys(("ranker", "forget", "freeze", "thaw", "reset", "goal", "export", "import"), "control"),
+    **dict.fromkeys(("ranker", "forget", "freeze", "thaw", "reset", "goal", "merge", "export", "import"), "control"),
     **{name: name for name in ("status", "schema")},
 }
 """Each with its module."""

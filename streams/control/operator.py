@@ -10,7 +10,7 @@ from msgspec import Struct
 from models.keys import name_key, normal_query
 from streams.errors import BadRecordError, GoalstreamError
 from streams.serving.insights import Insights
-from streams.state.commands import EVERY_APP, Command, EditGoal, Forget, Freeze, Reset, Subject
+from streams.state.commands import EVERY_APP, Command, EditGoal, Forget, Freeze, MergeGoals, Reset, Subject
 from streams.state.schema import MAX_LISTED_APPS, buyer_key
 from streams.wall import wall_ms
 
@@ -70,10 +70,10 @@ class Operator:
             reply = await self._forget_linked_sessions()
         if reply.applied and not await _within(_PURGE_WAIT_S, self._log.purge):
             reply = CommandReply(applied=False, pending=_BEING_READ)
-        return await self._naming(apps, reply)
+        return await self.naming(apps, reply)
 
     async def freeze(self, apps: Sequence[str], frozen: bool) -> CommandReply:
-        return await self._naming(apps, await self.give(*(Freeze(frozen, app=app) for app in apps or [EVERY_APP])))
+        return await self.naming(apps, await self.give(*(Freeze(frozen, app=app) for app in apps or [EVERY_APP])))
 
     async def reset(self, app: str, query: str) -> CommandReply:
         return await self.give(Reset(name_key(app, normal_query(query)), app=app))
@@ -83,11 +83,21 @@ class Operator:
             raise BadRecordError("give a `label`, or say whether it is `hidden`")
         if len(label or "") > _MAX_LABEL_CHARS:
             raise BadRecordError(f"`label` has over {_MAX_LABEL_CHARS} characters")
-        known = [one.id for one in (await self._insights.query(app, query)).goals]
-        if goal not in known:
-            raise BadRecordError(f"`goal` must be one of this query's: {', '.join(known) or 'it has none'}")
+        await self._check_goals(app, query, goal=goal)
         key = name_key(app, normal_query(query))
         return await self.give(EditGoal(key, goal, label and label.strip(), hidden, app=app))
+
+    async def merge_goals(self, app: str, query: str, goal: str, into: str | None) -> CommandReply:
+        if goal == into:
+            raise BadRecordError("`into` must be another goal")
+        await self._check_goals(app, query, goal=goal, into=into)
+        return await self.give(MergeGoals(name_key(app, normal_query(query)), goal, into, app=app))
+
+    async def _check_goals(self, app: str, query: str, **ids: str | None) -> None:
+        known = [one.id for one in (await self._insights.query(app, query)).goals]
+        for name, goal in ids.items():
+            if goal is not None and goal not in known:
+                raise BadRecordError(f"`{name}` must be one of this query's: {', '.join(known) or 'it has none'}")
 
     async def give(self, *commands: Command) -> CommandReply:
         places = [await self._log.submit(command) for command in commands]
@@ -105,7 +115,8 @@ class Operator:
         linked = {key: through_ms for status in statuses for key, through_ms in status.linked_sessions.items()}
         return await self.give(*(Forget("session", key, at_ms, app=EVERY_APP) for key, at_ms in linked.items()))
 
-    async def _naming(self, apps: Sequence[str], reply: CommandReply) -> CommandReply:
+    async def naming(self, apps: Sequence[str], reply: CommandReply) -> CommandReply:
+        """Adds the apps that a command has reached to its reply."""
         reply.every_app = not apps
         reply.apps = sorted(apps)
         # The command is in the log whether or not the store can be read now.

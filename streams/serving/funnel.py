@@ -153,8 +153,8 @@ def funnel(counts: Counter[str], example_of: ExampleOf, min_sessions: int) -> Fu
         return Step(name, entered, passed, waiting, losses)
 
     counts = counts.copy()
-    understood = sum(counts[name] for name in (*COUNT_NAMES.values(), "items", "merged"))
-    records = understood + counts["skipped"] + counts["duplicates"] + counts["rejected"]
+    understood = _understood(counts)
+    records = records_read(counts)
     counts["duplicates"] -= counts["logged_twice"]
     interactions = counts["clicks"] + counts["conversions"]
     steps = [
@@ -187,6 +187,14 @@ def funnel(counts: Counter[str], example_of: ExampleOf, min_sessions: int) -> Fu
         advice = "Nothing can be learned. Add the clicks; if a skipped action is one, name it with --click-actions."
         problems.insert(0, Loss("no_clicks", "log with no clicks", 1, advice, True))
     return Funnel(steps, problems)
+
+
+def records_read(counts: Counter[str]) -> int:
+    return _understood(counts) + counts["skipped"] + counts["duplicates"] + counts["rejected"]
+
+
+def _understood(counts: Counter[str]) -> int:
+    return sum(counts[name] for name in (*COUNT_NAMES.values(), "items", "merged"))
 
 
 def notice(name: str, count: int, example: Example, detail: str) -> Loss:

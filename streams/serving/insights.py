@@ -3,16 +3,19 @@
 import heapq
 from collections import Counter
 
-from models.events import NO_TEXT, Text
+from models.apps import AppState
+from models.events import NO_TEXT, Impression, Text
 from models.goals.query import QueryState
 from models.goals.results import ResultStats
 from models.goals.view import GoalView
 from models.keys import app_scope, normal_query
 from models.tally import AppTally, Example
+from models.text.terms import plain
 from streams.formats.native import ResultIn
 from streams.serving.funnel import Funnel, funnel
-from streams.serving.inspection import Inspection, request_again, timeline
-from streams.serving.reports import HistoryReply, Overview, QueryDetail, history, overview, query_detail
+from streams.serving.inspection import Inspection, as_last_active, closed_part, request_again, timeline
+from streams.serving.query_search import QueriesReply, find_queries
+from streams.serving.reports import HistoryReply, Overview, QueryDetail, history, overview, query_detail, usual_results
 from streams.serving.service import Service
 from streams.state.schema import (
     APP_CODEC,
@@ -44,14 +47,17 @@ class Insights:
         return Health(dict(zip(tasks, map(read_status, stored), strict=True)))
 
     async def overview(self, app: str) -> Overview:
-        stored = await self._fetch([Address("owned", str(task), app_key(app)) for task in self._topology.query_tasks()])
-        return overview(app, [APP_CODEC.decode(raw) for raw in stored if raw])
+        counts = Counter((await self._tally(app)).counts)
+        return overview(app, await self._app_states(app), counts, self._service.wall_ms())
 
     async def funnel(self, app: str, min_sessions: int) -> Funnel:
-        whole = AppTally()
-        for raw in await self._fetch([tally_address(task, app) for task in (None, *self._topology.tasks())]):
-            whole.add(TALLY_CODEC.read(raw) or AppTally())
+        whole = await self._tally(app)
         return funnel(Counter(whole.counts), lambda name: (whole.examples.get(name, Example()), ""), min_sessions)
+
+    async def queries(self, app: str, search: str = "", limit: str = "", after: str = "") -> QueriesReply:
+        seen_ms = max((state.seen_ms for state in await self._app_states(app)), default=0)
+        oldest_ms = seen_ms - self._service.settings.retention.query_retention_ms
+        return await find_queries(self._service, app, oldest_ms, search, limit, after)
 
     async def query(self, app: str, query: str) -> QueryDetail:
         state = await self._query_state(app, query)
@@ -62,19 +68,47 @@ class Insights:
         return history(state) if state else HistoryReply(app, normal_query(query))
 
     async def inspect(self, app: str, session_id: str) -> Inspection:
-        found = Inspection(await self._service.session(app, session_id))
-        session = self._service.opened((await self._fetch([self._topology.session_address(app, session_id)]))[0])
+        # An id may really end in a space, but more often the space was pasted with it.
+        names = [session_id, session_id.strip()]
+        stored = await self._fetch([self._topology.session_address(app, name) for name in names])
+        session = self._service.opened(stored[0] or stored[1])
+        found = Inspection(await self._service.session(app, session.header.id if session else session_id))
         if session is None:
             return found
-        found.timeline = timeline(session)
-        if window := session.timeline.current():
+        closed, found.left_out = closed_part(session)
+        found.timeline = timeline(session, closed)
+        found.is_closed = session.timeline.current() is None and session.header.counters is not None
+        asked = as_last_active(closed) if closed and found.is_closed else session
+        if window := asked.timeline.current():
             shown = window.impressions[-1].impression
-            pairs = zip(shown.results, shown.texts, strict=True)
-            stored = await self._fetch([item_address(app, n) if t == NO_TEXT else text_address(t) for n, t in pairs])
-            texts = [TEXT_CODEC.read(raw) or Text() for raw in stored]
-            found.query, found.ranking = shown.query, await self._service.rerank(request_again(session, shown, texts))
-            found.titles = {name: text.title for name, text in zip(shown.results, texts, strict=True) if text.title}
+            texts = await self._texts(app, [(shown, n) for n in range(len(shown.results))])
+            request = request_again(asked, shown, [texts[name] for name in shown.results])
+            request.time = window.closes_ms - 1 if found.is_closed else None
+            found.query = shown.query
+            found.ranking = await self._service.rerank(request, asked)
+            clicks = (
+                click for one in (session, closed) if one for each in one.timeline.windows for click in each.clicks
+            )
+            texts |= await self._texts(app, [(click.impression, click.position) for click in clicks])
+            found.titles = {name: plain(text.title) for name, text in texts.items() if text.title}
         return found
+
+    async def _texts(self, app: str, places: list[tuple[Impression, int]]) -> dict[str, Text]:
+        """Of the results at these positions, by id."""
+        hashes = {shown.results[position]: shown.texts[position] for shown, position in places}
+        addresses = [item_address(app, name) if one == NO_TEXT else text_address(one) for name, one in hashes.items()]
+        stored = await self._fetch(addresses) if addresses else []
+        return {name: TEXT_CODEC.read(raw) or Text() for name, raw in zip(hashes, stored, strict=True)}
+
+    async def _app_states(self, app: str) -> list[AppState]:
+        stored = await self._fetch([Address("owned", str(task), app_key(app)) for task in self._topology.query_tasks()])
+        return [APP_CODEC.decode(raw) for raw in stored if raw]
+
+    async def _tally(self, app: str) -> AppTally:
+        whole = AppTally()
+        for raw in await self._fetch([tally_address(task, app) for task in (None, *self._topology.tasks())]):
+            whole.add(TALLY_CODEC.read(raw) or AppTally())
+        return whole
 
     async def _query_state(self, app: str, query: str) -> QueryState | None:
         (raw,) = await self._fetch([self._topology.query_address(app, normal_query(query))])
@@ -98,9 +132,5 @@ def one_query(store: Store, topology: Topology, app: str, query: str) -> tuple[G
 
 
 def known_results(store: Store, topology: Topology, app: str, query: str) -> list[ResultIn]:
-    """In the order of the attention that they have had, which stands for the engine's."""
     known = one_query(store, topology, app, query)[1]
-    return [
-        ResultIn(name, None, known[name].title, known[name].snippet)
-        for name in sorted(known, key=lambda n: -known[n].examinations)
-    ]
+    return [ResultIn(one.id, None, one.title, one.snippet) for one in usual_results(known)]

@@ -5,10 +5,11 @@ from typing import Final
 
 from msgspec import Struct
 
-from models.events import Click, Conversion, Dwell, Event, Impression, Text
+from models.events import Click, Conversion, Dwell, End, Event, Impression, Text
 from models.ranking.features import engine_ranks
 from models.records import RerankSignal
-from models.sessions.key_state import SessionKeyState
+from models.sessions.closed import decode_timeline
+from models.sessions.key_state import SessionHeader, SessionKeyState
 from streams.formats.native import ResultIn
 from streams.serving.requests import RerankRequest
 from streams.serving.rerank import RerankReply
@@ -30,32 +31,66 @@ class TimelineStep(Struct, omit_defaults=True, gc=False):
 class Inspection(Struct, gc=False):
     signal: RerankSignal
     timeline: list[TimelineStep] = []
-    """Empty once the session has closed."""
+    """A step of type `closed` follows what has closed. A busy task keeps only some closed sessions' timelines."""
+    left_out: int = 0
+    """How many of the closed session's earliest events were not kept."""
+    is_closed: bool = False
     query: str = ""
     ranking: RerankReply | None = None
-    """Its latest list, were it asked for again now."""
+    """Its latest list, were it asked for again now, or just before the session closed."""
     titles: dict[str, str] = {}
 
 
-def timeline(session: SessionKeyState) -> list[TimelineStep]:
+def closed_part(session: SessionKeyState) -> tuple[SessionKeyState | None, int]:
+    """The latest use of the session's id that has closed, and how many of its events were left out."""
+    header = session.header
+    if not header.closed_timeline:
+        return None, 0
+    kept = decode_timeline(header.closed_timeline)
+    return SessionKeyState(session.rules, SessionHeader(header.app, header.id, header.user), kept.events), kept.left_out
+
+
+def as_last_active(closed: SessionKeyState) -> SessionKeyState:
+    """A closed session as a search would have found it, had it not ended."""
+    events: list[Event] = [event for event in closed.timeline.events() if not isinstance(event, End)]
+    session = SessionKeyState(closed.rules, closed.header, events)
+    # The catalogue's domains were written into its lists when it closed.
+    session.update_counters(lambda app, result: "")
+    return session
+
+
+def timeline(session: SessionKeyState, closed: SessionKeyState | None) -> list[TimelineStep]:
+    steps = []
+    if closed and closed.timeline.windows:
+        steps = _steps(closed, is_final=True)
+        steps.append(TimelineStep(closed.timeline.windows[-1].closes_ms, "closed"))
+    return (steps + _steps(session, is_final=False))[-_STEPS:]
+
+
+def _steps(session: SessionKeyState, is_final: bool) -> list[TimelineStep]:
     windows = session.timeline.windows
+    # In a closed session, a click waits only if its list was among the events that were left out.
+    without_list = set(map(id, session.timeline.waiting)) if is_final else set()
     strays = set(map(id, session.timeline.strays()))
     repeats = {id(event) for window in windows for event in window.repeats}
     joined = defaultdict(list)
     for window in windows:
         for one in window.clicks:
-            joined[one.click.time_ms].append((window, one))
+            if not one.is_implied:
+                joined[one.click.time_ms].append((window, one))
     steps = []
     for event in sorted(session.timeline.events(), key=lambda event: event.time_ms)[-_STEPS:]:
         steps.append(step := _step(event))
         if id(event) in strays:
-            step.verdict = "orphan"
+            step.verdict = None if id(event) in without_list else "orphan"
         elif id(event) in repeats:
             step.verdict = "repeat"
         elif isinstance(event, Click) and (found := joined[event.time_ms]):
             window, one = found.pop(0)
             step.rank = one.impression.offset + one.position + 1
-            step.verdict = {True: "satisfied", False: "unsatisfied", None: "open"}[window.satisfied(one)]
+            # A dwell that nothing has ended by the session's close counts as satisfied.
+            verdicts = {True: "satisfied", False: "unsatisfied", None: "satisfied" if is_final else "open"}
+            step.verdict = verdicts[window.satisfied(one)]
     return steps
 
 

@@ -2,13 +2,18 @@
 
 import csv
 import io
+import re
+from collections import Counter
+from collections.abc import Mapping
 from typing import Final
+from urllib.parse import quote
 
 from msgspec import Struct
 
 from models.apps import LINES, AppState, QueryLine
 from models.goals.history import ServedGoal, service_level
 from models.goals.query import QueryState
+from models.goals.results import ResultStats
 from models.impressions import ArmTotals
 from models.ranking.experiment import Interval
 from models.ranking.ranker import RankerState
@@ -17,12 +22,27 @@ from models.ranking.settings import RankingSettings
 from models.records import DriftAlert, DriftKind, Trouble
 from streams.formats.sheets import escape_formula
 from streams.formats.times import iso_ms
+from streams.serving.funnel import records_read
+
+_USUAL_RESULTS: Final = 20
+_FILE_NAME_CHARS: Final = 50
 
 
-class Minute(Struct, gc=False):
+class TrafficCount(Struct, gc=False):
     time: int
+    """The start of a minute, an hour or a day, in UTC."""
     searches: int
     clicks: int
+
+
+class Totals(Struct, gc=False):
+    """Of all that an app has sent."""
+
+    records: int
+    searches: int
+    clicks: int
+    rejected: int
+    orphan_clicks: int
 
 
 class TopQuery(Struct, gc=False):
@@ -49,12 +69,19 @@ class Overview(Struct, gc=False):
     frozen: bool
     trouble: Trouble | None
     """While there is one, learning is paused."""
-    traffic: list[Minute]
+    traffic: list[TrafficCount]
+    """By minute. This and the two coarser lists hold only the latest entries that have any traffic."""
     top: list[TopQuery]
+    """Those with the most clicked sessions first."""
     alerts: list[DriftAlert]
     badly_served: list[BadlyServed]
     sessions: list[str]
     """Some that have clicked lately."""
+    traffic_by_hour: list[TrafficCount]
+    traffic_by_day: list[TrafficCount]
+    totals: Totals
+    now: int
+    """The server's time."""
 
 
 class ResultDetail(Struct, gc=False):
@@ -63,9 +90,17 @@ class ResultDetail(Struct, gc=False):
     clicks: float
 
 
+class UsualResult(Struct, gc=False):
+    id: str
+    title: str
+    snippet: str
+
+
 class GoalDetail(ServedGoal, gc=False):
     keywords: list[str]
     hidden: bool
+    merged: list[str]
+    """The ids of the goals that an operator has merged into it."""
     results: list[ResultDetail]
 
 
@@ -74,36 +109,61 @@ class QueryDetail(Struct, gc=False):
     query: str
     sessions: int = 0
     goals: list[GoalDetail] = []
+    results: list[UsualResult] = []
+    """Those that it shows most, in about the order in which it shows them."""
 
 
-def overview(app: str, parts: list[AppState]) -> Overview:
-    """From what each partition of queries keeps."""
+def overview(app: str, parts: list[AppState], counts: Counter[str], now_ms: int) -> Overview:
+    """From what each partition of queries keeps, and the app's tally."""
     clock_ms = max((part.seen_ms for part in parts), default=0)
     lines = [line for part in parts for line in part.summary.lines.values()]
-    lines.sort(key=lambda line: (-line.sessions_a_day(clock_ms), line.query))
+    lines.sort(key=lambda line: (-line.sessions, line.query))
     outage = next((part.quality.outage() for part in parts if part.summary.minutes), None)
     bad = [one for line in lines for one in _badly_served(line, clock_ms)]
     return Overview(
         app,
         any(part.frozen for part in parts),
         outage.trouble if outage else None,
-        [Minute(time_ms, *counts) for part in parts for time_ms, counts in sorted(part.summary.minutes.items())],
+        _traffic([part.summary.minutes for part in parts]),
         [TopQuery(one.query, one.sessions, round(one.sessions_a_day(clock_ms)), one.goals) for one in lines[:LINES]],
         sorted((alert for part in parts for alert in part.summary.alerts), key=lambda alert: -alert.time)[:LINES],
         sorted(bad, key=lambda one: -one.sessions_a_day)[:LINES],
         [session for part in parts for session in part.summary.sessions],
+        _traffic([part.summary.hours for part in parts]),
+        _traffic([part.summary.days for part in parts]),
+        _totals(counts),
+        now_ms,
     )
 
 
+def _traffic(parts: list[dict[int, tuple[int, int]]]) -> list[TrafficCount]:
+    return [TrafficCount(time_ms, *counts) for part in parts for time_ms, counts in sorted(part.items())]
+
+
+def _totals(counts: Counter[str]) -> Totals:
+    records = records_read(counts)
+    orphans = sum(count for name, count in counts.items() if name.startswith("orphan_clicks."))
+    return Totals(records, counts["impressions"], counts["clicks"], counts["rejected"], orphans)
+
+
+def usual_results(known: Mapping[str, ResultStats]) -> list[UsualResult]:
+    """In the order of the attention that they have had, which stands for the engine's."""
+    names = sorted(known, key=lambda name: -known[name].examinations)
+    return [UsualResult(name, known[name].title, known[name].snippet) for name in names]
+
+
 def query_detail(state: QueryState) -> QueryDetail:
-    view, recent, known = state.view, state.history.recent(), state.results.by_id
-    detail = QueryDetail(view.app, view.query, state.sessions)
-    for goal in view.goals:
+    view = state.view
+    recent = state.history.recent().with_merges(view.merged_into)
+    known = state.results.by_id
+    detail = QueryDetail(view.app, view.query, state.sessions, results=usual_results(known)[:_USUAL_RESULTS])
+    for goal in view.with_merges().goals:
+        merged = [part.id for part in view.goals if part.id != goal.id == view.merged_into(part.id)]
         level = service_level(goal, recent, state.results)
         results = [ResultDetail(n, known[n].title, round(known[n].clicks, 1)) for n in goal.results if n in known]
         figures = level.share, level.satisfaction, level.first_rank, level.problems
         detail.goals.append(
-            GoalDetail(goal.id, view.label_of(goal), *figures, goal.keywords, goal.id in view.hidden, results)
+            GoalDetail(goal.id, view.label_of(goal), *figures, goal.keywords, goal.id in view.hidden, merged, results)
         )
     return detail
 
@@ -144,26 +204,34 @@ def history(state: QueryState) -> HistoryReply:
     labels = {goal.id: view.label_of(goal) for goal in view.goals}
     reply = HistoryReply(view.app, view.query, alerts=[AlertMark(*alert) for alert in state.history.alerts])
     for period in state.history.periods:
-        goals = [
-            GoalInPeriod(
-                name, labels.get(name, ""), round(sessions / period.sessions, 3), round(satisfied / sessions, 3)
-            )
-            for name, (sessions, satisfied) in sorted(period.goals.items())
-            if name not in view.hidden
-        ]
+        goals = []
+        for name, (sessions, satisfied) in sorted(period.with_merges(view.merged_into).goals.items()):
+            # An operator's label corrects the learned ones, so it holds for the goal's whole past.
+            label = view.renamed.get(name) or state.history.former_label(name, period) or labels.get(name, "")
+            share = round(sessions / period.sessions, 3)
+            if name not in view.hidden:
+                goals.append(GoalInPeriod(name, label, share, round(satisfied / sessions, 3)))
         reply.periods.append(PeriodReply(period.start_ms, period.end_ms, period.sessions, goals))
     return reply
 
 
 def as_csv(reply: HistoryReply) -> str:
     writer = csv.writer(sheet := io.StringIO())
-    writer.writerow(["start", "end", "sessions", "goal", "label", "share", "satisfaction"])
-    writer.writerows(
-        [iso_ms(p.start), iso_ms(p.end), p.sessions, goal.id, escape_formula(goal.label), goal.share, goal.satisfaction]
-        for p in reply.periods
-        for goal in p.goals
-    )
+    writer.writerow(["start", "end", "sessions", "goal", "label", "share", "satisfaction", "query"])
+    query = escape_formula(reply.query)
+    for period in reply.periods:
+        span = [iso_ms(period.start), iso_ms(period.end), period.sessions]
+        for goal in period.goals:
+            writer.writerow([*span, goal.id, escape_formula(goal.label), goal.share, goal.satisfaction, query])
     return sheet.getvalue()
+
+
+def csv_disposition(query: str) -> str:
+    """The header that names a query's sheet. Only letters and digits of the query reach the file's name."""
+    words = re.findall(r"\w+", query[:_FILE_NAME_CHARS])
+    name = "-".join(["history", *words])
+    plain = "-".join(["history", *filter(str.isascii, words)])
+    return f"attachment; filename=\"{plain}.csv\"; filename*=UTF-8''{quote(name)}.csv"
 
 
 _GAINS: Final = {

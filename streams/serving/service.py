@@ -118,11 +118,11 @@ class Service:
         wall_ms: Callable[[], int],
         shedder: LoadShedder | None = None,
     ) -> None:
-        self._wall_ms = wall_ms
+        self.wall_ms = wall_ms
         self._shedder = shedder
         self.fetch = fetch
         self.topology = topology
-        self._settings = settings
+        self.settings = settings
         self._facets = TrainedModels("facet", lambda raw, _: Facet(decode_model(raw, StoredFacet, MODEL_FORMAT)))
         self._encoders = Encoders(settings.ranking.encoder)
         self._app_rates: dict[str, tuple[int, RateTable]] = {}
@@ -130,13 +130,14 @@ class Service:
         self._grouping_thread = WorkThread("grouping")
         self._long_lists = asyncio.Semaphore(_LONG_LISTS_WAITING)
 
-    async def rerank(self, request: RerankRequest) -> reranking.RerankReply:
+    async def rerank(self, request: RerankRequest, session: SessionKeyState | None = None) -> reranking.RerankReply:
+        """A `session` takes the place of the stored one."""
         listed = RerankList(request)
         try:
-            inputs = await self._in_time(self._for_reranking(listed))
+            inputs = await self._in_time(self._for_reranking(listed, session))
         except GoalstreamError:
             return listed.in_engine_order("engine", degraded=True)
-        return reranking.rerank(listed, inputs, self._settings.ranking)
+        return reranking.rerank(listed, inputs, self.settings.ranking)
 
     async def group(self, request: GroupRequest) -> grouping.GroupReply:
         listed = distinct(request.results)
@@ -149,11 +150,11 @@ class Service:
                 f"`facet` {facet!r} has not been trained for this app: see `goalstream train categories`"
             )
         if len(listed) <= _GROUPED_INLINE:
-            return grouping.group(request, listed, inputs, self._settings.goals)
+            return grouping.group(request, listed, inputs, self.settings.goals)
         if self._long_lists.locked():
             return grouping.ungrouped(listed)
         async with self._long_lists:
-            return await self._grouping_thread.run(grouping.group, request, listed, inputs, self._settings.goals)
+            return await self._grouping_thread.run(grouping.group, request, listed, inputs, self.settings.goals)
 
     async def goals(self, app: str, query: str) -> GoalUpdate:
         query = normal_query(query)
@@ -166,14 +167,14 @@ class Service:
         stored = SESSION_CODEC.read(raw)
         signal = (stored.header if stored else SessionHeader(app, session_id)).signal(read_clock(status))
         user = stored.header.user if stored else ""
-        add_boosts(signal, user, read_booster(tuple(ranker), self._settings.ranking), self._settings.ranking.holdout)
+        add_boosts(signal, user, read_booster(tuple(ranker), self.settings.ranking), self.settings.ranking.holdout)
         return signal
 
     async def ranker(self, app: str) -> dict[str, object]:
         addresses = self.topology.ranker_addresses(app)
         raw, *stored = await self.fetch([addresses[0]._replace(key=ranker_key(app)), *addresses])
-        _, mode = read_ranker(tuple(stored), self._settings.ranking)
-        return ranker_report(RANKER_CODEC.read(raw) or RankerState.empty(), mode, self._settings.ranking)
+        _, mode = read_ranker(tuple(stored), self.settings.ranking)
+        return ranker_report(RANKER_CODEC.read(raw) or RankerState.empty(), mode, self.settings.ranking)
 
     async def sessions_health(self) -> Health:
         """Of the sessions tasks alone."""
@@ -182,7 +183,7 @@ class Service:
             dict(zip(tasks, map(read_status, await self.fetch(list(map(status_address, tasks)))), strict=True))
         )
 
-    async def _for_reranking(self, listed: RerankList) -> RerankInputs:
+    async def _for_reranking(self, listed: RerankList, session: SessionKeyState | None) -> RerankInputs:
         app = listed.app
         encoders = self._encoders
         topology = self.topology
@@ -196,10 +197,10 @@ class Service:
         addresses += encoders.version_addresses(app)
         values, catalogue = await self._fetch_with_items(addresses, app, list(listed.results))
         raw_goals, raw_rates, raw_session, status, *raw_ranker = values[:count]
-        ranker, mode = read_ranker(tuple(raw_ranker), self._settings.ranking)
+        ranker, mode = read_ranker(tuple(raw_ranker), self.settings.ranking)
         inputs = RerankInputs(mode, ranker, await self._rates_of(app, ranker.rates_version), catalogue=catalogue)
-        if session := self.opened(raw_session):
-            made_ms = listed.made_ms(max(read_clock(status), session.timeline.latest_ms), self._wall_ms())
+        if session := session or self.opened(raw_session):
+            made_ms = listed.made_ms(max(read_clock(status), session.timeline.latest_ms), self.wall_ms())
             inputs.history, inputs.counters = session.for_request(made_ms)
             inputs.encodings = session.header.encodings
         if raw_goals and (inputs.history or listed.request.cover_goals or not raw_rates):
@@ -267,7 +268,7 @@ class Service:
 
     def opened(self, raw: bytes | None) -> SessionKeyState | None:
         stored = SESSION_CODEC.read(raw)
-        return SessionKeyState(self._settings.session, stored.header, stored.events) if stored else None
+        return SessionKeyState(self.settings.session, stored.header, stored.events) if stored else None
 
 
 def _view(stored: bytes | None, app: str, query: str) -> GoalView:

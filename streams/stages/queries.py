@@ -21,7 +21,7 @@ from streams.stages.base import InnerStage, TaskContext
 from streams.stages.examples import ExampleMaker
 from streams.stages.query_cache import QueryCache
 from streams.stages.texts import TextReader
-from streams.state.commands import EVERY_APP, Command, EditGoal, Forget, Freeze, Import, Reset
+from streams.state.commands import EVERY_APP, Command, EditGoal, Forget, Freeze, Import, MergeGoals, Reset
 from streams.state.messages import (
     Addressed,
     Envelope,
@@ -63,6 +63,8 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         self.examples = ExampleMaker(
             self._name, self._store, settings, self._texts, self._published_goals, self.propensity
         )
+        if context.checkpoint and self.status.format == 1:
+            self._cache.index_stored_queries()
 
     @property
     def uncommitted(self) -> int:
@@ -136,7 +138,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             self._checkpoint.rate.add(time_ms)
         if changed := self._learn_goals(closed, time_ms, min(routed.due_ms, now_ms)):
             self._publish(changed.state.view, routed.clock_ms)
-        if (model := self._learner.models.get((closed.app, shown.query))) and model.monitor.changes:
+        if (model := self._learner.models.get((closed.app, shown.query))) and model.monitor.findings:
             self._hold_alerts(model, min(last_ms, now_ms), routed.clock_ms)
 
     def _learn_goals(self, closed: ClosedImpression, time_ms: int, closed_ms: int) -> QueryModel | None:
@@ -248,9 +250,8 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         return self._checkpoint.rate.per_day() * self._topology.queries / budget if budget else math.inf
 
     def _hold_alerts(self, model: QueryModel, clicked_ms: int, clock_ms: int) -> None:
-        for change in model.monitor.changes:
+        for change in model.monitor.take_changes(self._cache.app(model.state.view.app).rhythm):
             self._alerts.add(model.state.view, change, clicked_ms, clock_ms)
-        model.monitor.changes.clear()
 
     def _announce(self, alerts: Iterable[DriftAlert]) -> None:
         for alert in alerts:
@@ -276,8 +277,11 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
                             self._cache.app(app).summary.sessions.clear()
                 case Forget() | Reset() if command.app != EVERY_APP:
                     self._delete_query(command)
-                case EditGoal() if state := self._cache.take_out(command.app, command.key):
-                    state.view.edit(command.goal, command.label, command.hidden)
+                case EditGoal() | MergeGoals() if state := self._cache.take_out(command.app, command.key):
+                    if isinstance(command, EditGoal):
+                        state.view.edit(command.goal, command.label, command.hidden)
+                    else:
+                        state.view.merge(command.goal, command.into)
                     self._publish(state.view)
                     self._cache.write_query(command.key, state)
 

@@ -9,6 +9,7 @@ from models.goals.mixture.click_model import ClickModelStats
 from models.goals.query import QueryState
 from models.keys import name_key
 from models.options import DAY
+from streams.state.query_index import ListedQuery, QueryIndexWriter
 from streams.state.schema import (
     APP_CODEC,
     APP_PREFIX,
@@ -43,6 +44,7 @@ class QueryCache:
         self._keys: dict[QueryName, str] = {}
         """Of the queries that have been looked for since the last commit."""
         self._writes: dict[str, Write] = {}
+        self._index = QueryIndexWriter(task, store, keep_ms)
         self._apps: dict[str, AppState] = {}
         self._changed_apps: set[str] = set()
 
@@ -95,6 +97,13 @@ class QueryCache:
     def delete(self, key: str) -> None:
         for prefix in (QUERY_PREFIX, GOALS_PREFIX):
             self.write(prefix + key, b"", 0)
+        self._index.put(key, None)
+
+    def index_stored_queries(self) -> None:
+        """For state of format version 1, which has no index."""
+        for key, raw in self._store.scan(self._task, QUERY_PREFIX):
+            if isinstance(state := QUERY_CODEC.decode(raw), QueryState):
+                self._list(key.removeprefix(QUERY_PREFIX), state)
 
     def write(self, key: str, value: bytes, time_ms: int) -> None:
         self._writes[key] = Write(key, value, time_ms, self._keep_ms)
@@ -107,11 +116,11 @@ class QueryCache:
                 break
         self.write(QUERY_PREFIX + key, learned, state.last_ms)
         self.write(GOALS_PREFIX + key, published, state.last_ms)
-        lines = self.app(state.view.app).summary.lines
-        if state.view.goals:
-            lines[state.view.query] = state.line()
-        else:
-            lines.pop(state.view.query, None)
+        self._list(key, state)
+
+    def _list(self, key: str, state: QueryState) -> None:
+        self._index.put(key, ListedQuery(state.view.query, state.sessions, state.last_ms))
+        self.app(state.view.app).summary.lines[state.view.query] = state.line()
 
     def take_writes(self, clock_ms: int) -> list[Write]:
         learner = self._learner
@@ -123,7 +132,7 @@ class QueryCache:
                 self.write(QUERY_PREFIX + key, pack(rare), rare.last_ms)
         for app in self._changed_apps:
             self._write_app(self._apps[app], clock_ms)
-        writes = list(self._writes.values())
+        writes = [*self._writes.values(), *self._index.take_writes()]
         self._free_memory()
         return writes
 

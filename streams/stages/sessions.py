@@ -21,6 +21,7 @@ from models.impressions import ClosedImpression, RankerUse, Timing, feedback_ses
 from models.keys import fingerprint
 from models.options import DAY, MINUTE
 from models.records import Source
+from models.sessions.closed import decode_timeline
 from models.sessions.key_state import Effects, SessionHeader, SessionKeyState
 from models.sessions.lateness import STALL_MS, AppProgress
 from models.sessions.table import SessionName, SessionTable
@@ -102,6 +103,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         decoded = map(SESSION_CODEC.decode, stored)
         self._table.restore([SessionKeyState(self._rules, one.header, one.events) for one in decoded], self.clock_ms)
         self._stored = set(self._sessions)
+        for session in self._sessions.values():
+            self._effects.timelines.count(session.header)
         if context.checkpoint and self.status.format == 1:
             self._upgrade(stored)
 
@@ -154,6 +157,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         changes = Changes(b"", self._packed_status(), owned=self._seen.take_writes())
         # Every change renews the counters' life, and a session changes at least when it times out.
         keep_ms = self._rules.session_timeout_ms + self._keep_closed_ms
+        self._uncommitted |= self._effects.timelines.evicted & self._stored
+        self._effects.timelines.evicted.clear()
         for name in self._uncommitted:
             if session := self._sessions.get(name):
                 header = session.header
@@ -406,6 +411,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             if self._unsignalled_bytes > _COMMIT_BYTES:
                 self._send_signals()
                 yield
+        if not end.log:
+            self._send_traffic(self._traffic.unfinished())
         self._checkpoint.is_closing = False
 
     def _expire(self, name: SessionName, session: SessionKeyState) -> None:
@@ -414,6 +421,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
 
     def _close(self, name: SessionName, session: SessionKeyState, due_ms: int, log_end_ms: int | None = None) -> None:
         self._note_change(name, session)
+        self._effects.timelines.evicts = self._checkpoint.is_closing
         try:
             session.lay_out()
             if self._encodes:
@@ -430,8 +438,10 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._send_closed(due_ms)
 
     def _drop(self, name: SessionName) -> None:
-        if (session := self._sessions.get(name)) and session.is_open():
-            session.count_as_erased(self.tally)
+        if session := self._sessions.get(name):
+            self._effects.timelines.release(session.header)
+            if session.is_open():
+                session.count_as_erased(self.tally)
         self._table.drop(name)
         for held in (self._unsettled, self._unsignalled):
             held.pop(name, None)
@@ -536,7 +546,12 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             people = (self._commands.forgets_person(*name, user, first_ms) for user in session.header.users())
             if through_ms := max(people):
                 self._erase(name, max(session.timeline.latest_ms, self.clock_ms), through_ms)
-            elif self._blank_queries(name[0], events):
+                continue
+            closed = session.header.closed_timeline
+            if closed and self._blank_queries(name[0], decode_timeline(closed).events):
+                self._effects.timelines.release(session.header)
+                self._uncommitted.add(name)
+            if self._blank_queries(name[0], events):
                 session.header.encodings = None
                 self._uncommitted.add(name)
 

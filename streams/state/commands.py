@@ -45,6 +45,13 @@ class EditGoal(_Command, tag="edit", gc=False):
     hidden: bool | None = None
 
 
+class MergeGoals(_Command, tag="merge", gc=False):
+    key: str
+    goal: str
+    into: str | None
+    """None separates the goals that were merged into `goal`."""
+
+
 class Import(_Command, tag="import", gc=False):
     id: str
     merge: bool
@@ -52,7 +59,7 @@ class Import(_Command, tag="import", gc=False):
     skip_ms: int
 
 
-Command: TypeAlias = Forget | Freeze | Reset | EditGoal | Import
+Command: TypeAlias = Forget | Freeze | Reset | EditGoal | MergeGoals | Import
 
 
 class _Versioned(msgspec.Struct):

@@ -11,6 +11,7 @@ from msgspec import msgpack
 
 from models.goals.view import GoalView
 from models.impressions import RankerUse
+from models.options import DAY, HOUR
 from models.ranking.features import FEATURES
 from models.ranking.rates import MAX_QUERY_ROWS, RateTable, hashes
 from models.sessions.counters import Counters
@@ -21,6 +22,7 @@ FORMAT_VERSION: Final = 2
 VERSION_1_MEMORY_MS: Final = 30 * 60_000
 """Version 1 remembers events for this long behind its clock, so it cannot tell whether earlier ones are repeats."""
 _CLOSED_EVENTS: Final = 6
+_MINUTES: Final = 2
 _VERSION_1_FEATURES: Final = 22
 
 
@@ -47,8 +49,15 @@ def upgrade_checkpoint(stage: str, raw: bytes, version: int) -> bytes:
 
 
 def upgrade_app(raw: bytes) -> bytes:
-    """Version 1 has no tag, and holds a quota that has moved to the sessions stage."""
+    """Version 1 has no tag, and holds a quota that has moved to the sessions stage. It counts only minutes."""
     app, quality, summary, _, *rest = msgpack.decode(raw)
+    for step_ms in (HOUR, DAY):
+        totals: dict[int, list[int]] = {}
+        for time_ms, counts in summary[_MINUTES].items():
+            total = totals.setdefault(time_ms - time_ms % step_ms, [0, 0])
+            total[0] += counts[0]
+            total[1] += counts[1]
+        summary.append(totals)
     return msgpack.encode([2, app, quality, summary, *rest])
 
 

@@ -52,6 +52,8 @@ GOALS_PREFIX: Final = "g:"
 RATES_PREFIX: Final = "k:"
 """The click rates of a query or a browse page."""
 APP_PREFIX: Final = "a:"
+INDEX_PREFIX: Final = "n:"
+"""The list of an app's queries, which `query_index.py` lays out."""
 
 # Keys that any task or command may write.
 ITEM_PREFIX: Final = "i:"

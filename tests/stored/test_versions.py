@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import json
 from contextlib import closing
@@ -30,6 +31,7 @@ def stored(request):
 def assert_learned_as_before(live, stored):
     expected = json.loads((stored / "expected.json").read_text())
     assert live.goals("jaguar")["goals"] == expected["goals"]["goals"] != []
+    assert [one.query for one in asyncio.run(live.insights.queries("default", "agu")).queries] == ["jaguar"]
     assert live.history("jaguar") == expected["history"]
     assert live.group(**SEARCH, facet="kind")["groups"] == expected["facet"]["groups"]
     return expected["goals"]["sessions"]

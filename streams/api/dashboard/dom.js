@@ -1,58 +1,78 @@
 // Builds elements. Strings only ever become text nodes, so users' text cannot become markup.
-export function h(tag, attributes, ...children) {
-  const element = document.createElement(tag);
+function build(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes ?? {})) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (value !== undefined && value !== false) element.setAttribute(name, value);
+    // The page's content security policy allows styles only through this property.
+    else if (name === "style") element.style.cssText = value;
+    else if (value !== undefined && value !== false) element.setAttribute(name, value === true ? "" : value);
   }
   element.append(...children.flat(Infinity).filter((child) => child || child === 0));
   return element;
+}
+
+export const h = (tag, attributes, ...children) => build(document.createElement(tag), attributes, children);
+
+export function svg(tag, attributes, ...children) {
+  return build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
 // Replaces what has changed, and leaves the keyboard where it was.
 export function fill(container, ...children) {
   const fresh = h("div", null, children);
   if (fresh.innerHTML === container.innerHTML) return;
-  const focused = container.contains(document.activeElement) && document.activeElement.outerHTML;
+  const controls = () => [...container.querySelectorAll("a, button")];
+  const focused = document.activeElement;
+  const twins = () => controls().filter((one) => one.outerHTML === focused.outerHTML);
+  const place = container.contains(focused) ? twins().indexOf(focused) : -1;
   container.replaceChildren(...fresh.childNodes);
-  if (focused) [...container.querySelectorAll("a, button")].find((one) => one.outerHTML === focused)?.focus({ preventScroll: true });
+  if (place >= 0) twins()[place]?.focus({ preventScroll: true });
 }
 
-const COLOURS = ["#2f74d0", "#e08a1e", "#2a9d6f", "#c44f8e", "#7b61c9", "#3aa6c0", "#a68a2c", "#d1584a", "#6b7a90", "#74a832"];
+// Users' text may run from right to left, which must not reorder the words around it.
+export const theirs = (text) => h("bdi", null, text);
 
-// By id, so that a goal keeps its colour when shares change places.
-export const colourOf = (id, goals) => COLOURS[goals.map((goal) => goal.id).sort().indexOf(id) % COLOURS.length] ?? "#9aa3b2";
+export const box = (classes, ...children) => h("div", { class: classes }, children);
 export const dot = (colour) => h("span", { class: "dot", style: `background:${colour}` });
 export const soft = (...text) => h("span", { class: "soft" }, text);
 export const tag = (text, tone = "soft") => h("span", { class: `tag ${tone}` }, text);
-export const empty = (...text) => h("p", { class: "soft" }, text);
+export const note = (...text) => h("p", { class: "soft" }, text);
+export const banner = (tone, ...text) => h("p", { class: `banner ${tone}` }, text);
 export const code = (text) => h("code", null, text);
 export const card = (title, ...body) => h("section", { class: "card" }, h("h2", null, title), body);
-export const tile = (name, value, note) => h("div", { class: "card" }, soft(name), h("b", null, value), note && soft(note));
-export const rows = (items, row) => h("ul", { class: "rows" }, items.map((item) => h("li", null, row(item))));
+export const tile = (name, value, remark) => box("card", soft(name), h("b", null, value), remark && soft(remark));
+export const rows = (items, row) =>
+  h(
+    "ul",
+    { class: "rows" },
+    items.map((item) => h("li", null, row(item))),
+  );
+export const figure = (...text) => h("td", { class: "number" }, text);
+export const button = (text, onclick, attributes) => h("button", { type: "button", onclick, ...attributes }, text);
+
 export const percent = (share) => `${Math.round(share * 100)}%`;
 export const count = (number) => Math.round(number).toLocaleString();
+export const counted = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;
 export const signed = (number, digits = 2) => (number < 0 ? "−" : "+") + Math.abs(number).toFixed(digits);
-export const link = (page, name, text = name) => h("a", { href: `#/${page}?${new URLSearchParams({ name })}` }, text);
 
-export function when(time) {
-  const today = new Date(time).toDateString() === new Date().toDateString();
-  return new Date(time).toLocaleString([], today ? { timeStyle: "medium" } : { dateStyle: "medium", timeStyle: "short" });
-}
+export const address = (page, name) => `#/${page}${name ? `?${new URLSearchParams({ name })}` : ""}`;
+export const link = (page, name) => h("a", { href: address(page, name) }, theirs(name));
+export const pageLink = (page, text, name) => h("a", { href: address(page, name) }, text);
 
 export function table(headings, body) {
   const cell = (value) => (value?.tagName === "TD" ? value : h("td", null, value));
-  const head = h("thead", null, h("tr", null, headings.map((text) => h("th", { scope: "col" }, text))));
-  return h("table", null, head, h("tbody", null, body.map((cells) => h("tr", null, cells.map(cell)))));
+  const head = h(
+    "tr",
+    null,
+    headings.map((text) => h("th", { scope: "col" }, text)),
+  );
+  const lines = body.map((cells) => h("tr", null, cells.map(cell)));
+  return box("scrolls", h("table", null, h("thead", null, head), h("tbody", null, lines)));
 }
 
-export const figure = (...text) => h("td", { class: "number" }, text);
-
-export function finder(page, label, value = "") {
-  const input = h("input", { type: "search", "aria-label": label, placeholder: label, value, required: "" });
+export function form(submit, ...children) {
   function onsubmit(event) {
     event.preventDefault();
-    location.hash = link(page, input.value).hash;
+    submit();
   }
-  return h("form", { onsubmit, role: "search" }, input, h("button", null, "Open"));
+  return h("form", { onsubmit }, children);
 }

@@ -1,91 +1,180 @@
+// The overview: an app's totals, traffic, alerts and busiest queries.
 import { get } from "./api.js";
-import { chartBox, draw } from "./chart.js";
-import { card, code, count, empty, fill, finder, h, link, rows, soft, tag, tile, when } from "./dom.js";
-import { KINDS, moves, problems, shareBar } from "./goals.js";
+import { chart } from "./chart.js";
+import {
+  banner,
+  box,
+  card,
+  code,
+  count,
+  counted,
+  fill,
+  h,
+  link,
+  note,
+  pageLink,
+  percent,
+  rows,
+  soft,
+  tag,
+  theirs,
+  tile,
+} from "./dom.js";
+import { KINDS, moves, problems } from "./goals.js";
+import { queryFinder, queryRow, whyNoQueries } from "./queries.js";
+import { DAY, HOUR, MINUTE, chosenRange, day, isInRange, isLog, rangePicker, when } from "./time.js";
 
-const MINUTE = 60000;
-const TROUBLES = { clicks_vanished: "Clicks have vanished", clicks_orphaned: "Clicks match no impression", clicks_late: "Clicks are running late" };
+const LISTED = 10;
+const MOST_BARS = 200;
+// Traffic is reported some 20 s after it happens, so a minute's count is whole only this long after its end.
+const REPORTING_DELAY = 30000;
+const TROUBLES = {
+  clicks_vanished: "Clicks have vanished",
+  clicks_orphaned: "Clicks match no impression",
+  clicks_late: "Clicks are running late",
+};
 
-export function overviewPage(main) {
-  const [notices, tiles, left, right] = ["wide stack", "wide tiles", "stack", "stack"].map((names) => h("div", { class: names }));
-  const chart = chartBox("Searches and clicks a minute");
-  const traffic = h("div", { class: "wide" }, card("Searches and clicks a minute", chart));
-  main.append(h("div", { class: "wide heading" }, h("h1", null, "Overview"), finder("query", "Find a query")), notices, tiles, left, right, traffic);
+export function overviewPage(main, { refresh }) {
+  const [notices, tiles, left, right] = ["wide stack", "wide tiles", "stack", "stack"].map((names) => box(names));
+  const title = h("h2");
+  const emptiness = note("There was no traffic in this time range.");
+  const trafficChart = chart("Searches and clicks over time");
+  const traffic = h("section", { class: "card wide", hidden: true }, title, emptiness, trafficChart.element);
+  const controls = box("controls", rangePicker(refresh), queryFinder());
+  main.append(box("wide heading", h("h1", null, "Overview"), controls), notices, tiles, traffic, left, right);
 
-  return async (health) => {
+  return async (server) => {
     const app = await get("v1/overview");
-    // The latest minute is not over.
-    const minutes = app.traffic.length > 1 ? app.traffic.slice(0, -1) : app.traffic;
-    fill(notices, noticesOf(app, health));
-    fill(tiles, tilesOf(minutes.at(-1), health));
-    fill(left, card("Drifting queries", alertsOf(app.alerts)), card("Badly served goals", badlyServed(app.badly_served)), card("Recent sessions", sessionsOf(app.sessions)));
-    fill(right, card("Top queries", topQueries(app.top)));
-    traffic.hidden = !minutes.length;
-    const line = (name, colour) => ({ name, colour, points: withGaps(minutes).map((minute) => [minute.time, minute[name] ?? 0]) });
-    draw(chart, [line("searches", "#2f74d0"), line("clicks", "#2a9d6f")]);
+    const bars = app.traffic.length ? barsOf(app) : null;
+    const alerts = app.alerts.filter(({ time }) => !bars || isInRange(time, bars.range));
+    fill(notices, noticesOf(app));
+    fill(tiles, tilesOf(app, server.health));
+    fill(
+      left,
+      card("Alerts", alertsOf(alerts, app.alerts.length)),
+      card("Badly served goals", badlyServed(app.badly_served)),
+      card("Recent sessions", sessionsOf(app.sessions)),
+    );
+    fill(right, card("Top queries", topQueries(app.top, server)));
+    traffic.hidden = !bars;
+    if (!bars) return;
+    title.textContent = `Searches and clicks ${bars.unit}`;
+    emptiness.hidden = bars.counts.length > 0;
+    const series = (name, colour) => {
+      const points = bars.counts.map((one) => ({ start: one.time, end: one.time + bars.step, value: one[name] }));
+      return { name, colour, points };
+    };
+    const both = [series("searches", "#2f74d0"), series("clicks", "#5fc39a")];
+    trafficChart.draw({ series: both, range: bars.range, bars: true });
   };
 }
 
-// A line between two busy minutes would hide the silence between them.
-function withGaps(minutes) {
-  return minutes.flatMap((minute, n) => {
-    const next = minutes[n + 1]?.time;
-    return next - minute.time > MINUTE ? [minute, { time: minute.time + MINUTE }, { time: next - MINUTE }] : [minute];
-  });
+// The finest counts that cover the chosen range without too many bars.
+function barsOf(app) {
+  const levels = [
+    { unit: "a minute", step: MINUTE, counts: app.traffic },
+    { unit: "an hour", step: HOUR, counts: app.traffic_by_hour },
+    { unit: "a day (UTC)", step: DAY, counts: app.traffic_by_day },
+  ];
+  const total = ({ counts }) => counts.reduce((sum, one) => sum + one.searches + one.clicks, 0);
+  const isWhole = (level) => total(level) >= total(levels.at(-1));
+  const first = levels.find(isWhole).counts[0].time;
+  const last = app.traffic.at(-1).time + MINUTE;
+  const { from, to } = chosenRange(first, isLog(last, app.now) ? last : Math.max(last, app.now), app.now);
+  const fits = (level) => (isWhole(level) || level.counts[0].time <= from) && (to - from) / level.step <= MOST_BARS;
+  const { unit, step, counts } = levels.find(fits) ?? levels.at(-1);
+  const range = { from: Math.floor(from / step) * step, to: Math.ceil(to / step) * step };
+  return { unit, step, range, counts: counts.filter(({ time }) => range.from <= time && time < range.to) };
 }
 
-function noticesOf(app, health) {
-  const banner = (tone, ...text) => h("p", { class: `banner ${tone}` }, text);
+function noticesOf(app) {
+  const howToStart = [
+    h("p", null, "Post impressions and clicks to ", code("/v1/events"), ", or use ", code("goalstream send"), "."),
+    h("p", null, "To look around first, run ", code("goalstream demo"), "."),
+  ];
+  const advice = "Impressions whose clicks are missing teach nothing. Check the tracker that sends the clicks.";
   return [
-    health.status === "stalled" && banner("bad", "A task has stopped making progress. ", code("goalstream status"), " shows which."),
-    app.trouble && banner("bad", `${TROUBLES[app.trouble]}, so learning is paused. Check the tracker that sends them.`),
+    app.trouble && banner("bad", `${TROUBLES[app.trouble]}, so drift tests are paused. ${advice}`),
     app.frozen && banner("warn", "Learning is frozen. ", code("goalstream thaw"), " resumes it."),
-    !app.traffic.length && !app.top.length &&
-      card("No traffic yet",
-        h("p", null, "Post impressions and clicks to ", code("/v1/events"), ", or publish a log with ", code("goalstream send"), ". They show here within a minute."),
-        h("p", null, "To look around first, run ", code("goalstream demo"), ".")),
+    !app.totals.records && !app.traffic.length && !app.top.length && card("No traffic yet", howToStart),
   ];
 }
 
-function tilesOf(minute, { clock, counts }) {
+function tilesOf(app, health) {
+  const { records, searches, clicks, rejected, orphan_clicks } = app.totals;
+  const why = (losses, whole) => [`of ${whole}`, losses > 0 && [" · ", pageLink("funnel", "why")]];
   return [
-    minute && tile("Searches a minute", count(minute.searches), `at ${when(minute.time)}`),
-    minute?.searches > 0 && tile("Clicks a search", (minute.clicks / minute.searches).toFixed(2), "in that minute"),
-    clock && tile("Clock", behind(Date.now() - clock), when(clock)),
-    counts?.records > 0 && [
-      tile("Rejected", count(counts.rejected), `of ${count(counts.records)} records`),
-      tile("Orphan clicks", count(counts.orphan_clicks), `of ${count(counts.clicks)} clicks`),
+    app.traffic.length > 0 && rateTile(app, health),
+    records > 0 && [
+      tile("Searches", count(searches), "in all"),
+      tile("Clicks", count(clicks), searches > 0 && `${(clicks / searches).toFixed(2)} a search`),
+      tile("Rejected", count(rejected), why(rejected, counted(records, "record"))),
+      tile("Orphan clicks", count(orphan_clicks), why(orphan_clicks, counted(clicks, "click"))),
     ],
+    health.clock && !isLog(health.clock, app.now) && tile("Clock", behind(app.now - health.clock), "in all apps"),
   ];
 }
 
-function behind(ms) {
-  const [unit, size] = [["d", 1440 * MINUTE], ["h", 60 * MINUTE], ["min", MINUTE]].find(([, size]) => ms >= size) ?? [];
-  return unit ? `${count(ms / size)} ${unit} behind` : "live";
+function behind(lag) {
+  // In silence the clock waits a minute or so before it runs on.
+  if (lag < 2 * MINUTE) return "live";
+  return lag < HOUR ? `${count(lag / MINUTE)} min behind` : `${count(lag / HOUR)} h behind`;
 }
 
-function alertsOf(alerts) {
-  if (!alerts.length) return empty("No alerts. A query is watched from its 100th clicked search; ", code("--webhook"), " sends alerts to Slack.");
-  return rows(alerts.slice(0, 10), (alert) => [
-    h("div", { class: "heading" }, h("h3", null, alert.query && [link("query", alert.query), " "], tag(KINDS[alert.kind], "bad")), soft(when(alert.time))),
-    alert.detail ?? moves(alert),
-  ]);
+function rateTile({ traffic, now }, health) {
+  const latest = traffic.at(-1);
+  const name = "Searches a minute";
+  if (health.status === "stalled") return tile(name, "unknown", "while the pipeline is stalled");
+  if (isLog(latest.time, now)) return tile("Latest traffic", day(latest.time), "none since");
+  const lastWhole = (Math.floor((now - REPORTING_DELAY) / MINUTE) - 1) * MINUTE;
+  const whole = traffic.find(({ time }) => time === lastWhole);
+  if (whole) return tile(name, count(whole.searches), "in the last whole minute");
+  if (latest.time > lastWhole) return tile(name, count(latest.searches), "so far in the latest minute");
+  return tile(name, "0", `none since ${when(latest.time + MINUTE)}`);
+}
+
+function alertsOf(alerts, countInAllTime) {
+  if (!countInAllTime) {
+    const webhook = [code("--webhook"), " sends alerts to Slack."];
+    return note("No alerts. A query is watched for drift from its 100th clicked search. ", webhook);
+  }
+  if (!alerts.length) return note("No alerts in this time range.");
+  const row = (alert) => {
+    const heading = h("h3", null, alert.query && [link("query", alert.query), " "], tag(KINDS[alert.kind], "bad"));
+    return [box("heading", heading, soft(when(alert.time))), alert.detail ?? moves(alert)];
+  };
+  const more = alerts.length > LISTED && note("Choose an earlier time range for the alerts before these.");
+  return [rows(alerts.slice(0, LISTED), row), more];
 }
 
 function badlyServed(goals) {
-  if (!goals.length) return empty("None. A large goal is listed here if few of its users are satisfied, or if its results start far down.");
-  return rows(goals.slice(0, 10), ({ query, goal }) => [link("query", query), ` ${goal.label} `, soft(`${Math.round(goal.share * 100)}% of users `), problems(goal)]);
-}
-
-function topQueries(top) {
-  if (!top.length) return empty("No query has goals yet. That takes 8 clicked searches whose sessions have closed: send ", code("end"), " events to close them sooner.");
-  return rows(top.slice(0, 20), (one) => [
-    h("div", { class: "heading" }, h("h3", null, link("query", one.query)), soft(`${count(one.sessions)} sessions`)),
-    shareBar(one.goals),
+  if (!goals.length) {
+    return note("None. A large goal is listed here if few of its users are satisfied, or its results start far down.");
+  }
+  return rows(goals.slice(0, LISTED), ({ query, goal }) => [
+    link("query", query),
+    ": ",
+    theirs(goal.label),
+    soft(` ${percent(goal.share)} of users `),
+    problems(goal),
   ]);
 }
 
+function topQueries(top, server) {
+  if (!top.length) return whyNoQueries();
+  const needed = `That takes at least ${server.min_query_sessions} clicked searches of one query.`;
+  return [
+    top.every(({ goals }) => !goals.length) && note(`None has goals yet. ${needed}`),
+    rows(top.slice(0, LISTED), queryRow),
+    top.length < LISTED && note("Queries that only one person has clicked on are not kept."),
+    h("p", null, pageLink("query", "All queries")),
+  ];
+}
+
 function sessionsOf(sessions) {
-  if (!sessions.length) return empty("Sessions that click will be listed here.");
-  return h("div", { class: "legend" }, sessions.slice(0, 6).map((id) => link("session", id)));
+  if (!sessions.length) return note("Sessions that have clicked in the last hour are listed here.");
+  return box(
+    "legend",
+    sessions.slice(0, 6).map((id) => link("session", id)),
+  );
 }

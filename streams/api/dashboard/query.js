@@ -1,63 +1,190 @@
-import { fetched, get } from "./api.js";
-import { chartBox, draw } from "./chart.js";
-import { card, colourOf, count, dot, empty, fill, finder, h, link, percent, rows, soft, tag } from "./dom.js";
-import { KINDS, problems } from "./goals.js";
+// One query: its goals, their history, and the commands that correct them.
+import { get, request } from "./api.js";
+import { chart } from "./chart.js";
+import { confirmCommand } from "./commands.js";
+import { box, button, card, counted, dot, fill, h, note, pageLink, percent, rows, soft, tag, theirs } from "./dom.js";
+import { KINDS, basisInWords, colourOf, problems } from "./goals.js";
+import { queryFinder, queryRow } from "./queries.js";
+import { chosenRange, day, isInRange, rangePicker } from "./time.js";
 
-export function queryPage(main, query) {
-  const total = h("span", { class: "soft" });
-  const goals = h("div", { class: "wide cards" });
-  main.append(h("div", { class: "wide heading" }, h("h1", null, query || "Query", " ", total), finder("query", "Find a query", query)));
-  if (!query) {
-    main.append(goals);
-    return async () => {
-      const { top } = await get("v1/overview");
-      fill(goals, card("Choose a query", empty("Type one above, to see what its users want."), rows(top.slice(0, 10), (one) => link("query", one.query))));
-    };
-  }
-  const [shares, satisfaction] = ["Each goal's share", "Each goal's satisfaction"].map((name) => chartBox(`${name} over time; the CSV has the figures`));
-  const heading = h("div", { class: "heading" }, h("h2", null, "Shares over time"), h("button", { class: "link", onclick: () => download(query) }, "Download CSV"));
-  const charts = [h("section", { class: "card wide", hidden: "" }, heading, shares, empty("The goals below give long-run shares, which follow a change more slowly.")), h("div", { class: "wide", hidden: "" }, card("Sessions with a satisfied click", satisfaction))];
-  main.append(charts[0], goals, charts[1]);
+const LISTED_RESULTS = 5;
+// A share of fewer searches than this is mostly chance, so it is drawn hollow.
+const FEW_SEARCHES = 20;
 
-  return async () => {
+const searches = (number) => counted(number, "clicked search", "clicked searches");
+
+export function queryPage(main, { name: query, refresh }) {
+  const total = soft();
+  const summary = box("wide heading");
+  const goals = box("wide cards");
+  const shares = chart("Each goal's share over time; the CSV has the figures");
+  const satisfaction = chart("Each goal's satisfaction over time; the CSV has the figures");
+  const remark = note();
+  const problem = h("p", { class: "bad", role: "alert", hidden: true });
+  const csv = button("Download CSV", () => download(query, problem), { class: "link" });
+  const section = (...body) => h("section", { class: "card wide", hidden: true }, body);
+  const charts = [
+    section(box("heading", h("h2", null, "Shares over time"), csv), problem, shares.element, remark),
+    section(h("h2", null, "Searches with a satisfied click"), satisfaction.element),
+  ];
+  const heading = box("controls", h("h1", null, theirs(query)), total);
+  const controls = box("controls", rangePicker(refresh), queryFinder());
+  main.append(box("wide heading", heading, controls), summary, charts[0], goals, charts[1]);
+  let similar;
+
+  return async (server) => {
     const [detail, history] = await Promise.all([get("v1/query", { query }), get("v1/history", { query })]);
-    total.textContent = `${count(detail.sessions)} clicked sessions`;
-    fill(goals, detail.goals.length ? detail.goals.map((goal) => goalCard(goal, detail.goals)) : noGoals());
+    const isKnown = detail.sessions > 0;
+    const commands = server.role === "admin" && commandsFor(detail, refresh);
+    total.textContent = isKnown ? searches(detail.sessions) : "";
+    if (!isKnown) similar ??= (await get("v1/queries", { search: query, limit: 10 })).queries;
+    fill(summary, isKnown && summaryOf(detail, commands, server));
+    fill(goals, isKnown ? detail.goals.map((goal) => goalCard(goal, detail, commands)) : unknown(similar));
     for (const one of charts) one.hidden = !history.periods.length;
-    const marks = history.alerts.map(({ time, kind }) => ({ time, text: KINDS[kind] }));
-    // A period of a few sessions is only noise, unless there is nothing else.
-    const solid = history.periods.filter((period, n, all) => period.sessions >= (n === all.length - 1 ? Math.max(20, all[n - 1]?.sessions / 3) : 20));
-    const lines = (name, missing) =>
-      detail.goals.filter((goal) => !goal.hidden).map((goal) => ({
-        name: goal.label,
-        colour: colourOf(goal.id, detail.goals),
-        points: (solid.length > 2 ? solid : history.periods).map((period) => [period.end, period.goals.find(({ id }) => id === goal.id)?.[name] ?? missing]),
-      }));
-    draw(shares, lines("share", 0), { marks, shares: true });
-    draw(satisfaction, lines("satisfaction", null), { marks, shares: true });
+    if (!history.periods.length) return;
+
+    const last = Math.max(history.periods.at(-1).end, ...history.alerts.map(({ time }) => time));
+    const range = chosenRange(history.periods[0].start, last, Date.now());
+    const periods = history.periods.filter(({ start, end }) => end >= range.from && start <= range.to);
+    const alerts = history.alerts.filter(({ time }) => isInRange(time, range));
+    const marks = alerts.map(({ time, kind }) => ({ time, text: KINDS[kind] }));
+    shares.draw({ series: seriesOf(periods, detail.goals, "share", 0), range, marks });
+    satisfaction.draw({ series: seriesOf(periods, detail.goals, "satisfaction", null), range, marks });
+    fill(remark, remarkOn(periods));
   };
 }
 
-const noGoals = () => card("No goals yet", empty("A query needs 8 clicked searches whose sessions have closed. Check its spelling and the app, or pick one from the ", h("a", { href: "#/" }, "overview"), "."));
-
-function goalCard(goal, goals) {
-  const facts = [goal.satisfaction !== null && `${percent(goal.satisfaction)} satisfied`, goal.first_rank && `first shown at ${goal.first_rank}`, goal.id];
-  return h("section", { class: "card" },
-    h("div", { class: "heading" }, h("h3", null, dot(colourOf(goal.id, goals)), goal.label), h("b", null, percent(goal.share))),
-    h("p", { class: "soft" }, facts.filter(Boolean).join(" · ")),
-    h("p", null, goal.hidden && [tag("hidden"), " "], problems(goal), soft(goal.keywords.join(", "))),
-    rows(goal.results.slice(0, 8), result),
-    goal.results.length > 8 && soft(`and ${goal.results.length - 8} more`));
+function remarkOn(periods) {
+  if (!periods.length) return "The query had no clicked searches in this time range.";
+  return [
+    periods.some(({ sessions }) => sessions < FEW_SEARCHES) && `A hollow point has under ${FEW_SEARCHES} searches. `,
+    "The goals below give long-run shares, which follow a change more slowly.",
+  ];
 }
 
-function result({ id, title }) {
-  const name = title || id;
-  return [/^https?:\/\//i.test(id) ? h("a", { href: id, rel: "noopener noreferrer", target: "_blank" }, name) : name, title && h("div", { class: "soft" }, id)];
+// A line for each label that each goal has had. It is dashed if the goal has retired, or has another label now.
+function seriesOf(periods, goals, measure, valueIfAbsent) {
+  const ids = new Set(periods.flatMap((period) => period.goals.map(({ id }) => id)));
+  const retired = [...ids].filter((id) => !goals.some((goal) => goal.id === id));
+  return [...ids].flatMap((id) => {
+    const entries = periods.map((period) => period.goals.find((goal) => goal.id === id));
+    const current = goals.find((goal) => goal.id === id);
+    const last = current ? entries.length - 1 : entries.findLastIndex(Boolean);
+    const lines = [];
+    for (let n = entries.findIndex(Boolean); n <= last; n++) {
+      const { start, end, sessions } = periods[n];
+      const label = entries[n]?.label ?? lines.at(-1).label;
+      if (label !== lines.at(-1)?.label) lines.push({ label, points: [] });
+      const value = entries[n]?.[measure] ?? valueIfAbsent;
+      lines.at(-1).points.push({ start, end, value, isFaint: sessions < FEW_SEARCHES, remark: searches(sessions) });
+    }
+    return lines.map(({ label, points }, n) => {
+      const isDashed = n < lines.length - 1 || label !== current?.label;
+      const name = isDashed ? `${label || "A retired goal"} (to ${day(points.at(-1).end)})` : label;
+      return { name, colour: colourOf(id, goals, retired), isDashed, points };
+    });
+  });
+}
+
+function summaryOf(detail, commands, server) {
+  const tooFew = `It has no goals yet. They take at least ${server.min_query_sessions} clicked searches.`;
+  const basis = detail.goals.length ? basisInWords(detail.basis, detail.goals.length) : tooFew;
+  const reset = commands && button("Reset query", commands.reset, { class: "link" });
+  return [h("p", { class: "grows" }, basis), box("actions", pageLink("try", "Try this query", detail.query), reset)];
+}
+
+function unknown(similar) {
+  const advice = "Its text is kept once two people have clicked on its results. Check the spelling and the app.";
+  return card(
+    "Nothing is known of this query",
+    note(advice),
+    similar.length > 0 && [h("h3", null, "Queries with this text in them"), rows(similar, queryRow)],
+  );
+}
+
+function goalCard(goal, detail, commands) {
+  const facts = [
+    goal.satisfaction !== null && `${percent(goal.satisfaction)} satisfied`,
+    goal.first_rank && `first shown at ${goal.first_rank}`,
+    goal.id,
+  ];
+  const name = h("h3", null, dot(colourOf(goal.id, detail.goals)), theirs(goal.label));
+  const isMerged = goal.merged.length > 0;
+  const unlisted = goal.results.length - LISTED_RESULTS;
+  const action = (text, command) => button(text, () => command(goal), { class: "link" });
+  return h(
+    "section",
+    { class: "card goal" },
+    box("heading", name, h("b", null, percent(goal.share))),
+    note(facts.filter(Boolean).join(" · ")),
+    h("p", null, goal.hidden && [tag("hidden"), " "], isMerged && [tag("merged"), " "], problems(goal)),
+    note(theirs(goal.keywords.join(", "))),
+    rows(goal.results.slice(0, LISTED_RESULTS), resultRow),
+    unlisted > 0 && note(`and ${unlisted} more`),
+    commands &&
+      box(
+        "actions",
+        action("Rename", commands.rename),
+        action(goal.hidden ? "Show" : "Hide", commands.hide),
+        detail.goals.length > 1 && action("Merge", commands.merge),
+        isMerged && action("Separate", commands.separate),
+      ),
+  );
+}
+
+function resultRow({ id, title }) {
+  const name = theirs(title || id);
+  const isWebPage = /^https?:\/\//i.test(id);
+  const shown = isWebPage ? h("a", { href: id, rel: "noopener noreferrer", target: "_blank" }, name) : name;
+  return [shown, title && box("soft", theirs(id))];
+}
+
+function commandsFor({ query, goals }, done) {
+  const about = (verb, name) => ({ verb, title: [`${verb} “`, theirs(name), "”"], done });
+  return {
+    reset() {
+      const explanation = "Its goals, click rates and history are dropped, and learned afresh. This cannot be undone.";
+      confirmCommand({ ...about("Reset", query), explanation, route: "reset", body: () => ({ query }) });
+    },
+    rename(goal) {
+      const fields = h("input", { "aria-label": "Label", dir: "auto", value: goal.label, maxlength: 200 });
+      const explanation = "Your users see this label on its group. An empty one gives the goal its learned label back.";
+      const body = () => ({ query, goal: goal.id, label: fields.value });
+      confirmCommand({ ...about("Rename", goal.label), explanation, fields, route: "goal", body });
+    },
+    hide(goal) {
+      const explanation = "A hidden goal is neither published nor used to group or rank, but it is still learned.";
+      const body = () => ({ query, goal: goal.id, hidden: !goal.hidden });
+      confirmCommand({ ...about(goal.hidden ? "Show" : "Hide", goal.label), explanation, route: "goal", body });
+    },
+    merge(goal) {
+      const options = goals
+        .filter(({ id }) => id !== goal.id)
+        .map(({ id, label }) => h("option", { value: id }, label));
+      const fields = h("select", { "aria-label": "Merge into" }, options);
+      const explanation = "Its results and its share go to the goal that you choose. You can separate them again.";
+      const body = () => ({ query, goal: goal.id, into: fields.value });
+      confirmCommand({ ...about("Merge", goal.label), explanation, fields, route: "merge", body });
+    },
+    separate(goal) {
+      const explanation = "The goals that were merged into this one stand by themselves again.";
+      const body = () => ({ query, goal: goal.id, into: null });
+      confirmCommand({ ...about("Separate", goal.label), explanation, route: "merge", body });
+    },
+  };
 }
 
 // A plain link could not carry the key.
-async function download(query) {
-  const href = URL.createObjectURL(await (await fetched("v1/history.csv", { query })).blob());
-  h("a", { href, download: "history.csv" }).click();
-  URL.revokeObjectURL(href);
+async function download(query, problem) {
+  try {
+    const reply = await request("v1/history.csv", { query });
+    const name = decodeURIComponent(reply.headers.get("Content-Disposition").split("UTF-8''")[1]);
+    const href = URL.createObjectURL(await reply.blob());
+    h("a", { href, download: name }).click();
+    URL.revokeObjectURL(href);
+    problem.hidden = true;
+  } catch (error) {
+    problem.textContent = `The download failed: ${error.message}.`;
+    problem.hidden = false;
+  }
 }

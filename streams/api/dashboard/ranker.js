@@ -1,49 +1,144 @@
-import { get } from "./api.js";
-import { card, code, count, empty, figure, fill, h, percent, signed, table, tag, tile } from "./dom.js";
-import { inWords } from "./features.js";
+// What is being served, and how our order compares with the engine's.
+import { chosenApp, get } from "./api.js";
+import { confirmCommand } from "./commands.js";
+import {
+  banner,
+  box,
+  button,
+  card,
+  code,
+  count,
+  figure,
+  fill,
+  h,
+  note,
+  percent,
+  signed,
+  table,
+  tag,
+  theirs,
+  tile,
+} from "./dom.js";
+import { inWords } from "./ranking.js";
 
-const SERVING = { cautious: "until what it learns beats the engine", learned: "they beat the engine's order", engine: "what it has learned does worse" };
+const ENGINE = "the engine's order";
+const SERVED_BY_MODE = {
+  off: [ENGINE, "re-ranking is off"],
+  shadow: [ENGINE, "in shadow, ours is only worked out"],
+};
+const SERVED_BY_GUARD = {
+  cautious: ["a cautious order", "the engine's, except after repeated bounces"],
+  learned: ["learned weights", "they do better than the engine"],
+  engine: [ENGINE, "what was learned does no better"],
+};
+const MODES = {
+  on: "on: serve our order",
+  shadow: "shadow: serve the engine's order, and report ours",
+  off: "off: serve the engine's order",
+  default: "default: follow each server's --rerank",
+};
 const TONES = { "a gain": "good", harm: "bad" };
+const ARMS = { goalstream: "re-ranked", holdout: "held out", engine: "not re-ranked" };
+const inPoints = (share) => `${signed(100 * share, 1)} points`;
+const plainly = (gain) => signed(gain, Math.abs(gain) < 10 ? 3 : 0);
+const GAINS = [
+  ["gain_over_holdout", "Reciprocal rank of the first satisfied click", plainly],
+  ["click_gain_over_holdout", "Searches with a click", inPoints],
+  ["satisfaction_gain_over_holdout", "Searches with a satisfied click", inPoints],
+  ["conversion_gain_over_holdout", "Conversions a session", plainly],
+  ["value_gain_over_holdout", "Value a session", plainly],
+];
 
-export function rankerPage(main) {
-  const [tiles, left, right] = ["wide tiles", "stack", "stack"].map((names) => h("div", { class: names }));
-  main.append(h("h1", { class: "wide" }, "Re-ranking against the engine"), tiles, left, right);
+export function rankerPage(main, { refresh }) {
+  const [controls, tiles, left, right] = ["controls", "wide tiles", "stack", "stack"].map((names) => box(names));
+  main.append(box("wide heading", h("h1", null, "Re-ranking"), controls), tiles, left, right);
 
-  return async () => {
+  return async (server) => {
     const report = await get("v1/ranker");
-    const serving = report.serving === "engine" ? "engine's order" : `${report.serving} weights`;
-    fill(tiles, tile("Mode", report.mode, "set by goalstream ranker"), tile("Serving", serving, SERVING[report.serving]), tile("Learned from", count(report.examples), "pages with a satisfied click"));
-    fill(left, card("On recent pages", recent(report)), card("Against held-out sessions", arms(report)));
-    fill(right, card("Learned weights", weights(report)));
+    const switchIt = () => confirmSwitch(report.mode, refresh);
+    fill(controls, server.role === "admin" && button("Switch re-ranking", switchIt, { value: report.mode }));
+    fill(
+      tiles,
+      tile("Mode", report.mode),
+      tile("Serving", ...(SERVED_BY_MODE[report.mode] ?? SERVED_BY_GUARD[report.serving])),
+      tile("Learned from", count(report.examples), "searches with a satisfied click"),
+    );
+    fill(left, card("Against the holdout", holdout(report)));
+    fill(right, card("On recent searches", recent(report)), card("Learned weights", weights(report)));
   };
 }
 
-function gain({ mean, low, high, verdict }, measure) {
-  const scale = 50 / Math.max(Math.abs(low), Math.abs(high), 0.01) / 1.1;
-  const span = h("span", { style: `margin-left:${50 + low * scale}%;width:${Math.max((high - low) * scale, 1)}%;background:currentColor` });
-  return [
-    h("div", { class: "heading" }, h("h3", null, `${signed(mean, 3)} ${measure}`), tag(verdict, TONES[verdict])),
-    h("div", { class: `bar ${TONES[verdict] ?? "soft"}`, style: "background:var(--page)", "aria-hidden": "true" }, span),
-    h("div", { class: "heading soft", "aria-hidden": "true" }, ["engine better", "0", "ours better"].map((text, n) => h("span", { style: `flex:1;text-align:${["left", "center", "right"][n]}` }, text))),
-    empty(`95% interval: ${signed(low, 3)} to ${signed(high, 3)}.`),
-  ];
+function confirmSwitch(current, done) {
+  const option = ([value, text]) => h("option", { value, selected: value === current }, text);
+  const fields = h("select", { "aria-label": "Mode" }, Object.entries(MODES).map(option));
+  const explanation = ["This takes effect at once in every server, for the app ", theirs(chosenApp()), " only."];
+  const body = () => ({ mode: fields.value });
+  confirmCommand({ title: "Switch re-ranking", explanation, fields, verb: "Switch", route: "ranker", body, done });
+}
+
+function gain({ mean, low, high, verdict }, measure, inUnits) {
+  const scale = 45 / Math.max(Math.abs(low), Math.abs(high), 1e-9);
+  const style = `margin-left:${50 + low * scale}%;width:${Math.max((high - low) * scale, 1)}%`;
+  return box(
+    "gain",
+    box("heading", h("span", null, `${measure} `, h("b", null, inUnits(mean))), tag(verdict, TONES[verdict])),
+    h("div", { class: `bar interval ${TONES[verdict] ?? "soft"}`, "aria-hidden": "true" }, h("span", { style })),
+    note(`95% interval: ${inUnits(low)} to ${inUnits(high)}`),
+  );
 }
 
 function recent({ examples, recent_gain }) {
-  if (!examples) return empty("Nothing to compare yet. It learns from closed pages with a satisfied click; ", code("goalstream evaluate rerank"), " tries it on a log.");
-  return [gain(recent_gain, "average precision"), empty("Our order less the engine's, on about the last 500 pages, each scored before it was learned from.")];
+  if (!examples) {
+    const tryIt = [code("goalstream evaluate rerank"), " tries it on a log."];
+    return note("Nothing to compare yet. It learns from closed searches with a satisfied click. ", tryIt);
+  }
+  const method = "This is our order less the engine's, on about the last 500 searches, each scored before it taught.";
+  return [gain(recent_gain, "Average precision", plainly), note(method)];
 }
 
-function arms(report) {
-  const body = Object.entries(report.arms).map(([name, arm]) => [name, figure(count(arm.pages)), figure(percent(arm.satisfied)), figure(arm.mrr.toFixed(3))]);
+function holdout(report) {
+  const { arms } = report;
+  const line = ([name, arm]) => [
+    ARMS[name] ?? name,
+    ...[count(arm.sessions), count(arm.pages), percent(arm.satisfied), count(arm.conversions)].map((text) =>
+      figure(text),
+    ),
+    figure(arm.value.toLocaleString([], { maximumFractionDigits: 2 })),
+  ];
+  const headings = ["Arm", "Sessions", "Searches", "Satisfied", "Conversions", "Value"];
+  const converts = Object.values(arms).some((arm) => arm.conversions);
+  const gains = GAINS.map(([name, measure, inUnits]) => {
+    if (report[name]) return gain(report[name], measure, inUnits);
+    return note(`${measure}: ${converts ? "too few people have any so far" : "no conversion has been logged"}.`);
+  });
   return [
-    report.gain_over_holdout ? gain(report.gain_over_holdout, "reciprocal rank") : empty("For a live comparison, serve with ", code("--holdout 0.1"), " and copy each reply's ", code("arm"), " into its impression."),
-    body.length > 0 && table(["Arm", "Pages", "Satisfied", "MRR"], body),
+    report.holdout_warning && banner("warn", report.holdout_warning),
+    report.gain_over_holdout
+      ? [note("Each figure is the re-ranked arm less the held-out one."), gains]
+      : waiting(report),
+    Object.keys(arms).length > 0 && table(headings, Object.entries(arms).map(line)),
   ];
 }
 
+// Why there is no comparison yet, and what to do about it.
+function waiting({ holdout: share, arms, mode, serving }) {
+  const copyArm = ["copy each reply's ", code("arm"), " into its impression, or ask for ", code("record"), "."];
+  if (!share && !arms.holdout) {
+    return note("There is no holdout. For a live comparison, serve with ", code("--holdout 0.1"), ", and ", copyArm);
+  }
+  if (mode !== "on" || serving === "engine") {
+    return note("Everybody gets the engine's order at present, so the holdout has nothing to be compared with.");
+  }
+  const running = share ? `A holdout of ${percent(share)} is running` : "A holdout is running";
+  if (!arms.holdout && !arms.goalstream) {
+    return note(`${running}, but no closed session has named its arm yet. If this lasts, `, copyArm);
+  }
+  return note(`${running}, but it is too early to compare. Wait until each arm has about 20 people with clicks.`);
+}
+
 function weights(report) {
-  if (!report.examples) return empty("They will be listed here, largest first.");
+  if (!report.examples) return note("They will be listed here, largest first.");
   const largest = Object.entries(report.weights).sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
-  return table(["Feature", "Weight"], largest.slice(0, 12).map(([name, weight]) => [h("span", { title: name }, inWords(name)), figure(signed(weight))]));
+  const line = ([name, weight]) => [h("span", { title: name }, inWords(name)), figure(signed(weight))];
+  return table(["Feature", "Weight"], largest.slice(0, 12).map(line));
 }

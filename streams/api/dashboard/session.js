@@ -1,60 +1,97 @@
+// One session: what it did, and what that does to its latest list.
 import { get } from "./api.js";
-import { card, empty, figure, fill, finder, h, link, rows, signed, soft, table, tag, when } from "./dom.js";
-import { inWords } from "./features.js";
+import {
+  address,
+  box,
+  card,
+  counted,
+  figure,
+  fill,
+  form,
+  h,
+  link,
+  note,
+  pageLink,
+  rows,
+  soft,
+  table,
+  tag,
+  theirs,
+} from "./dom.js";
+import { armInWords, rankingTable } from "./ranking.js";
+import { ZONE, day, timeOfDay } from "./time.js";
 
-const TONES = { satisfied: "good", unsatisfied: "bad", orphan: "warn", open: "soft" };
-const ARMS = { holdout: "This session is held out, so it gets the engine's order.", shadow: "In shadow: the engine's order is served, and this is what ours would be.", engine: "The engine's order is being served: see Re-ranking." };
+const TONES = { satisfied: "good", unsatisfied: "bad", orphan: "warn" };
+const STEPS = { impression: "search", closed: "the session closed" };
 
-export function sessionPage(main, session) {
-  const [left, right] = [h("div", { class: "stack" }), h("div", { class: "stack" })];
-  main.append(h("div", { class: "wide heading" }, h("h1", null, "Session ", soft(session)), finder("session", "Session id", session)), left, right);
+export function sessionPage(main, { name: session }) {
+  const [state, left, right] = [h("span"), box("stack"), box("stack")];
+  const label = "Session id";
+  const input = h("input", { type: "search", "aria-label": label, placeholder: label, value: session, required: true });
+  const finder = form(() => (location.hash = address("session", input.value)), input, h("button", null, "Open"));
+  const heading = box("controls", h("h1", null, "Session ", soft(theirs(session))), state);
+  main.append(box("wide heading", heading, finder), left, right);
 
   return async () => {
     const found = session && (await get("v1/inspect", { session }));
+    fill(state, found?.is_closed && tag("closed"));
     if (!found?.timeline?.length && !found?.signal?.version) {
-      const { sessions } = await get("v1/overview");
-      const advice = session ? "Nothing is stored under that id. Sessions are kept until 30 minutes after they close; check the id and the app." : "Type a session's id above, or pick one that has clicked lately.";
-      fill(left, card(session ? "No such session" : "Choose a session", empty(advice), rows(sessions, (id) => link("session", id))));
+      fill(left, choice(session, (await get("v1/overview")).sessions));
       return fill(right);
     }
-    const name = (id) => (Object.hasOwn(found.titles, id) ? found.titles[id] : id);
-    fill(left, card("Timeline", timeline(found.timeline, name)), card("Counters", counters(found.signal, name)));
-    fill(right, found.ranking && card(["If it searched for “", link("query", found.query), "” again"], ranking(found.ranking, name)));
+    const titleOf = (id) => (Object.hasOwn(found.titles, id) ? found.titles[id] : String(id));
+    fill(left, card("Timeline", timeline(found, titleOf)), card("Counters", counters(found.signal, titleOf)));
+    fill(right, found.ranking && ranking(found, titleOf));
   };
 }
 
-function timeline(steps, name) {
-  if (!steps.length) return empty("This session has closed. Only its counters are left.");
-  const detail = (step) => [step.query && link("query", step.query), step.result && name(step.result), " ", soft(facts(step)), " ", step.verdict && tag(step.verdict, TONES[step.verdict])];
-  const facts = (step) => [step.rank && `rank ${step.rank}`, step.dwell_s !== undefined && `${step.dwell_s} s`].filter(Boolean).join(", ");
-  return table(["Time", "Event"], steps.map((step) => [figure(when(step.time)), [h("b", null, step.type), " ", detail(step)]]));
+function choice(session, recent) {
+  const links = rows(recent, (id) => link("session", id));
+  if (!session) return card("Choose a session", note("Type its id above, or pick one that has clicked lately."), links);
+  const advice = "Sessions are kept until 30 minutes after they close. If it is newer, check the id and the app.";
+  return card("No such session", note(advice), links);
 }
 
-function counters({ urls, domains }, name) {
-  if (!Object.keys(urls).length) return empty("No click has been judged yet. One is, as soon as its dwell is known.");
-  const of = (counts, label) => Object.entries(counts).map(([id, { sat, unsat }]) => [label(id), figure(sat), figure(unsat)]);
-  return table(["Result or domain", "Satisfied", "Not"], [...of(urls, name), ...of(domains, (domain) => [domain, " ", soft("domain")])]);
-}
-
-function ranking({ arm, results }, name) {
-  const first = Math.min(...results.map((result) => result.engine_rank));
-  const placed = results.map((result, n) => ({ ...result, place: result.shadow_rank ?? first + n })).sort((a, b) => a.place - b.place);
-  const row = (result) => {
-    const rise = result.engine_rank - result.place;
-    const move = rise ? h("span", { class: rise > 0 ? "good" : "bad" }, `${rise > 0 ? "▲" : "▼"} ${Math.abs(rise)}`) : "";
-    return [figure(result.place), figure(move), [name(String(result.id)), reasons(result, results, rise)]];
+function timeline({ timeline: steps, left_out, is_closed }, titleOf) {
+  const isLost = is_closed && !steps.some(({ type }) => type === "closed");
+  const lost = "This session's events were not kept when it closed, as happens in heavy traffic. Its counters were.";
+  const line = (step) => {
+    const facts = [step.rank && `rank ${step.rank}`, step.dwell_s !== undefined && `${step.dwell_s} s`];
+    const parts = [
+      h("b", null, STEPS[step.type] ?? step.type),
+      step.query && link("query", step.query),
+      step.result && theirs(titleOf(step.result)),
+      h("span", { class: "soft number" }, facts.filter(Boolean).join(", ")),
+      step.verdict && tag(step.verdict, TONES[step.verdict]),
+    ];
+    return [figure(timeOfDay(step.time)), parts.map((part) => [part, " "])];
   };
-  return [ARMS[arm] && empty(ARMS[arm]), table(["Now", "Move", "Result, and why"], placed.slice(0, 30).map(row))];
+  return [
+    isLost && note(lost),
+    left_out > 0 && note(`Its first ${counted(left_out, "event")} did not fit, and are left out.`),
+    steps.length > 0 && [
+      note(`It starts on ${day(steps[0].time)}. Times are in ${ZONE}.`),
+      table(["Time", "Event"], steps.map(line)),
+    ],
+  ];
 }
 
-// What every result shares moves none of them, so each feature is measured from the middle of the list.
-function reasons(result, results, rise) {
-  const part = (one, feature) => one.explain?.[feature]?.contribution ?? 0;
-  const middle = (feature) => results.map((one) => part(one, feature)).sort((a, b) => a - b)[results.length >> 1];
-  const features = new Set(results.flatMap((one) => Object.keys(one.explain ?? {})));
-  features.delete("engine_rank");
-  const parts = [...features].map((feature) => [feature, part(result, feature) - middle(feature)]).filter(([, lead]) => Math.abs(lead) >= 0.1);
-  const largest = parts.sort((a, b) => Math.abs(b[1]) - Math.abs(a[1])).slice(0, 3);
-  const said = largest.map(([feature, lead]) => `${signed(lead)} ${inWords(feature)}`).join(" · ");
-  return h("div", { class: "soft" }, said || (rise ? "others moved past it" : ""));
+function counters({ urls, domains }, titleOf) {
+  if (!Object.keys(urls).length) return note("No click has been judged. One is as soon as its dwell is known.");
+  const lines = (counts, label) =>
+    Object.entries(counts).map(([id, { sat, unsat }]) => [label(id), figure(sat), figure(unsat)]);
+  const ofResults = lines(urls, (id) => theirs(titleOf(id)));
+  const ofDomains = lines(domains, (domain) => [theirs(domain), soft(" domain")]);
+  return table(["Result or domain", "Satisfied", "Not"], [...ofResults, ...ofDomains]);
+}
+
+function ranking({ query, ranking: reply, is_closed }, titleOf) {
+  const what = query ? ["for “", link("query", query), "”"] : "this page";
+  const title = is_closed ? ["Had it searched ", what, " again"] : ["If it searched ", what, " again"];
+  const why = armInWords(reply);
+  return card(
+    title,
+    why && note(why, " See ", pageLink("ranker", "Re-ranking"), "."),
+    rankingTable(reply.results, titleOf),
+  );
 }

@@ -5,14 +5,17 @@ import json
 from random import Random
 
 import jsonschema
+import msgspec
 import pytest
 
 from models.drift.monitor import ImpressionRate
 from models.goals.history import MAX_PERIODS, History
 from models.goals.settings import METHODS, GoalSettings
+from models.keys import name_key
 from streams.api.openapi import json_schema
-from streams.serving.reports import GoalInPeriod, HistoryReply, PeriodReply, as_csv
+from streams.serving.reports import GoalInPeriod, HistoryReply, PeriodReply, as_csv, csv_disposition
 from streams.settings import PipelineSettings
+from streams.state.commands import MergeGoals
 from tests.events import DAY, HOUR, click, show
 from tests.running import Embedded
 from tests.streams.stages.test_goals import CARS, CATS, EVERYTHING, GUITARS
@@ -139,9 +142,46 @@ def test_history_is_bounded_loses_no_session_and_is_finest_lately():
     assert periods[-2].sessions == 60 < periods[0].sessions
 
 
-def test_a_label_is_never_a_formula():
-    reply = HistoryReply("app", "q", [PeriodReply(0, 1, 2, [GoalInPeriod("g", '=1+1,"x"', 0.5, 1.0)])])
-    assert [row["label"] for row in csv.DictReader(as_csv(reply).splitlines())] == ['\'=1+1,"x"']
+def test_the_past_keeps_the_label_that_a_goal_had_then(live):
+    def as_boats(event):
+        boats = [one | {"title": one["title"].replace("cars", "boats")} for one in event.get("results", ())]
+        return event | {"results": boats} if boats and event["time"] >= show(300 * 600)["time"] else event
+
+    live.send(*map(as_boats, traffic(600, lambda _: [0.7, 0.3, 0]))).finish()
+    periods = live.history("jaguar")["periods"]
+    early, late = (max(period["goals"], key=lambda goal: goal["share"]) for period in (periods[4], periods[-2]))
+    assert (early["id"], "car" in early["label"].lower(), "boat" in late["label"].lower()) == (late["id"], True, True)
+
+
+def test_merged_goals_are_one_everywhere_and_can_be_separated(live):
+    def give(goal, into):
+        command = MergeGoals(name_key("default", "jaguar"), goal, into, app="default")
+        live.pipeline.store.add_command(msgspec.json.encode(command))
+        return live.send().goals("jaguar")["goals"]
+
+    events = traffic(900, step([0.6, 0.1, 0.3], [0.1, 0.6, 0.3]))
+    live.send(*(event for event in events if event["time"] < show(450 * 600)["time"]))
+    cars, guitars, cats = live.goals("jaguar")["goals"]
+    merged, _ = give(cats["id"], cars["id"])
+    assert (merged["id"], merged["results"]) == (cars["id"], cars["results"] + cats["results"])
+    assert merged["share"] == pytest.approx(cars["share"] + cats["share"], abs=0.001)
+    assert live.outputs["goal-updates"][-1]["goals"][0] == merged
+    assert alerts(live, [event for event in events if event["time"] >= show(450 * 600)["time"]]) == []
+    in_history = {goal["id"] for period in live.history("jaguar")["periods"][5:] for goal in period["goals"]}
+    assert in_history == {cars["id"], guitars["id"]}
+    assert len(live.group(query="jaguar", results=MIXED)["groups"]) == 2
+    assert len(give(cars["id"], None)) == 3
+
+
+def test_a_label_or_a_query_is_never_a_formula():
+    reply = HistoryReply("app", "@q", [PeriodReply(0, 1, 2, [GoalInPeriod("g", '=1+1,"x"', 0.5, 1.0)])])
+    (row,) = csv.DictReader(as_csv(reply).splitlines())
+    assert (row["label"], row["query"]) == ('\'=1+1,"x"', "'@q")
+
+
+def test_a_sheets_name_takes_only_letters_and_digits_from_its_query():
+    names = "filename=\"history-a-b-exe.csv\"; filename*=UTF-8''history-a-b-%C3%A9-exe.csv"
+    assert csv_disposition('../a";\r\nb é\u202e.exe') == f"attachment; {names}"
 
 
 @pytest.mark.parametrize(
