@@ -65,6 +65,8 @@ class _ItemName(msgspec.Struct, gc=False):
 _ITEM_NAME: Final = msgspec.json.Decoder(_ItemName)
 _TIME_TYPES: Final = int, float, str
 _TIME_FIELDS: Final = msgspec.json.Decoder(_TimeFields)
+# Most of an impression is its results, so one that gives its time before them is indexed without decoding it.
+_USUAL_START: Final = re.compile(rb'\{"type": ?"impression",(?: ?"\w++": ?"[^"\\]*+",)*? ?"time": ?(\d{13}),')
 _BULK_ACTION: Final = re.compile(rb'\s*\{\s*"(?:index|create)"\s*:\s*\{[^{}]*\}\s*\}\s*')
 _STARTS_AS_JSON: Final = re.compile(rb"\s*(?:\{|\[\s*[\]{\"\d]|$)")
 _HAS_JSON_LINE: Final = re.compile(rb'^[ \t]*+\{"', re.M)
@@ -210,7 +212,18 @@ class Log:
             start += self._copies.write(record)
 
     def _add(self, line: int, start: int, record: bytes) -> None:
-        length = len(record)
+        usual = _USUAL_START.match(record)
+        if (at_ms := int(usual[1]) if usual else self._time_of(record)) is None:
+            return
+        if usual:
+            self._previous_ms = at_ms
+        self._times.append(at_ms)
+        self._places.extend((len(self._files) - 1, line, start, len(record)))
+        if not len(self._times) % 4096:
+            self._progress(len(self._times))
+
+    def _time_of(self, record: bytes) -> int | None:
+        """None for a bulk action line, which is no record."""
         at_ms = NO_TIME
         try:
             timed = native.decode(_TIME_FIELDS, record)
@@ -222,17 +235,14 @@ class Log:
             if isinstance(written, _TIME_TYPES):
                 at_ms = time_ms(written, "time", self._formats.date_order)
             elif _BULK_ACTION.fullmatch(record):
-                return
+                return None
             if is_item:
                 at_ms = self._item_time(record, at_ms)
             elif at_ms != NO_TIME:
                 self._previous_ms = at_ms
         except BadRecordError:
             at_ms = NO_TIME
-        self._times.append(at_ms)
-        self._places.extend((len(self._files) - 1, line, start, length))
-        if not len(self._times) % 4096:
-            self._progress(len(self._times))
+        return at_ms
 
     def _item_time(self, record: bytes, at_ms: int) -> int:
         """An update that took effect from the start would show the ranker a later price than its users saw."""

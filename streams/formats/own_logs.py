@@ -263,7 +263,7 @@ class _Table:
             if len(cells) != width:
                 if any(cells[width:]) or len(cells) <= max(at["clicked"], 1):
                     reason = f"the row has {len(cells)} cells, and the header {width}"
-                    reason += "; is a quotation mark left open?" * any('"' in cell for cell in cells)
+                    reason += "; a quotation mark may be left open" * any('"' in cell for cell in cells)
                     unreadable.append((line, _encode({UNREADABLE: reason, "row": cells})))
                     continue
                 cells = (cells + [""] * width)[:width]

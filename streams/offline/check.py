@@ -60,6 +60,7 @@ class Watcher:
         self._orphans: list[tuple[str, Occurrence]] = []
         self._examples: dict[str, Occurrence] = {}
         self._closed = 0
+        self._sampled = 0
         self._wholly_clicked = 0
         self.has_text = Counter[bool]()
         pipeline.on_closed = self.on_closed
@@ -72,8 +73,8 @@ class Watcher:
         if closed.clicks and len(closed.clicks) >= len(shown.results):
             self._wholly_clicked += 1
             self._examples.setdefault("notice.only_clicked", Occurrence(None, closed.session, shown))
-        weight = 1 + self._closed // _TEXT_SAMPLE
-        if not self._closed % weight:
+        if (weight := self._closed - self._sampled) > self._closed // _TEXT_SAMPLE:
+            self._sampled = self._closed
             self._texts.refresh()
             known = len(self._texts.texts(closed.app, shown, range(len(shown.results))))
             self.has_text.update({True: weight * known, False: weight * (len(shown.results) - known)})

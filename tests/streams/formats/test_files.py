@@ -106,7 +106,7 @@ def test_a_large_array_is_read_in_bounded_memory(tmp_path, frame):
 def test_a_huge_line_is_rejected_in_bounded_memory_and_the_rest_go_on(tmp_path):
     write_log(tmp_path / "log", [show(0), show(1, padding="x" * 50_000_000), click(2, "a")])
     peak, sizes = peak_bytes_of_reading(tmp_path / "log")
-    assert (peak < 10_000_000, [size > 1_000_000 for size in sizes]) == (True, [True, False, False])
+    assert (peak < 10_000_000, [size > 1_000_000 for size in sizes]) == (True, [False, True, False])
 
 
 @pytest.mark.parametrize(

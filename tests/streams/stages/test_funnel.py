@@ -144,3 +144,8 @@ def test_a_live_funnel_says_what_is_still_open_and_keeps_nothing_of_a_user(live)
         ["reason.invalid.time"],
         False,
     )
+
+
+def test_the_share_of_results_with_text_is_of_the_whole_log(tmp_path):
+    records = [show(n * 10, results=[{"id": n, "title": "t" * (n < 12_000)}], session=n) for n in range(16_000)]
+    assert checked(tmp_path, records).results_with_text == pytest.approx(0.75, abs=0.02)
