@@ -108,7 +108,7 @@ def _essence(name: str) -> tuple[str, str]:
     return "", unicodedata.normalize("NFC", unquote_plus(text)).casefold()
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=65536)
 def registrable_domain(url: str) -> str:
     """`en.wikipedia.org` gives `wikipedia.org`, and `bbc.co.uk` stays. A URL without a host gives ""."""
     found = _BEFORE_PATH.match(url)

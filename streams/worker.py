@@ -53,6 +53,8 @@ from streams.webhook import Webhook
 _STOP_TIMEOUT_S: Final = 15
 _DELIVERY_TIMEOUT_S: Final = 120
 _REPORT_EVERY_S: Final = 1
+# This was tuned on `python -m benchmarks freshness`. A longer turn saves CPU, and delays a click by as much.
+_LIVE_FETCH_EVERY_S: Final = 0.04
 # No search waits for learning, so it takes larger batches, and gives way when the cores are busy.
 _LEARNING_FETCH_EVERY_S: Final = 0.25
 _LEARNING_NICENESS: Final = 5
@@ -198,16 +200,16 @@ class _Process:
             context = RunnerContext(EnvelopeCodec(kafka, layout.epoch), send, asyncio.Lock(), self._registry)
             consumer = cast(BatchConsumer, app.consumer)
             assignment = Assignment(consumer, kafka, factory, context, guard, self._start, self._owner)
-            await self._run_app(app, consumer, assignment, guard)
+            await self._run_app(app, consumer, assignment, guard, layout.topology.sessions)
 
     async def _run_app(
-        self, app: faust.App, consumer: BatchConsumer, assignment: Assignment, guard: DataLossGuard
+        self, app: faust.App, consumer: BatchConsumer, assignment: Assignment, guard: DataLossGuard, partitions: int
     ) -> None:
         config = self._config
         kafka = config.kafka
         takeover_ms = config.worker.takeover_after_ms
         idle_after_ms = config.pipeline.clock.idle_after_ms
-        punctuator = Punctuator(consumer, assignment, guard, self._metrics, takeover_ms, idle_after_ms)
+        punctuator = Punctuator(consumer, assignment, guard, self._metrics, takeover_ms, idle_after_ms, partitions)
         self._runners = assignment.runners
 
         async def positions(assigned: set[TP]) -> dict[TP, int]:
@@ -232,7 +234,7 @@ class _Process:
 
         consumer.stage_of = {kafka.stage_topic(stage): stage for stage in STAGES}
         consumer.stage_of |= dict.fromkeys(map(kafka.topic, INPUTS), "route")
-        consumer.fetch_every_s = 0 if self._is_live else _LEARNING_FETCH_EVERY_S
+        consumer.fetch_every_s = _LIVE_FETCH_EVERY_S if self._is_live else _LEARNING_FETCH_EVERY_S
         consumer.positions = positions
         consumer.leaders = punctuator.leaders
         (add_live_agents if self._is_live else add_learning_agents)(app, kafka, turn, assignment.send)

@@ -13,7 +13,7 @@ from models.quota import REFILL_MS, Quota
 from models.ranking.features import Columns, Described, Lookups, engine_ranks
 from models.ranking.rates import MAX_RESULTS, by_position, name_hash
 
-_APP_BURST: Final = 2000
+_APP_BURST: Final = 1000
 # One sender must not be able to steer the weights. An untrusted client gets fewer examples than a long session has.
 _CLIENT_BURST: Final = 5
 _SESSION_BURST: Final = 12

@@ -30,11 +30,11 @@ from models.ranking.rates import (
     EXAMINATIONS,
     MAX_APP_ROWS,
     SATISFIED,
-    TOTAL,
     BurstLimiter,
     Keys,
     RateTable,
     paired,
+    with_total,
 )
 
 # A conversion counts as this many more satisfied clicks. No public log has conversions to tune it on.
@@ -258,16 +258,14 @@ class Ranker:
     def _count(self, example: Example, keys: Keys, counts: Floats) -> None:
         lookups = example.lookups
         counts = counts * self.rates.weight_at(example.time_ms, self._half_life_ms)
-        self.rates.add_results(keys, counts, MAX_APP_ROWS)
+        parts = [with_total(keys, counts)]
         # Beside results and strings, only what was chosen gets a row, which keeps the table small.
-        good = counts[:, SATISFIED].nonzero()[0]
-        bought = counts[:, CONVERSIONS].nonzero()[0]
-        of_good = counts[good] * (1, 0, 0)
-        of_grams = paired(np.array(lookups.grams, np.uint64), np.append(keys[good], np.uint64(TOTAL)))
-        parts = [
-            (paired(lookups.query, keys[bought]), counts[bought] * (0, 1, 0)),
-            (of_grams.ravel(), np.tile(np.vstack([of_good, of_good.sum(0)]), (len(lookups.grams), 1))),
-        ]
+        if len(good := counts[:, SATISFIED].nonzero()[0]) and lookups.grams:
+            good_keys, of_good = with_total(keys[good], counts[good] * (1, 0, 0))
+            of_grams = paired(np.array(lookups.grams, np.uint64), good_keys)
+            parts.append((of_grams.ravel(), np.concatenate([of_good] * len(lookups.grams))))
+        if len(bought := counts[:, CONVERSIONS].nonzero()[0]):
+            parts.append((paired(lookups.query, keys[bought]), counts[bought] * (0, 1, 0)))
         for name, strings in lookups.strings.items():
             parts.append((string_keys(name, strings)[strings.numbers], counts[strings.rows]))
         more_keys, more_counts = zip(*parts, strict=True)

@@ -11,13 +11,15 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from models.arrays import Floats
-from models.events import NO_TIME, Impression
+from models.events import NO_TIME
 from models.impressions import JudgedClick
 from models.keys import fingerprint
 from models.options import HOUR, MINUTE
 from models.quota import Quota
 
 Keys: TypeAlias = NDArray[np.uint64]
+FirstImpression: TypeAlias = tuple[list[str], Sequence[JudgedClick], int]
+"""The results, clicks and time of a query that has been clicked on once."""
 
 SATISFIED: Final = 0
 CLICKS: Final = 1
@@ -36,6 +38,7 @@ MAX_QUERY_ROWS: Final = 400
 MAX_APP_ROWS: Final = 60_000
 # Decaying touches every row, so it is done in steps. They are small beside any sensible half-life.
 _DECAY_STEP: Final = 0.02
+_ROWS_AN_UNMERGED_ADD: Final = 2000
 
 
 @lru_cache(maxsize=100_000)
@@ -50,6 +53,10 @@ def hashes(names: Iterable[str]) -> Keys:
 def paired(scopes: Keys | int, keys: Keys) -> Keys:
     """The keys of results or values within a scope, such as a field or a query. They never equal a result's own."""
     return (np.asarray(scopes, np.uint64)[..., None] | np.uint64(1)) << np.uint64(32) | keys
+
+
+def with_total(keys: Keys, counts: Floats) -> tuple[Keys, Floats]:
+    return np.concatenate([_TOTAL_KEY, keys]), np.concatenate([counts.sum(0, keepdims=True), counts])
 
 
 def rates_name(query: str, filters: str) -> str:
@@ -72,12 +79,15 @@ class RateTable:
         self._keys = np.frombuffer(stored.keys, "<u8")
         self._counts = np.frombuffer(stored.counts, "<f4").reshape(-1, 3).astype(float)
         self._decayed_ms = stored.decayed_ms
+        self._unmerged: list[tuple[Keys, Floats]] = []
+        self._most_rows = 0
         self.first_ms = stored.first_ms
 
     def __len__(self) -> int:
         return len(self._keys) - 1
 
     def snapshot(self) -> StoredRates:
+        self._merge()
         return StoredRates(self._keys.tobytes(), self._counts.astype("<f4").tobytes(), self._decayed_ms, self.first_ms)
 
     def total(self) -> list[float]:
@@ -109,12 +119,23 @@ class RateTable:
         half_lives = (time_ms - self._decayed_ms) / half_life_ms
         if half_lives <= _DECAY_STEP:
             return float(2**half_lives)
+        self._merge()
         self._counts *= 2**-half_lives
         self._decayed_ms = time_ms
         return 1.0
 
     def add(self, keys: Keys, counts: Floats, most_rows: int) -> None:
-        """A key may come more than once."""
+        """A key may come more than once. Adding a key copies the table, so a large one gathers several calls first."""
+        self._unmerged.append((keys, counts))
+        self._most_rows = most_rows
+        if len(self._unmerged) * _ROWS_AN_UNMERGED_ADD > len(self._keys):
+            self._merge()
+
+    def _merge(self) -> None:
+        if not self._unmerged:
+            return
+        keys, counts = map(np.concatenate, zip(*self._unmerged, strict=True))
+        self._unmerged = []
         rows = self._keys.searchsorted(keys, "right") - 1
         is_new = self._keys[rows] != keys
         if is_new.any():
@@ -124,12 +145,8 @@ class RateTable:
             self._counts = np.insert(self._counts, places, 0, axis=0)
             rows = self._keys.searchsorted(keys)
         np.add.at(self._counts, rows, counts)
-        if len(self._keys) > most_rows:
-            self._keep_most_used(most_rows * 3 // 4)
-
-    def add_results(self, keys: Keys, counts: Floats, most_rows: int) -> None:
-        self._counts[TOTAL] += counts.sum(0)
-        self.add(keys, counts, most_rows)
+        if len(self._keys) > self._most_rows:
+            self._keep_most_used(self._most_rows * 3 // 4)
 
     def _keep_most_used(self, count: int) -> None:
         use = self._counts @ (5, 5, 1)
@@ -142,25 +159,32 @@ class RateTable:
 class QueryRates:
     """Gathers a query's clicked impressions, and adds them to its table only when that is read."""
 
-    __slots__ = ("_clicks", "_lists", "_table", "first_ms", "impressions", "senders")
+    __slots__ = ("_clicks", "_lists", "_table", "first_ms", "has_come_again", "senders")
 
     def __init__(self, table: RateTable | None, time_ms: int) -> None:
         self._table = table
         self.first_ms = table.first_ms if table else time_ms
-        self.impressions = 2 if table else 0
-        """Counted only as far as is needed to tell a query that has come again."""
+        self.has_come_again = table is not None
         self.senders = Quota()
         self._lists: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
         self._clicks: list[tuple[str, bool, int]] = []
 
-    def add(self, shown: Impression, clicks: Sequence[JudgedClick], time_ms: int) -> None:
-        self.impressions += 1
-        self._lists[tuple(shown.results[:MAX_RESULTS])].append(time_ms)
+    @classmethod
+    def after(cls, results: list[str], clicks: Sequence[JudgedClick], time_ms: int) -> "QueryRates":
+        """From a `FirstImpression`."""
+        rates = cls(None, time_ms)
+        rates.add(results, clicks, time_ms)
+        rates.has_come_again = False
+        return rates
+
+    def add(self, results: list[str], clicks: Sequence[JudgedClick], time_ms: int) -> None:
+        self.has_come_again = True
+        self._lists[tuple(results[:MAX_RESULTS])].append(time_ms)
         satisfied: dict[int, bool] = {}
         for click in clicks:
             if click.position < MAX_RESULTS:
                 satisfied[click.position] = click.satisfied or satisfied.get(click.position, False)
-        self._clicks += [(shown.results[position], good, time_ms) for position, good in satisfied.items()]
+        self._clicks += [(results[position], good, time_ms) for position, good in satisfied.items()]
 
     def table(self, propensity: Sequence[float], half_life_ms: int) -> RateTable:
         table = self._table = self._table or RateTable()
@@ -178,7 +202,7 @@ class QueryRates:
             clicked = 2 ** ((time_ms - latest_ms) / half_life_ms)
             counts[name][CLICKS] += clicked
             counts[name][SATISFIED] += clicked * satisfied
-        table.add_results(hashes(counts), weight * np.array(list(counts.values())), MAX_QUERY_ROWS)
+        table.add(*with_total(hashes(counts), weight * np.array(list(counts.values()))), MAX_QUERY_ROWS)
         self._lists.clear()
         self._clicks.clear()
         return table

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from models.events import COUNT_NAMES, NEVER, NO_TIME, Click, Conversion, Event, Impression, Revision
 from models.impressions import ClosedImpression, PastImpression, RankerUse, SessionOutcome, Timing, Who
-from models.keys import next_version, packed_size, record_id
+from models.keys import fingerprint, next_version, packed_size, record_id
 from models.records import RerankSignal
 from models.sessions.closed import ClosedTimelines
 from models.sessions.counters import Counters
@@ -127,11 +127,12 @@ class Effects:
 class SessionKeyState:
     """Impressions come out when the clock passes their closing time. Counters do not wait for the clock."""
 
-    __slots__ = ("header", "rules", "timeline")
+    __slots__ = ("header", "id_hash", "rules", "timeline")
 
     def __init__(self, rules: SessionRules, header: SessionHeader, events: list[Event] | None = None) -> None:
         self.rules = rules
         self.header = header
+        self.id_hash = fingerprint(header.id)
         self.timeline = Timeline(rules, events or ())
         header.revision = header.revision or header.version
         if events:
@@ -260,8 +261,8 @@ class SessionKeyState:
     def update_counters(self, domain_of: DomainLookup) -> None:
         """Brings the stored table up to date with the events."""
         if window := self.timeline.current():
-            if window.clicks:
-                window.find_domains(self.header.app, domain_of)
+            if window.clicks and (look_up := domain_of(self.header.app)):
+                window.find_domains(look_up)
             counters, has_grown = window.counters()
             if has_grown or counters is not self.header.counters:
                 self._keep_counters(window, counters, has_grown)
@@ -334,7 +335,8 @@ class SessionKeyState:
         if window.impressions:
             effects.counts["sessions"] += 1
             self._note_change()
-            window.find_domains(header.app, effects.domain_of, again=True)
+            if look_up := effects.domain_of(header.app):
+                window.find_domains(look_up, again=True)
             self._keep_counters(window, *window.counters(is_final=True))
             effects.timelines.keep(header, window.events)
         arms, late_conversions = window.outcome()
@@ -356,25 +358,29 @@ class SessionKeyState:
         if not opened.clicks and opened.is_typing(self.rules.typing_pause_ms):
             effects.note(header, "typing_impressions", shown)
             return
-        closed = ClosedImpression(header.app, header.id, header.user, shown, window.final_clicks(opened))
-        closed.continued = opened.is_continued()
+        closed = ClosedImpression(header.app, header.id, header.user, shown, [])
         closed.client = header.client
         closed.timing = header.timing
         closed.is_behind = header.is_behind
+        effects.closed.append(closed)
+        if not opened.clicks:
+            closed.continued = opened.is_continued()
+            return
+        closed.clicks = window.final_clicks(opened)
         closed.ranker_use = effects.ranker_use(closed)
         # Only the ranker needs the session's whole context, and it learns from few impressions.
         if closed.ranker_use is RankerUse.EXAMPLE:
             closed.is_followed = opened.next is not None
             self._add_context(closed, window, opened.number, effects.domain_of)
-        elif opened.number and opened.clicks:
+        elif opened.number:
             closed.history = window.click_history(shown.time_ms, opened.number)
-        effects.closed.append(closed)
 
     def _add_context(
         self, closed: ClosedImpression, window: SessionWindow, earlier: int, domain_of: DomainLookup
     ) -> None:
         time_ms = closed.impression.time_ms
-        window.find_domains(self.header.app, domain_of)
+        if look_up := domain_of(self.header.app):
+            window.find_domains(look_up)
         closed.history = window.history(time_ms, earlier)
         closed.counters = window.counters_before(time_ms)
         closed.encodings = self.header.encodings

@@ -21,8 +21,8 @@ _UNINDEXED_IMPRESSIONS: Final = 8
 # A double click, or a tracker that fires twice, logs one action again within this time.
 _REPEAT_MS: Final = 1000
 
-DomainLookup = Callable[[str, str], str]
-"""From an app and a result id to the catalogue's domain for it, or ""."""
+DomainLookup = Callable[[str], Callable[[str], str] | None]
+"""From an app, if it has a catalogue, to a function that gives a result's domain there, or ""."""
 _Target = tuple[str, str]
 """An impression id and a result id."""
 
@@ -205,7 +205,7 @@ class SessionWindow:
         if (position := opened.position_of(click.result)) is None:
             self.orphans += (("result_not_shown", click),)
             return False
-        if self.clicks and self._absorb_repeat(click, shown, position):
+        if self.clicks and self.clicks[-1].position == position and self._absorb_repeat(click, shown):
             return True
         result = shown.results[position]
         if click.result == result and click.impression == shown.id:
@@ -284,7 +284,9 @@ class SessionWindow:
             values[conversion.result] = max(values.get(conversion.result, 0), conversion.value or 0)
         for opened in self.impressions:
             shown = opened.impression
-            clicks = self.final_clicks(opened) if late or shown.arm else []
+            if not (late or shown.arm):
+                continue
+            clicks = self.final_clicks(opened)
             for click in clicks:
                 if click.converted:
                     late.pop(shown.results[click.position], None)
@@ -363,22 +365,22 @@ class SessionWindow:
                 counters.add(joined.impression, joined.position, self._judged(joined, time_ms, since_ms).satisfied)
         return counters
 
-    def find_domains(self, app: str, domain_of: DomainLookup, again: bool = False) -> None:
+    def find_domains(self, domain_of: Callable[[str], str], again: bool = False) -> None:
         """Fills in the catalogue's domains of clicked results. With `again`, it asks once more for those it lacked."""
         if self._with_domains == len(self.clicks) and not again:
             return
         for joined in self.clicks if again else self.clicks[self._with_domains :]:
             domains = joined.impression.domains
-            if not domains[joined.position] and (found := domain_of(app, joined.click.result)):
+            if not domains[joined.position] and (found := domain_of(joined.click.result)):
                 domains[joined.position] = found
                 self._count_again()
         self._with_domains = len(self.clicks)
 
-    def _absorb_repeat(self, click: Click, shown: Impression, position: int) -> bool:
-        """Returns whether this is the latest click again, a moment later and with nothing between."""
+    def _absorb_repeat(self, click: Click, shown: Impression) -> bool:
+        """Whether a click at the latest one's position is that click again, with nothing between."""
         last = self.clicks[-1]
         earlier = self.events[-2]
-        if last.position != position or last.impression is not shown or type(earlier) is not Click:
+        if last.impression is not shown or type(earlier) is not Click:
             return False
         is_last = earlier.time_ms == last.click.time_ms or bool(self.repeats and self.repeats[-1] is earlier)
         if not is_last or last.next_ms != NEVER or click.time_ms - earlier.time_ms >= _REPEAT_MS:

@@ -64,8 +64,8 @@ class Operator:
             scopes += health.apps
         # An event that is already stored may have been stamped by a clock that runs ahead.
         through_ms = wall_ms() + self._future_after_ms
-        buyer = buyer_key(subject, name)
-        reply = await self.give(*(Forget(subject, name_key(app, name), through_ms, buyer, app=app) for app in scopes))
+        more = through_ms, buyer_key(subject, name), quick_hash(name)
+        reply = await self.give(*(Forget(subject, name_key(app, name), *more, app=app) for app in scopes))
         if reply.applied:
             reply = await self._forget_linked_sessions()
         if reply.applied and not await _within(_PURGE_WAIT_S, self._log.purge):

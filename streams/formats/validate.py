@@ -26,7 +26,7 @@ _REMEMBERED_LISTS: Final = 2048
 # It is secret, so that nobody can make a list that is taken for another.
 _SEED: Final = secrets.randbits(64)
 _KEPT_OF_OVERSIZED_RECORD: Final = 10_000
-_SHARED_VALUES: Final = 80_000
+_KNOWN_IDS: Final = 80_000
 
 T = TypeVar("T")
 R = TypeVar("R", bound=native.ResultIn)
@@ -258,9 +258,8 @@ def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Imp
 
 def _identified(results: list[R]) -> tuple[list[R], list[str], list[str] | None]:
     """The distinct results, their ids, and the ids as they were sent, if any differs."""
-    ids = sent = native.sent_ids(results)
-    if not are_normal(sent):
-        ids = list(map(normal_id, sent))
+    sent = native.sent_ids(results)
+    ids = _normal_ids(sent)
     if len(set(ids)) < len(ids):
         firsts = sorted({name: index for index, name in reversed(list(enumerate(ids)))}.values())
         results, ids, sent = [results[n] for n in firsts], [ids[n] for n in firsts], [sent[n] for n in firsts]
@@ -287,7 +286,7 @@ def _list(app: str, raw: Raw) -> _List:
         xxh3_64_intdigest(f"{app}\0{r.title}\0{r.snippet}".encode()) if r.title or r.snippet else NO_TEXT
         for r in listed
     ]
-    read = _List(listed, _shared(ids), as_sent, _shared(texts), [None if r.id is None else "" for r in listed])
+    read = _List(listed, ids, as_sent, texts, [None if r.id is None else "" for r in listed])
     # Most lists have none of the rest, so one pass finds that out.
     if [
         r
@@ -307,12 +306,15 @@ def _list(app: str, raw: Raw) -> _List:
     return read
 
 
-def _shared(values: list[T]) -> list[T]:
-    """A document is in many lists. Open sessions that hold one copy of its id are smaller, and quicker to write."""
-    if len(_copies) > _SHARED_VALUES:
-        _copies.clear()
-    return list(map(_copies.setdefault, values, values))
+def _normal_ids(sent: list[str]) -> list[str]:
+    """A document is in many lists. Its id is checked once, and open sessions share one copy of it."""
+    try:
+        return list(map(_known_ids.__getitem__, sent))
+    except KeyError:
+        if len(_known_ids) > _KNOWN_IDS:
+            _known_ids.clear()
+        return list(map(_known_ids.setdefault, sent, sent if are_normal(sent) else map(normal_id, sent)))
 
 
-_copies: dict[Any, Any] = {}
+_known_ids: dict[str, str] = {}
 _lists: dict[tuple[str, int], _List | None] = {}

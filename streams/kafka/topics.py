@@ -32,6 +32,7 @@ _TOPIC_LIMIT_BYTES: Final = 1024 * 1024
 """The least `max.message.bytes` that will do. Kafka's default is 12 bytes more."""
 _OPTIONAL_CONFIGS: Final = ((), ("segment.ms",), ("min.insync.replicas",), ("segment.ms", "min.insync.replicas"))
 """What to leave out, in turn, where a managed service forbids a setting."""
+_QUIET_PARTITIONS: Final = 4
 _UNLIMITED: Final = "-1"
 _RETENTION_MS: Final = 7 * DAY
 _ORDERS_RETENTION_MS: Final = 400 * DAY
@@ -86,6 +87,9 @@ def create_topics(settings: KafkaSettings, partitions: int, replication: int | N
     names = _all_topics(settings)
     if len(set(names)) < len(names):
         raise GoalstreamError("two topics have been given the same name")
+    # Each partition costs watermarks, and these topics are too quiet to need many.
+    most_partitions = dict.fromkeys([settings.topic("items"), settings.stage_topic("ranker")], _QUIET_PARTITIONS)
+    most_partitions[settings.topic("orders")] = 1
     reports = {}
     with _admin(settings) as admin:
         existing = _describe(admin, names)
@@ -95,7 +99,7 @@ def create_topics(settings: KafkaSettings, partitions: int, replication: int | N
         if missing := [name for name in names if name not in existing]:
             common = _common_configs(admin, missing[0], replication)
             for name in missing:
-                count = 1 if name == settings.topic("orders") else partitions
+                count = min(partitions, most_partitions.get(name, partitions))
                 warnings = _create(admin, name, count, replication, common | _retention_configs(settings, name))
                 reports[name] = TopicReport(name, count, True, warnings)
             admin.wait_for_topics(missing)

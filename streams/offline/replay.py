@@ -17,7 +17,8 @@ from streams.state.status import summary
 from streams.wall import wall_ms
 
 SHADOW: Final = "shadow-rankings"
-_BATCH: Final = 500
+# A session gets one signal for all of its events in a batch, so a larger batch is less work.
+_BATCH: Final = 5000
 # The catalogue, and the clock of UBI records, move a batch at a time. Ranking needs them closer to each list.
 _RANKED_BATCH: Final = 50
 _REJECTS_SHOWN: Final = 5

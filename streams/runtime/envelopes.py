@@ -18,6 +18,8 @@ from streams.state.migrations import FORMAT_VERSION, check_format, upgrade_envel
 from streams.state.schema import Codec, compress, pack
 
 _SIGNATURE: Final = b"\xffgoal"
+# Compressing a smaller envelope would cost more than it saves.
+_PLAIN_BYTES: Final = 1000
 _CODECS: Final[dict[str, Codec[Envelope[Any]]]] = {
     "join": Codec(Envelope[RoutedUbiRecord]),
     "sessions": Codec(Envelope[RoutedEvent]),
@@ -73,7 +75,7 @@ class EnvelopeCodec:
         room = MAX_MESSAGE_BYTES - len(self._header)
         records = envelope.records
         if len(value) <= room:
-            yield self._header + value
+            yield self._header + compress(value, _PLAIN_BYTES)
         elif len(records) > 1:
             step = max(len(records) * room // len(value) * 3 // 4, 1)
             for first in range(0, len(records), step):

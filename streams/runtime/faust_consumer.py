@@ -23,8 +23,6 @@ from streams.kafka.clients import tls_context
 from streams.runtime.task_runner import Batch
 from streams.settings import KafkaSettings
 
-# Faust's fixed wait of 1.5 s would stall busy partitions behind a fetch for quiet ones.
-_FETCH_WAIT_S: Final = 0.025
 # aiokafka starts no fetch while records this young wait. One for the quiet partitions would hold up the next.
 _PICK_UP_S: Final = 0.005
 # Faust can drop an event, and then no agent reports it as done.
@@ -58,8 +56,8 @@ class _Thread(driver.AIOKafkaConsumerThread):
 
     def _create_worker_consumer(self, transport: driver.Transport) -> Any:
         consumer = super()._create_worker_consumer(transport)
-        wait_s = max(_FETCH_WAIT_S, cast(BatchConsumer, self.consumer).fetch_every_s)
-        consumer._fetch_max_wait_ms = round(wait_s * 1000)
+        # Faust's fixed wait of 1.5 s would stall busy partitions behind a fetch for quiet ones.
+        consumer._fetch_max_wait_ms = round(cast(BatchConsumer, self.consumer).fetch_every_s * 1000)
         consumer._isolation_level = "read_committed"
         return consumer
 
@@ -92,8 +90,8 @@ class BatchConsumer(driver.Consumer):
 
     stage_of: Mapping[str, str]
     """By topic."""
-    fetch_every_s: float = 0
-    """The least time between two fetches, for stages that gain from larger batches and can afford the delay."""
+    fetch_every_s: float
+    """The least time between two fetches. A batch has fixed costs, which a few events would not be worth."""
     positions: Callable[[set[TP]], Awaitable[dict[TP, int]]]
     """Loads the assigned partitions' tasks, and says where each must be read from."""
     leaders: Callable[[], set[TP]]
@@ -104,6 +102,7 @@ class BatchConsumer(driver.Consumer):
         self._unfinished = 0
         self._all_finished = asyncio.Event()
         self._next_fetch_s = 0.0
+        self._has_routed = False
 
     def finished(self) -> None:
         """An agent is done with one event."""
@@ -146,14 +145,19 @@ class BatchConsumer(driver.Consumer):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LONGEST_BATCH_S):
                     await self._all_finished.wait()
-        if self.fetch_every_s:
-            await asyncio.sleep(self._next_fetch_s - self.loop.time())
-            self._next_fetch_s = self.loop.time() + self.fetch_every_s
         wanted = (active_partitions or set()) - self.leaders()
-        if not wanted:  # To aiokafka, no partitions means all of them.
-            await asyncio.sleep(_FETCH_WAIT_S)
-            return {}
-        fetched = await super()._getmany(wanted, min(timeout, 0.25 + self.fetch_every_s))
+        left_s = self._next_fetch_s - self.loop.time()
+        if self._has_routed and left_s > 0:
+            # What the route stage has just sent on is fetched at once, so that a click waits for one turn only.
+            wanted = {partition for partition in wanted if self.stage_of[partition.topic] != "route"}
+            timeout = left_s
+        else:
+            await asyncio.sleep(left_s)
+            self._next_fetch_s = self.loop.time() + self.fetch_every_s
+            timeout = min(timeout, 0.25 + self.fetch_every_s)
+        # To aiokafka, no partitions means all of them.
+        fetched = await super()._getmany(wanted, timeout) if wanted else {}
+        self._has_routed = any(self.stage_of[topic] == "route" for topic, _ in fetched)
         self._unfinished = len(fetched)
         self._all_finished.clear()
         return fetched

@@ -21,6 +21,8 @@ from streams.stages.route import RouteStage
 from streams.wall import wall_ms
 
 PUNCTUATE_EVERY_S: Final = 0.25
+_BROADCASTS_A_SECOND: Final = 5
+"""The most messages that one task spends on watermarks alone, unless `--idle-after` needs more."""
 _PROBE_TIMEOUT_S: Final = 5
 _MAX_LEAD_MS: Final = 10 * MINUTE
 _BACKLOG_RECORDS: Final = 5000
@@ -45,14 +47,15 @@ class Punctuator:
         metrics: WorkerMetrics,
         reclaim_after_ms: int,
         idle_after_ms: int,
+        partitions: int,
     ) -> None:
         self._consumer = consumer
         self._assignment = assignment
         self._guard = guard
         self._metrics = metrics
         self._reclaim_after_ms = reclaim_after_ms
-        # Every task tells every partition of the next stage, so broadcasts are kept rare.
-        self._broadcast_every_ms = min(3 * SECOND, idle_after_ms // 4)
+        # A broadcast may go to every partition of the next stage, so with more of those it is made less often.
+        self._broadcast_every_ms = min(max(3 * SECOND, partitions * SECOND // _BROADCASTS_A_SECOND), idle_after_ms // 4)
         self._broadcast_ms = 0
         self._has_backlog = False
         self._probes: dict[TP, _Probe] = {}

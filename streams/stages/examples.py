@@ -11,7 +11,7 @@ from models.keys import app_scope, name_key
 from models.ranking.encoders.base import EncoderInput
 from models.ranking.examples import Example, example
 from models.ranking.features import Described, Listing, Situation, considered, engine_ranks, merged_fields
-from models.ranking.rates import BurstLimiter, QueryRates, RateTable, rates_name
+from models.ranking.rates import BurstLimiter, FirstImpression, QueryRates, RateTable, rates_name
 from models.ranking.semantic import SemanticInputs, all_features
 from models.sessions.counters import Counters
 from streams.encoders.library import Encoders
@@ -46,7 +46,7 @@ class ExampleMaker:
         self._texts = texts
         self._goals = goals
         self._propensity = propensity
-        self._rates: OrderedDict[_Name, QueryRates | None] = OrderedDict()
+        self._rates: OrderedDict[_Name, QueryRates | FirstImpression | None] = OrderedDict()
         self._changed_ms: dict[_Name, int] = {}
         self._writes: dict[str, Write] = {}
         self._bursts = BurstLimiter()
@@ -71,15 +71,10 @@ class ExampleMaker:
         name = _name_of(closed)
         if name not in self._rates:
             self.load([closed])
-        rates = self._rates[name] = self._rates[name] or QueryRates(None, time_ms)
-        self._rates.move_to_end(name)
-        # An untrusted sender could spread a burst out by giving it false times.
-        paced_ms = clock_ms if closed.client and closed.timing is Timing.LATE else time_ms
-        results = closed.impression.results
-        clicked = [(name, results[click.position]) for click in closed.clicks]
-        if not rates.senders.admits((closed.session, closed.user, closed.client), time_ms):
-            return None
-        if not self._bursts.admits(clicked, paced_ms, rates.first_ms):
+        rates = self._rates[name]
+        if isinstance(rates, tuple):
+            rates = self._rates[name] = QueryRates.after(*rates)
+        if rates and not self._admits(closed, name, rates, time_ms, clock_ms):
             return None
         made = None
         # The features come first, or the query's rates would give the answer away.
@@ -87,10 +82,21 @@ class ExampleMaker:
             made = example(closed, self.describe(closed)[1], self._propensity(closed.app), time_ms)
             if closed.user or closed.is_followed:
                 made.buyer = buyer_key("user", closed.user) if closed.user else buyer_key("session", closed.session)
-        rates.add(closed.impression, closed.clicks, time_ms)
-        if rates.impressions > 1:
+        if rates:
+            rates.add(closed.impression.results, closed.clicks, time_ms)
+            self._rates.move_to_end(name)
             self._changed_ms[name] = max(self._changed_ms.get(name, 0), time_ms)
+        else:
+            self._rates[name] = closed.impression.results, closed.clicks, time_ms
         return made
+
+    def _admits(self, closed: ClosedImpression, name: _Name, rates: QueryRates, time_ms: int, clock_ms: int) -> bool:
+        # An untrusted sender could spread a burst out by giving it false times.
+        paced_ms = clock_ms if closed.client and closed.timing is Timing.LATE else time_ms
+        results = closed.impression.results
+        clicked = [(name, results[click.position]) for click in closed.clicks]
+        who = closed.session, closed.user, closed.client
+        return rates.senders.admits(who, time_ms) and self._bursts.admits(clicked, paced_ms, rates.first_ms)
 
     def describe(self, closed: ClosedImpression) -> tuple[Situation, Described]:
         """An impression as a request for it would have been seen, in the order shown."""
@@ -147,7 +153,7 @@ class ExampleMaker:
     def _table(self, name: _Name) -> RateTable | None:
         """Learning must see only what a server can, so there is none until it is to be stored."""
         rates = self._rates[name]
-        if rates is None or rates.impressions < 2:
+        if not (isinstance(rates, QueryRates) and rates.has_come_again):
             return None
         return rates.table(self._propensity(name[0]), self._settings.goals.goal_half_life_ms)
 

@@ -177,7 +177,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             if time_ms >= outage.until_ms:
                 model.monitor.allow_for_outage(outage.from_ms)
         commands = self._commands
-        return time_ms > commands.forgotten_through_ms or not (
+        return not commands.may_forget(time_ms, query, session, user) or not (
             commands.forgets("query", app.app, query, time_ms)
             or commands.forgets_person(app.app, session, user, time_ms)
         )

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from models.events import NEVER, NO_TIME, Click, Conversion, Erased, Event, Impression
+from models.options import DAY
 from models.ranking.encoders.base import EncoderInput
 from models.records import Source
 from models.sessions.ubi import Role, UbiEvent, UbiQuery
@@ -21,7 +22,7 @@ from streams.stages.encodings import EncodingWriter
 from streams.stages.texts import TextWriter
 from streams.state.commands import Import
 from streams.state.messages import Addressed, RepartitionWriter, RoutedEvent, RoutedUbiRecord
-from streams.state.schema import ImportPart, RouteCheckpoint, pack
+from streams.state.schema import JOIN_IN_USE, ImportPart, RouteCheckpoint, pack
 from streams.state.store import Changes, Write
 
 
@@ -37,6 +38,8 @@ class RouteStage(Stage):
         self._to_join = RepartitionWriter[RoutedUbiRecord](self._name, "join", self._topology.join)
         self._to_sessions = RepartitionWriter[RoutedEvent](self._name, "sessions", self._topology.sessions)
         self._timely_ms = settings.session.late_after_ms // 2
+        self._is_join_used = self._topology.is_embedded()
+        self._announce_join_ms = NEVER if self._is_join_used else 0
         self._limit_ms = NEVER
         self._oldest_ms = NEVER
         self.clock_limit_ms = NEVER
@@ -127,7 +130,11 @@ class RouteStage(Stage):
 
     def take_shared(self) -> list[Write]:
         """The text that its envelopes refer to."""
-        return self._texts.take_writes() + self._encodings.take_writes()
+        writes = self._texts.take_writes() + self._encodings.take_writes()
+        if self._checkpoint.joins and self._checkpoint.heard_ms >= self._announce_join_ms:
+            self._announce_join_ms = self._checkpoint.heard_ms + DAY
+            writes.append(Write(JOIN_IN_USE.key, b"1", self._checkpoint.heard_ms, self._settings.retention.longest_ms))
+        return writes
 
     def _restore(self, command: Import, parts: Iterator[ImportPart]) -> Iterator[None]:
         self._checkpoint.imported_ms[command.app] = command.skip_ms
@@ -156,7 +163,9 @@ class RouteStage(Stage):
         if checkpoint.imported_ms and event.time_ms <= checkpoint.imported_ms.get(app, NO_TIME):
             self._count_skipped(app, "(imported)", source)
             return False
-        if event.time_ms <= self._commands.forgotten_through_ms:
+        if event.time_ms <= self._commands.forgotten_through_ms and self._commands.may_forget(
+            event.time_ms, valid.session, user, event.query if type(event) is Impression else ""
+        ):
             if through_ms := self._commands.forgets_person(app, valid.session, user, event.time_ms):
                 event = Erased(event.time_ms, through_ms)
                 user = ""
@@ -235,4 +244,8 @@ class RouteStage(Stage):
             checkpoint.clock.sender,
             checkpoint.oldest_ms,
         )
-        return [*self._to_join.take(watermark, broadcast), *self._to_sessions.take(watermark, broadcast)]
+        # The join stage is told the time only in a deployment that uses it.
+        if broadcast and not self._is_join_used:
+            self._is_join_used = checkpoint.joins or bool(self._store.fetch([JOIN_IN_USE])[0])
+        to_join = self._to_join.take(watermark, broadcast and self._is_join_used)
+        return [*to_join, *self._to_sessions.take(watermark, broadcast)]

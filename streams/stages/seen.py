@@ -5,7 +5,6 @@ from collections import OrderedDict, defaultdict
 from functools import partial
 from typing import Final
 
-from models.keys import fingerprint
 from models.options import MINUTE
 from streams.state.schema import seen_key
 from streams.state.store import Address, Reader, Write
@@ -30,21 +29,21 @@ class SeenEvents:
         self._members: OrderedDict[_Bucket, set[int]] = OrderedDict()
         self._last_parts: OrderedDict[_Bucket, tuple[int, bytes]] = OrderedDict()
 
-    def add(self, app: str, session: str, event_fingerprint: int, time_ms: int) -> None:
+    def add(self, app: str, mark: int, time_ms: int) -> None:
+        """A mark is a hash of an event's identity and of its session."""
         bucket = app, time_ms // _BUCKET_MS
-        mark = event_fingerprint ^ fingerprint(session)
         self._unwritten[bucket].append(mark)
         if self._members and bucket in self._members:
             self._members[bucket].add(mark)
 
-    def has(self, app: str, session: str, event_fingerprint: int, time_ms: int) -> bool:
+    def has(self, app: str, mark: int, time_ms: int) -> bool:
         bucket = app, time_ms // _BUCKET_MS
         if bucket not in self._members:
             self._members[bucket] = {*array("Q", b"".join(self._parts(bucket))), *self._unwritten.get(bucket, ())}
             if len(self._members) > _BUCKETS_IN_MEMORY:
                 self._members.popitem(last=False)
         self._members.move_to_end(bucket)
-        return event_fingerprint ^ fingerprint(session) in self._members[bucket]
+        return mark in self._members[bucket]
 
     def take_writes(self) -> list[Write]:
         unknown = [bucket for bucket in self._unwritten if bucket not in self._last_parts]

@@ -75,7 +75,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._encoder = SessionEncoder(self._store, self._settings.ranking.encoder, self._texts)
         self._encodes = bool(self._settings.ranking.encoder)
         self._to_queries = RepartitionWriter[ToQueries](self._name, "queries", topology.queries)
-        self._effects = Effects(self.tally, self._texts.domain_of, self._ranker_use)
+        self._effects = Effects(self.tally, self._texts.domains_of, self._ranker_use)
         self._effects.clock_ms = self.clock_ms
         self._expect_sources(any(watermark.joins for watermark in self._watermarks.sources.values()))
         self._apps = self._checkpoint.apps
@@ -113,6 +113,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
 
     def process(self, envelopes: Iterable[Envelope[RoutedEvent]]) -> Iterator[None]:
         watermarks = self._watermarks
+        forgotten = self._commands.forgotten
         self._texts.refresh()
         for envelope in envelopes:
             # The last owner may have stopped in the middle of closing sessions.
@@ -131,7 +132,11 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
                     self._send_signals()
                     yield
                 try:
-                    self._take(routed)
+                    event = routed.event
+                    if forgotten or self._checkpoint.erased or type(event) is Revision or type(event) is Erased:
+                        self._take_with_care(routed)
+                    else:
+                        self._add(routed, event)
                 except Exception as error:
                     self.set_aside(envelope.source, routed, error)
             self._settle_all()
@@ -178,9 +183,10 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
 
     # Taking events
 
-    def _take(self, routed: RoutedEvent) -> None:
+    def _take_with_care(self, routed: RoutedEvent) -> None:
+        """Takes what may be a revision, or may have been forgotten."""
         event = routed.event
-        if (self._commands.forgotten or self._checkpoint.erased or type(event) is Erased) and self._is_erased(routed):
+        if self._is_erased(routed):
             if type(event) is not Revision:
                 self._count_skipped(routed.app, "(forgotten)", routed.source)
         elif type(event) is Revision:
@@ -197,7 +203,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         app = self._apps.get(routed.app) or self._new_app(routed.app)
         mark = fingerprint(identity(event))
         is_open = session and time_ms <= session.timeline.latest_ms and session.absorb_repeat(event)
-        if is_open or self._has_gone(name, app, mark, time_ms):
+        if is_open or self._has_gone(name, session, app, mark, time_ms):
             self._count_duplicate(routed.app, routed.source)
             if session:
                 self._note_event(name, session, routed)
@@ -231,7 +237,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
 
         def is_new(shown: Impression) -> bool:
             mark = fingerprint(identity(shown))
-            if self._has_gone(name, app, mark, shown.time_ms):
+            if self._has_gone(name, session, app, mark, shown.time_ms):
                 return False
             self._note_new(routed, session, app, shown, mark)
             return True
@@ -250,18 +256,19 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         session.lay_out()
         if self._encodes:
             self._encoder.encode(session)
-        return session.as_requested(shown, self._texts.domain_of)
+        return session.as_requested(shown, self._texts.domains_of)
 
-    def _has_gone(self, name: SessionName, app: AppProgress, mark: int, time_ms: int) -> bool:
+    def _has_gone(
+        self, name: SessionName, session: SessionKeyState | None, app: AppProgress, mark: int, time_ms: int
+    ) -> bool:
         """Whether an event that is not open was taken before. It raises if the event is too late to tell."""
-        if time_ms >= self._watermarks.clock_ms - self._keep_closed_ms:
-            # A session that had taken so recent an event would still be here.
-            session = self._sessions.get(name)
-            if session is None or time_ms > session.header.closed_ms:
-                return False
+        # A session that had taken a recent event would still be here.
+        is_recent = time_ms >= self._watermarks.clock_ms - self._keep_closed_ms
+        if is_recent and (session is None or time_ms > session.header.closed_ms):
+            return False
         app.forget(self._wall_ms, self._memory_ms)
         check_not_late(time_ms, app.oldest_ms(self._rules.late_after_ms))
-        return self._seen.has(*name, mark, time_ms)
+        return self._seen.has(name[0], mark ^ fingerprint(name[1]), time_ms)
 
     def _note_new(
         self, routed: RoutedEvent, session: SessionKeyState, app: AppProgress, event: Event, mark: int
@@ -269,7 +276,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         """Remembers an event. If it is late, its session waits until it has been quiet for long enough since now."""
         clock_ms = self._watermarks.clock_ms
         time_ms = event.time_ms
-        self._seen.add(routed.app, routed.session, mark, time_ms)
+        self._seen.add(routed.app, mark ^ session.id_hash, time_ms)
         # In a backlog one partition runs ahead of the clock, and its events are late by that partition's own time.
         arrived_ms = routed.clock_ms if routed.clock_ms > clock_ms else clock_ms
         late_by_ms = arrived_ms - time_ms if time_ms < arrived_ms - self._punctual_ms else 0
@@ -311,32 +318,29 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             session.name_user(routed.user, is_latest=type(routed.event) is not Revision)
         header.client = routed.source.client or header.client
         header.log = routed.source.log
-        self._note_change(name, session)
-        if session.timeline.length <= _SHORT_SESSION_EVENTS:
-            self._settle(name, session, is_click=type(routed.event) is Click)
-        else:
-            self._unsettled[name] = self._unsettled.get(name) or session.timeline.is_stale
-
-    def _note_change(self, name: SessionName, session: SessionKeyState) -> None:
         if name not in self._unsignalled:
             self._unsignalled[name] = session
             self._unsignalled_bytes += session.timeline.size + _SESSION_OVERHEAD_BYTES
             self._uncommitted.add(name)
+        if session.timeline.length <= _SHORT_SESSION_EVENTS:
+            self._settle(name, session, type(routed.event))
+        else:
+            self._unsettled[name] = self._unsettled.get(name) or session.timeline.is_stale
 
-    def _settle(self, name: SessionName, session: SessionKeyState, is_click: bool = False) -> None:
-        """Does all that follows from a session's new events, but for its signal."""
+    def _settle(self, name: SessionName, session: SessionKeyState, kind: type | None = None) -> None:
+        """Does all that follows from a session's new events, but for its signal. `kind` is given for just one."""
         timeline = session.timeline
-        # A click that joins an impression in time order can only put closing off.
-        keeps_timer = is_click and not (timeline.is_stale or timeline.waiting)
+        is_plain = not (timeline.is_stale or timeline.waiting or timeline.has_strays)
         if timeline.is_stale:
             session.lay_out()
         header = session.header
         is_live = header.counts_as_traffic and header.timing is not Timing.LATE
         if header.counted_strays_ms or (is_live and timeline.has_strays):
             self._traffic.recount_strays(session, timeline.strays(), self._watermarks.clock_ms)
-        if is_live and (shown := session.take_first_click()):
+        if is_live and not (is_plain and kind is Impression) and (shown := session.take_first_click()):
             self._send_first_click(session, shown.query)
-        if not keeps_timer:
+        # A click that joins an impression in time order can only put closing off.
+        if not (is_plain and kind is Click):
             self._table.schedule(name, session)
 
     def _settle_all(self) -> None:
@@ -420,7 +424,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._drop(name)
 
     def _close(self, name: SessionName, session: SessionKeyState, due_ms: int, log_end_ms: int | None = None) -> None:
-        self._note_change(name, session)
+        self._uncommitted.add(name)
+        self._unsignalled_bytes += session.timeline.size + _SESSION_OVERHEAD_BYTES
         self._effects.timelines.evicts = self._checkpoint.is_closing
         try:
             session.lay_out()
@@ -430,6 +435,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
                 session.close_due(due_ms, self._effects)
             else:
                 session.close_through(log_end_ms, self._effects)
+            if session.header.owes_signal:
+                self._unsignalled[name] = session
         except Exception as error:
             # No one record is to blame, and the session would fail again, so all of it is set aside.
             quoted = json.encode({"session": name[1], "events": session.timeline.events()})
@@ -451,7 +458,9 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             self._uncommitted.discard(name)
 
     def _ranker_use(self, closed: ClosedImpression) -> RankerUse:
-        time_ms = min(closed.impression.time_ms, self.clock_ms if self.clock_ms > 0 else NEVER)
+        time_ms = closed.impression.time_ms
+        if 0 < self._watermarks.clock_ms < time_ms:
+            time_ms = self._watermarks.clock_ms
         if closed.is_behind and (app := self._apps.get(closed.app)):
             # A bucket that has been used since would look empty to an earlier time.
             time_ms = max(time_ms, app.clock.time_ms)
@@ -482,7 +491,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
     def _send_first_click(self, session: SessionKeyState, query: str) -> None:
         # The number is spent whether or not the click is sent, because the sampler's memory is not stored.
         seq = self._next_seq()
-        if click := self._first_clicks.sample(session, self.clock_ms):
+        if click := self._first_clicks.sample(session, self._watermarks.clock_ms):
             app = session.header.app
             routed = RoutedFirstClick(seq, self.clock_ms, app, query, click)
             self._to_queries.add(self._topology.query_partition(app, query), routed)
@@ -503,7 +512,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
     def _send_signal(self, session: SessionKeyState) -> None:
         if session.timeline.is_stale:
             session.lay_out()
-        session.update_counters(self._texts.domain_of)
+        session.update_counters(self._texts.domains_of)
         if self._encodes:
             self._encoder.encode(session)
         if session.header.owes_signal and (signal := session.take_signal(self._watermarks.clock_ms)):
@@ -531,7 +540,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             session = SESSION_CODEC.decode(raw)
             still_open = [(fingerprint(identity(event)), event.time_ms) for event in session.events]
             for mark, time_ms in still_open + closed_events(raw):
-                self._seen.add(session.header.app, session.header.id, mark, time_ms)
+                self._seen.add(session.header.app, mark ^ fingerprint(session.header.id), time_ms)
         # Writing them all gives each its hash of counters.
         self._uncommitted |= self._stored
 
@@ -559,17 +568,24 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         """Whether this event belongs to a session that is forgotten. Its other events may not name the user."""
         name = routed.app, routed.session
         event = routed.event
-        if isinstance(event, Erased):
+        if type(event) is Erased:
             self._erase(name, event.time_ms, event.through_ms)
             return True
-        events: Sequence[Event] = event.impressions if isinstance(event, Revision) else [event]
-        time_ms = min((one.time_ms for one in events), default=NEVER)
-        if time_ms > self._commands.forgotten_through_ms and not self._checkpoint.erased:
-            return False
-        if through_ms := self._commands.forgets_person(*name, routed.user, time_ms):
-            self._erase(name, time_ms, through_ms)
+        if type(event) is Revision:
+            time_ms = min((shown.time_ms for shown in event.impressions), default=NEVER)
+            self._apply_forgets(routed, event.impressions, time_ms)
+        else:
+            time_ms = event.time_ms
+            query = event.query if type(event) is Impression else ""
+            if self._commands.may_forget(time_ms, routed.session, routed.user, query):
+                self._apply_forgets(routed, [event], time_ms)
+        erased = self._checkpoint.erased
+        return bool(erased) and time_ms <= erased.get(session_key(*name), (NO_TIME, 0))[0]
+
+    def _apply_forgets(self, routed: RoutedEvent, events: Sequence[Event], time_ms: int) -> None:
+        if through_ms := self._commands.forgets_person(routed.app, routed.session, routed.user, time_ms):
+            self._erase((routed.app, routed.session), time_ms, through_ms)
         self._blank_queries(routed.app, events)
-        return time_ms <= self._checkpoint.erased.get(session_key(*name), (NO_TIME, 0))[0]
 
     def _erase(self, name: SessionName, time_ms: int, through_ms: int) -> None:
         until_ms = max(time_ms, self.clock_ms) + self._rules.session_timeout_ms + self._keep_closed_ms

@@ -35,7 +35,7 @@ def read_booster(stored: tuple[bytes | None, ...], settings: RankingSettings) ->
 
 
 def add_boosts(signal: RerankSignal, user: str, booster: Booster | None, holdout: float) -> None:
-    if booster and not held_out(signal.app, signal.session, user, holdout):
+    if booster and not (holdout and held_out(signal.app, signal.session, user, holdout)):
         signal.boosts = booster.boosts(signal.urls, signal.domains)
 
 

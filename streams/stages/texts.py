@@ -1,6 +1,6 @@
 """Results' text and the catalogue: stored once by the route stage, read by those after it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Final
@@ -88,9 +88,14 @@ class TextReader:
         self._has_catalogue.clear()
         self._domains.clear()
 
-    def domain_of(self, app: str, item: str) -> str:
-        if not self._catalogued(app):
-            return ""
+    def domains_of(self, app: str) -> Callable[[str], str] | None:
+        """A `DomainLookup`."""
+        has_catalogue = self._has_catalogue.get(app)
+        if has_catalogue is False or not self._catalogued(app):
+            return None
+        return partial(self._domain_of, app)
+
+    def _domain_of(self, app: str, item: str) -> str:
         if (app, item) not in self._domains:
             self._domains[app, item] = self.items(app, [item]).get(item, Text()).domain
         return self._domains[app, item]
@@ -100,11 +105,6 @@ class TextReader:
             self._store.fetch([item_address(app, name) for name in names]) if names and self._catalogued(app) else []
         )
         return {name: read_item(raw) for name, raw in zip(names, stored, strict=False) if raw}
-
-    def domains(self, app: str, impression: Impression) -> list[str]:
-        names = impression.results
-        items = self.items(app, [name for name, own in zip(names, impression.domains, strict=True) if not own])
-        return [impression.domain(n, items[name].domain if name in items else "") for n, name in enumerate(names)]
 
     def texts(self, app: str, impression: Impression, positions: Sequence[int]) -> dict[int, Text]:
         """The text at these positions: the list's own, or else the catalogue's."""

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from typing import Final, Literal, TypeAlias
+from zlib import crc32
 
 import msgspec
 
@@ -28,6 +29,8 @@ class Forget(_Command, tag="forget", gc=False):
     through_ms: int
     buyer: str = ""
     """The key under which the ranker remembers this user or session."""
+    hint: int | None = None
+    """The name's `quick_hash`, which spares almost every event the slow hash of `key`."""
 
 
 class Freeze(_Command, tag="freeze", gc=False):
@@ -69,6 +72,10 @@ class _Versioned(msgspec.Struct):
 _COMMAND: Final = msgspec.json.Decoder(Command)
 
 
+def quick_hash(name: str) -> int:
+    return crc32(name.encode())
+
+
 class Commands:
     """The log of commands, as far as this process has read it."""
 
@@ -81,6 +88,7 @@ class Commands:
         """By app and `buyer_key`."""
         self.forgotten_through_ms = -1
         """No later event is forgotten, so live traffic needs no look-up."""
+        self._hints: set[int | None] = set()
         self._group = group
         self._entries: list[tuple[int, Command]] = []
 
@@ -93,15 +101,26 @@ class Commands:
         if isinstance(command, Forget):
             name = command.subject, command.key
             self.forgotten[name] = max(self.forgotten.get(name, 0), command.through_ms)
+            self._hints.add(command.hint)
             self.forgotten_buyers[command.app, command.buyer] = command.through_ms
             self.forgotten_through_ms = max(self.forgotten_through_ms, command.through_ms)
 
     def since(self, offset: int) -> list[tuple[int, Command]]:
         return self._entries[bisect_left(self._entries, offset, key=lambda entry: entry[0]) :]
 
+    def may_forget(self, time_ms: int, *names: str) -> bool:
+        """A quick test. If it is false, none of these users, sessions or queries is forgotten at this time."""
+        if time_ms > self.forgotten_through_ms:
+            return False
+        hints = self._hints
+        for name in names:
+            if name and quick_hash(name) in hints:
+                return True
+        return None in hints
+
     def forgets(self, subject: Subject, app: str, name: str, time_ms: int) -> int:
         """The time through which this name is forgotten, if that covers `time_ms`; or else 0."""
-        if not name or time_ms > self.forgotten_through_ms:
+        if not (name and self.may_forget(time_ms, name)):
             return 0
         through_ms = max(self.forgotten.get((subject, name_key(scope, name)), 0) for scope in (app, EVERY_APP))
         return through_ms if time_ms <= through_ms else 0

@@ -12,7 +12,7 @@ from models.ranking.examples import Example
 from models.records import Source
 from models.sessions.traffic import Traffic
 from models.sessions.ubi import UbiRecord
-from models.watermarks import Watermark
+from models.watermarks import EndOfInput, Watermark
 
 
 class Quote(NamedTuple):
@@ -172,24 +172,34 @@ Addressed: TypeAlias = tuple[str, int, Envelope[R]]
 
 
 class RepartitionWriter(Generic[R]):
-    """The sending end. A watermark rides along with records, and goes to every partition when it is broadcast."""
+    """The sending end. A watermark rides along with records. A broadcast takes it to the partitions that had none."""
 
     def __init__(self, source: str, stage: str, partitions: int) -> None:
         self._source = source
         self._stage = stage
         self._records: defaultdict[int, list[R]] = defaultdict(list)
         self._sent: list[Watermark | None] = [None] * partitions
+        self._end: EndOfInput | None = None
+        self._reached: set[int] = set()
+        """The partitions that have had records since the last broadcast."""
 
     def add(self, partition: int, record: R) -> None:
         self._records[partition].append(record)
 
     def take(self, watermark: Watermark, broadcast: bool) -> list[Addressed[R]]:
+        due = set(self._records)
+        if broadcast or watermark.end != self._end:
+            self._end = watermark.end
+            for partition, sent in enumerate(self._sent):
+                if watermark != sent and (sent is None or watermark.end != sent.end or partition not in self._reached):
+                    due.add(partition)
+        self._reached = set() if broadcast else self._reached | due
         envelopes = []
-        for partition, sent in enumerate(self._sent):
-            records = self._records.pop(partition, [])
-            if records or (watermark != sent and (broadcast or sent is None or watermark.end != sent.end)):
-                self._sent[partition] = watermark
-                envelopes.append((self._stage, partition, Envelope(self._source, watermark, records)))
+        for partition in sorted(due):
+            self._sent[partition] = watermark
+            envelopes.append(
+                (self._stage, partition, Envelope(self._source, watermark, self._records.pop(partition, [])))
+            )
         return envelopes
 
 

@@ -13,7 +13,7 @@ from models.goals.view import GoalView
 from models.impressions import RankerUse
 from models.options import DAY, HOUR
 from models.ranking.features import FEATURES
-from models.ranking.rates import MAX_QUERY_ROWS, RateTable, hashes
+from models.ranking.rates import MAX_QUERY_ROWS, RateTable, hashes, with_total
 from models.sessions.counters import Counters
 from streams.errors import GoalstreamError
 from streams.state.messages import Envelope, RoutedExample, RoutedImpression
@@ -91,7 +91,7 @@ def rates_from_goals(view: GoalView) -> RateTable | None:
         return None
     table = RateTable()
     counts = np.column_stack([usage.satisfied, usage.clicks, usage.examinations])
-    table.add_results(hashes(usage.results), counts, MAX_QUERY_ROWS)
+    table.add(*with_total(hashes(usage.results), counts), MAX_QUERY_ROWS)
     return table
 
 

@@ -62,6 +62,8 @@ MODEL_PREFIX: Final = "m:"
 MODEL_VERSION_PREFIX: Final = "v:"
 SWITCH_PREFIX: Final = "s:"
 WORKER_SETTINGS_KEY: Final = "settings"
+JOIN_IN_USE: Final = Address("shared", key="join-in-use")
+"""Set once any route task has sent a record to the join stage."""
 UNSENT_ALERTS: Final = Address("shared", key="unsent-alerts")
 
 
@@ -152,6 +154,7 @@ class Topology:
 EMBEDDED: Final = Topology({EMBEDDED_INPUT: 1})
 
 
+@lru_cache(maxsize=20_000)
 def session_key(app: str, session: str) -> str:
     """Also names a UBI search, by its query id."""
     return digest(app, session)
@@ -345,9 +348,9 @@ _ZSTD_MAGIC: Final = b"\x28\xb5\x2f\xfd"
 """No MessagePack array or map starts so."""
 
 
-def compress(raw: bytes) -> bytes:
+def compress(raw: bytes, plain_bytes: int = _PLAIN_BYTES) -> bytes:
     """For large values that name the same results many times. Every codec reads them either way."""
-    return raw if len(raw) <= _PLAIN_BYTES else bytes(zstd.compress(raw, 1))
+    return raw if len(raw) <= plain_bytes else bytes(zstd.compress(raw, 1))
 
 
 class Codec(Generic[T]):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from models.options import HOUR, MINUTE, SECOND
-from models.ranking.rates import SATISFIED, BurstLimiter, RateTable
+from models.ranking.rates import SATISFIED, BurstLimiter, RateTable, with_total
 
 
 def keys(*numbers):
@@ -14,7 +14,7 @@ def keys(*numbers):
 
 def test_fewer_clicks_lower_down_can_be_the_stronger_result():
     table = RateTable()
-    table.add_results(keys(1, 2), np.array([[30, 0, 100], [9.9, 0, 19]]), 10)
+    table.add(*with_total(keys(1, 2), np.array([[30, 0, 100], [9.9, 0, 19]])), 10)
     lifts = table.lift(table.get(keys(1, 2, 3)), SATISFIED, 1e-9)
     assert [math.exp(lift) for lift in lifts] == pytest.approx([0.9, 9.9 * 3 / 19, 1])
 
@@ -23,7 +23,7 @@ def test_a_table_is_bounded_keeps_what_is_used_most_and_is_stored_whole():
     table = RateTable()
     for number in range(300):
         shown = keys(1, *range(10 * number + 2, 10 * number + 11))
-        table.add_results(shown, np.array([[1.0, 0, 1]] + [[0, 0, 1]] * 9), 500)
+        table.add(*with_total(shown, np.array([[1.0, 0, 1]] + [[0, 0, 1]] * 9)), 500)
     restored = RateTable(table.snapshot())
     assert (len(restored) <= 500, restored.total()) == (True, [300, 0, 3000])
     assert restored.get(keys(1, 11)).tolist() == [[300, 0, 300], [0, 0, 0]]
@@ -31,7 +31,7 @@ def test_a_table_is_bounded_keeps_what_is_used_most_and_is_stored_whole():
 
 def test_counts_fade_and_late_ones_have_the_weight_of_their_own_time():
     table = RateTable()
-    table.add_results(keys(1), table.weight_at(0, HOUR) * np.ones((1, 3)), 10)
+    table.add(*with_total(keys(1), table.weight_at(0, HOUR) * np.ones((1, 3))), 10)
     assert (table.weight_at(2 * HOUR, HOUR), table.weight_at(HOUR, HOUR), table.total()[0]) == (1, 0.5, 0.25)
 
 
