@@ -75,8 +75,8 @@ class ClosedImpression(Struct, array_like=True, gc=False):
     Only the ranker's examples carry them whole. The rest carry what `SessionWindow.click_history` gives.
     """
     encodings: dict[int, bytes] | None = None
-    continued: bool = False
-    """The user went on to the list's next page, so a lack of clicks here is no failed search."""
+    _unused: bool = False
+    """Format version 1 has a flag in this place."""
     client: str = ""
     ranker_use: RankerUse = RankerUse.NOTHING
     counters: Counters | None = None

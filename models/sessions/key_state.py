@@ -364,7 +364,6 @@ class SessionKeyState:
         closed.is_behind = header.is_behind
         effects.closed.append(closed)
         if not opened.clicks:
-            closed.continued = opened.is_continued()
             return
         closed.clicks = window.final_clicks(opened)
         closed.ranker_use = effects.ranker_use(closed)
