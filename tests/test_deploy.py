@@ -1,4 +1,4 @@
-"""The deployment files, as far as they can be checked without a Docker engine."""
+"""The deployment files, as far as they can be checked without a Docker engine or a cluster."""
 
 import json
 import os
@@ -39,10 +39,41 @@ def test_compose_takes_the_file_and_publishes_on_loopback_only():
 def test_our_services_commands_are_ones_that_goalstream_takes(tmp_path):
     (tmp_path / "keys.toml").touch()
     for name in ("topics", "worker", "api", "traffic"):
-        words, command = [word.replace("/data", str(tmp_path)) for word in SERVICES[name]["command"]], commands
-        while isinstance(command, click.Group):
-            command = command.get_command(None, words.pop(0))
-        assert command.make_context(name, words).params
+        assert parsed([word.replace("/data", str(tmp_path)) for word in SERVICES[name]["command"]])
+
+
+def parsed(words):
+    command = commands
+    while isinstance(command, click.Group):
+        command = command.get_command(None, words.pop(0))
+    return command.make_context("goalstream", words).params
+
+
+def test_the_helm_chart_gives_commands_and_settings_that_goalstream_takes(tmp_path, monkeypatch):
+    settings = {"holdout": 0.1, "session-timeout": "20m", "redis-cluster": True, "encoder": ["xcode", "dssm"]}
+    scaling = {"enabled": True, "prometheus": "http://prometheus:9090"}
+    values = {"image": "goalstream:1", "kafka": "a:9092,b:9092", "secret": "ours", "tlsSecret": "certificates"}
+    values |= {"settings": settings, "worker": {"changeSettings": True, "scaleOnLag": scaling}}
+    (tmp_path / "values.yaml").write_text(json.dumps(values))
+    run("helm", "lint", "--strict", "deploy/helm", "--values", tmp_path / "values.yaml")
+    made = yaml.safe_load_all(run("helm", "template", "shop", "deploy/helm", "--values", tmp_path / "values.yaml"))
+    specs = {(one["kind"], one["metadata"]["name"]): one["spec"] for one in made if one}
+    options = {}
+    for kind, name in (("Deployment", "worker"), ("Deployment", "api"), ("Job", "topics")):
+        (container,) = specs[kind, f"shop-{name}"]["template"]["spec"]["containers"]
+        for variable in container["env"]:
+            monkeypatch.setenv(variable["name"], variable["value"])
+        options[name] = parsed(container["args"])
+        assert (container["envFrom"], options[name]["kafka"]) == ([{"secretRef": {"name": "ours"}}], "a:9092,b:9092")
+    for name in ("worker", "api"):
+        found = [options[name][one] for one in ("holdout", "session_timeout", "redis_cluster", "encoder")]
+        assert found == [0.1, 20 * 60_000, True, ("xcode", "dssm")]
+    assert specs["Service", "shop-api"]["selector"] == specs["Deployment", "shop-api"]["selector"]["matchLabels"]
+    assert "replicas" not in specs["Deployment", "shop-worker"]
+    (trigger,) = specs["ScaledObject", "shop-worker"]["triggers"]
+    rules = [{"name": "lag", "rules": [{"record": "lag", "expr": trigger["metadata"]["query"]}]}]
+    (tmp_path / "rules.yml").write_text(json.dumps({"groups": rules}))
+    run("promtool", "check", "rules", tmp_path / "rules.yml")
 
 
 def test_the_keys_are_made_once_and_prometheuss_can_scrape(tmp_path):

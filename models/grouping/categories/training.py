@@ -1,7 +1,6 @@
 """Trains a facet's SVMs on labelled documents, and measures them by cross-validation."""
 
-import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from random import Random
@@ -26,6 +25,10 @@ MAX_CATEGORIES: Final = 20_000
 _MAX_JOINT_CATEGORIES: Final = 100
 # Smaller weights are dropped, which keeps the stored model sparse.
 _MIN_WEIGHT: Final = 0.01
+# The cost of an error, and how closely the optimum is found. They were tuned on ODP-TR30.
+_COST: Final = 2.0
+_TOLERANCE: Final = 1e-3
+_NEWTON_STEPS: Final = 8
 
 
 def train(documents: Sequence[LabelledDocument]) -> StoredFacet:
@@ -90,16 +93,40 @@ def _labels_by_level(documents: Sequence[LabelledDocument]) -> list[dict[int, Ca
 
 
 def _one_against_the_rest(matrix: Any, labels: list[CategoryPath]) -> tuple[list[CategoryPath], Floats, Floats]:
-    # scikit-learn takes a second to import, which `--help` should not wait for.
-    from sklearn.svm import LinearSVC
-
-    classes = sorted(set(labels))
+    """The classes, and each one's weights and intercept."""
+    sizes = Counter(labels)
+    classes = sorted(sizes)
+    weights = np.zeros((len(classes), matrix.shape[1]))
     if len(classes) == 1:
-        return classes, np.zeros((1, matrix.shape[1])), np.ones(1)
-    number = {path: n for n, path in enumerate(classes)}
-    svm = LinearSVC(C=2, class_weight="balanced", random_state=0, max_iter=5000)
-    with warnings.catch_warnings(action="ignore"):  # The SVM warns of categories that have one document.
-        svm.fit(matrix, [number[path] for path in labels])
-    if len(classes) == 2:
-        return classes, np.vstack([-svm.coef_, svm.coef_]), np.append(-svm.intercept_, svm.intercept_)
-    return classes, svm.coef_, svm.intercept_
+        return classes, weights, np.ones(1)
+    used = np.unique(matrix.indices)
+    with_intercept = sparse.hstack([matrix[:, used], np.ones((len(labels), 1))], "csr")
+    intercepts = np.zeros(len(classes))
+    for number, path in enumerate(classes):
+        is_member = np.array([label == path for label in labels])
+        # A small category's documents count for more, so that it is not drowned by the rest.
+        costs = _COST * np.where(is_member, len(labels) / (len(classes) * sizes[path]), 1)
+        fitted = _linear_svm(with_intercept, np.where(is_member, 1.0, -1.0), costs)
+        weights[number, used] = fitted[:-1]
+        intercepts[number] = fitted[-1]
+    return classes, weights, intercepts
+
+
+def _linear_svm(matrix: Any, signs: Floats, costs: Floats) -> Floats:
+    """The weights under the squared hinge loss, by the finite Newton method.
+
+    Only documents inside the margin have a loss, and it is a square. So each step is a ridge regression on those.
+    """
+    # This takes long to import, which `--help` should not wait for.
+    from scipy.sparse.linalg import lsqr
+
+    roots = np.sqrt(2 * costs)
+    scaled = sparse.diags(roots) @ matrix
+    inside = np.ones(len(signs), bool)
+    for _ in range(_NEWTON_STEPS):
+        weights: Floats = lsqr(scaled[inside], (roots * signs)[inside], damp=1, atol=_TOLERANCE, btol=_TOLERANCE)[0]
+        before = inside
+        inside = signs * (matrix @ weights) < 1
+        if np.count_nonzero(inside != before) <= _TOLERANCE * len(signs):
+            break
+    return weights
