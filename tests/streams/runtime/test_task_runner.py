@@ -93,8 +93,8 @@ def test_a_record_that_breaks_the_commit_is_set_aside_with_its_cause_and_the_res
 @pytest.mark.parametrize("stage", ["route", "sessions"])
 def test_a_record_that_kills_workers_is_set_aside_after_a_few_starts(rig, monkeypatch, stage):
     put, is_dead = rig.store.put, False
-    victim = {"route": RouteStage, "sessions": sessions.SessionsStage}[stage]
-    take = victim._take
+    victim, method = {"route": (RouteStage, "_take"), "sessions": (sessions.SessionsStage, "_add")}[stage]
+    take = getattr(victim, method)
 
     def deadly(self, record, *more):
         nonlocal is_dead
@@ -102,7 +102,7 @@ def test_a_record_that_kills_workers_is_set_aside_after_a_few_starts(rig, monkey
             raise Death
         take(self, record, *more)
 
-    monkeypatch.setattr(victim, "_take", deadly)
+    monkeypatch.setattr(victim, method, deadly)
     monkeypatch.setattr(rig.store, "put", lambda *writes: is_dead or put(*writes))
     rig.publish(*EVENTS)
     deaths = 0
