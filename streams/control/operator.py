@@ -10,8 +10,7 @@ from msgspec import Struct
 from models.keys import name_key, normal_query
 from streams.errors import BadRecordError, GoalstreamError
 from streams.serving.insights import Insights
-from streams.state.commands import EVERY_APP, Command, EditGoal, Forget, Freeze, MergeGoals, Reset, Subject
-from streams.state.commands import quick_hash
+from streams.state.commands import EVERY_APP, Command, EditGoal, Forget, Freeze, MergeGoals, Reset, Subject, quick_hash
 from streams.state.schema import MAX_LISTED_APPS, buyer_key
 from streams.wall import wall_ms
 
