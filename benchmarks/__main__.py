@@ -6,6 +6,7 @@ Starts its own Kafka and Redis on loopback, as the tests do. Clicks are simulate
 import argparse
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks import false_alerts, freshness, memory, serving, throughput
@@ -19,6 +20,9 @@ PARTS = {
     "fields": serving.with_fields,
     "degraded": serving.degraded,
     "freshness": freshness.measure,
+    "freshness-2": partial(freshness.measure, workers=2),
+    "partitions": throughput.partitions,
+    "forgets": throughput.forgets,
     "memory": memory.measure,
     "growth": throughput.growth,
     "shapes": throughput.shapes,

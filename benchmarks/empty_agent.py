@@ -11,7 +11,7 @@ from streams.settings import KafkaSettings
 
 
 async def main(kafka, group, events, *topics):
-    app = new_app(KafkaSettings(kafka, group), 10_000, tempfile.mkdtemp(dir="."))
+    app = new_app(KafkaSettings(kafka, group), group, 10_000, tempfile.mkdtemp(dir="."))
     # A worker's queue is short because each of its events is a whole fetch.
     app.conf.stream_buffer_maxsize = 4096
 

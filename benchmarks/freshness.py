@@ -22,21 +22,21 @@ _STEP_S = 0.01
 _POLL_S = 0.004
 
 
-def measure(bench):
+def measure(bench, workers=1):
     """Sessions time out in 2 minutes of event time, so that pages close from the start."""
     events = workload(bench.topics, 10_000 + _A_SECOND * _SECONDS)
-    return median_round(lambda: _once(bench, events), "p99_ms")
+    return median_round(lambda: _once(bench, events, workers), "p99_ms")
 
 
-def _once(bench, events):
+def _once(bench, events, count):
     past, live = events[:15_000], events[15_000 : 15_000 + _A_SECOND * _SECONDS]
     with bench.deployment() as cluster, serving(cluster.folder, *cluster.both) as call:
         publish(cluster, past, close=False)
-        worker = cluster.start_worker("--session-timeout", "2m")
+        workers = cluster.start_workers(count, "--session-timeout", "2m")
         cluster.wait_for(records=len(past))
-        before, before_s = cluster.counts(), cpu_s(worker)
+        before, before_s = cluster.counts(), cpu_s(*workers)
         ours, hops = asyncio.run(_under_load(cluster, call.address, live))
-        worker_us, during = (cpu_s(worker) - before_s) / len(live) * 1e6, cluster.counts() - before
+        worker_us, during = (cpu_s(*workers) - before_s) / len(live) * 1e6, cluster.counts() - before
     more = {"probes": len(ours), "goal_updates": during["goal_updates"], "worker_us_per_event": round(worker_us)}
     return beside(percentiles(ours), percentiles(hops)) | more
 

@@ -12,10 +12,11 @@ from benchmarks.workload import copies, workload
 from streams.settings import WorkerSettings
 from streams.wall import wall_ms
 from tests.events import write_log
-from tests.running import goalstream
+from tests.running import goalstream, serving
 from tests.servers import redis_cluster
 from tests.system.cluster import Cluster
 
+_IDLE_S = 40
 _TAKEOVER = f"{WorkerSettings().takeover_after_ms}ms"
 
 
@@ -29,9 +30,8 @@ def replay(bench):
         with log.open("rb") as lines:
             for line in lines:
                 json.loads(line)
-        parsing_s, before = time.process_time() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
-        goalstream("replay", log, "--data", folder, "--out", folder)
-        replay_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
+        parsing_s = time.process_time() - started
+        replay_s = _command_cpu_s("replay", log, "--data", folder, "--out", folder)
         return beside(_per_event(replay_s, count), _per_event(parsing_s, count))
 
     return median_round(once, "us_per_event")
@@ -86,6 +86,46 @@ def shapes(bench):
     ):
         found["Redis Cluster"] = _through_workers(cluster, events)
     return _compared(found)
+
+
+def partitions(bench):
+    """The same backlog on 4 and on 64 partitions, and then what the worker spends while no event comes."""
+    events, found = workload(bench.topics, bench.searches), {}
+    for name, count in (("usual", 4), ("64 partitions", 64)):
+        with bench.deployment(partitions=count) as cluster:
+            found[name] = _through_workers(cluster, events)
+            time.sleep(70)
+            before = cpu_s(*cluster.workers), _offsets(cluster)
+            time.sleep(_IDLE_S)
+            found[name]["idle_cores"] = round((cpu_s(*cluster.workers) - before[0]) / _IDLE_S, 3)
+            found[name]["idle_messages_a_second"] = round((_offsets(cluster) - before[1]) / _IDLE_S)
+    return _compared(found)
+
+
+def _offsets(cluster):
+    return sum(status.offset for status in cluster.statuses())
+
+
+def forgets(bench):
+    """A replay into a store that has had a thousand commands to forget, against one that has had none."""
+    events = [event | {"user": f"user of {event['session']}"} for event in workload(bench.topics, bench.searches)]
+    log, count = write_log(bench.new_folder() / "log", events), len(events)
+    del events
+
+    def replay_after(commands):
+        folder = bench.new_folder()
+        with serving(folder, "--data", folder) as call:
+            for number in range(commands):
+                assert call("/v1/admin/forget", {("user", "session", "query")[number % 3]: f"gone {number}"})[0] == 200
+        return _per_event(_command_cpu_s("replay", log, "--data", folder), count)
+
+    return median_round(lambda: beside(replay_after(1000), replay_after(0)), "us_per_event")
+
+
+def _command_cpu_s(*words):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    goalstream(*words)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
 
 
 def rebalance(bench):

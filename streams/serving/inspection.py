@@ -55,7 +55,7 @@ def as_last_active(closed: SessionKeyState) -> SessionKeyState:
     events: list[Event] = [event for event in closed.timeline.events() if not isinstance(event, End)]
     session = SessionKeyState(closed.rules, closed.header, events)
     # The catalogue's domains were written into its lists when it closed.
-    session.update_counters(lambda app, result: "")
+    session.update_counters(lambda _: None)
     return session
 
 

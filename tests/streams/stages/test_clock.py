@@ -61,7 +61,7 @@ def test_everything_expires_when_traffic_stops(live):
 
     assert rows() == (20, {"t": 20, "d": 1})
     live.wait(7 * HOUR)
-    assert rows() == (0, {"q": 12, "g": 8, "k": 8, "a": 1, "r": 1, "w": 1, "p": 1, "d": 1})
+    assert rows() == (0, {"q": 12, "g": 8, "k": 8, "a": 1, "r": 1, "w": 1, "p": 1, "d": 1, "n": 2})
     live.wait(91 * DAY)
     assert rows() == (0, {"r": 1, "w": 1, "p": 1}), "only the app's ranker is left"
     live.wait(365 * DAY)
