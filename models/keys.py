@@ -11,13 +11,22 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 SCOPE_CHARS: Final = 12
 
 _pack = msgspec.msgpack.Encoder().encode
+# Unicode's folding keeps Turkish dotless and dotted i apart from "I", and Greek capitals drop their accents.
+_CASE_VARIANTS = str.maketrans("ıάέήίόύώΐΰ", "iαεηιουωϊϋ")
 
 
 @lru_cache(maxsize=4096)
 def normal_query(text: str) -> str:
     """One spelling for queries that differ only in case, spacing or Unicode form."""
-    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
-    return " ".join(folded.split())
+    return " ".join(fold_case(unicodedata.normalize("NFKC", text)).split())
+
+
+def fold_case(text: str) -> str:
+    """The same text for a word's capitals and its small letters, by the rules of any language."""
+    if text.isascii():
+        return text.lower()
+    folded = unicodedata.normalize("NFKC", text.casefold()).translate(_CASE_VARIANTS)
+    return unicodedata.normalize("NFKC", folded.replace("i\u0307", "i"))
 
 
 def printable(text: str) -> str:

@@ -50,6 +50,10 @@ class FeedbackSession(Record, gc=False):
         return self.app, self.query
 
 
+Basis = Literal["clicks", "clicked_text"]
+"""`clicks`: one goal, or a split that clicks have proven. `clicked_text`: what users click, grouped by its text."""
+
+
 class Goal(Struct, gc=False):
     id: str
     label: str
@@ -65,6 +69,7 @@ class GoalUpdate(Record, gc=False):
     version: int
     sessions: int
     goals: list[Goal]
+    basis: Basis = "clicks"
 
     def key(self) -> tuple[str, str]:
         return self.app, self.query

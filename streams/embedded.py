@@ -124,7 +124,7 @@ class Pipeline:
 
     def has_commands(self) -> bool:
         """Whether the next transaction has new ones to apply."""
-        return bool(self.store.commands(self._commands.end))
+        return bool(self.store.commands(self._commands.end)) or self.queries.stage.has_commands
 
     def take_pending(self) -> list[Record]:
         """The outputs of commands."""

@@ -177,9 +177,9 @@ def test_c_plus_plus_and_c_sharp():
 
 
 def test_a_growing_vocabulary():
-    river = MicroClusters(radius=0.3)
+    river = MicroClusters()
     for vector in ({"jaguar": 1.0, "car": 1.0}, {"jaguar": 1.0, "habitat": 1.0}, {}, {"guitar": 1.0}):
-        river.learn(vector)
+        river.learn(vector, min_cosine=0.7)
     assert [set(terms) for _, terms in river.micros()] == [{"jaguar", "car", "habitat"}, {"guitar"}]
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Final
 
-from models.goals.labels import GoalLabel, GoalResult, label_goals
+from models.goals.labels import GoalLabel, GoalResult, Searched, label_goals
 from models.goals.method import Cluster
 from models.goals.results import ResultTable
 from models.goals.settings import GoalSettings
@@ -14,6 +14,9 @@ from models.records import Goal
 # Goals beyond these limits would be too many, or too small, to show to a user.
 MAX_GOALS: Final = 10
 _MIN_SHARE: Final = 0.02
+# Up to this share of the sessions are taken for stray clicks by the published goals' users. Any more that are in no
+# published goal are left out of the shares, which then add up to less than 1.
+_STRAY_SHARE: Final = 0.1
 # A published goal stays while it has this part of the support that a new one needs, so that it does not flicker.
 _HYSTERESIS: Final = 0.7
 # A smaller step keeps published shares fresher, and publishes more updates.
@@ -29,8 +32,13 @@ def describe(
     settings: GoalSettings,
     sessions: float,
     new_id: Callable[[], str],
+    searched: Searched,
+    relabel: bool,
 ) -> list[Goal]:
-    """The clusters that have enough support, largest first. One that continues a published goal takes its id."""
+    """The clusters that have enough support, largest first. One that continues a published goal takes its id.
+
+    Labelling is slow. Unless told to `relabel`, it waits until a goal's results, or their text, have changed.
+    """
     names = {known.slot: name for name, known in results.by_id.items()}
     clusters = sorted(clusters, key=lambda cluster: -cluster.sessions)
     members = [
@@ -49,8 +57,14 @@ def describe(
         for cluster, result_ids, goal_id in zip(clusters, members, ids, strict=True)
         if result_ids and cluster.sessions >= support * (_HYSTERESIS if goal_id else 1)
     ][:MAX_GOALS]
-    total = sum(weight for weight, _, _ in kept)
-    labels = _labels(published, results, [(result_ids, before) for _, result_ids, before in kept])
+    total = max(sum(weight for weight, _, _ in kept), (1 - _STRAY_SHARE) * sum(c.sessions for c in clusters))
+    labels = [
+        GoalLabel(before.label, before.keywords)
+        for _, result_ids, before in kept
+        if before and set(before.results) == set(result_ids)
+    ]
+    if relabel or not len(labels) == len(kept) == len(earlier) or published.text_changes != results.text_changes:
+        labels = _labels(published, results, [(result_ids, before) for _, result_ids, before in kept], searched)
     return [
         Goal(before.id if before else new_id(), *name, math.floor(weight / total * 1e4) / 1e4, result_ids)
         for (weight, result_ids, before), name in zip(kept, labels, strict=True)
@@ -68,21 +82,22 @@ def differ(published: list[Goal], found: list[Goal], sessions: float) -> bool:
     )
 
 
-def _labels(published: GoalView, results: ResultTable, goals: list[tuple[list[str], Goal | None]]) -> list[GoalLabel]:
-    """Labelling is slow, so the old labels are kept if no goal's results or text have changed."""
-    same = [
-        GoalLabel(old.label, old.keywords) for result_ids, old in goals if old and set(old.results) == set(result_ids)
-    ]
-    if len(same) == len(goals) and published.text_changes == results.text_changes:
-        return same
+def _labels(
+    published: GoalView, results: ResultTable, goals: list[tuple[list[str], Goal | None]], searched: Searched
+) -> list[GoalLabel]:
     published.text_changes = results.text_changes
     vectors = results.vectors(published.query)
     known = results.by_id
     members = [
-        [GoalResult(n, known[n].title, known[n].snippet, vectors[known[n].slot]) for n in result_ids]
+        [
+            GoalResult(name, known[name].title, known[name].snippet, vectors[known[name].slot], known[name].clicks)
+            for name in sorted(result_ids, key=lambda name: -known[name].clicks)
+        ]
         for result_ids, _ in goals
     ]
-    return label_goals(published.query, members, [old.label if old else None for _, old in goals])
+    earlier = [old.label if old else None for _, old in goals]
+    language = results.language(published.query)
+    return label_goals(published.query, members, earlier, language, searched, is_whole_query=True)
 
 
 def inherit_ids(earlier: dict[str, set[str]], later: list[set[str]], clicks: dict[str, float]) -> list[str | None]:

@@ -4,7 +4,7 @@ import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 
-from models.goals.mixture.click_model import ClickModelStats
+from models.goals.app import AppStats
 from models.goals.query import AppWide, QueryModel, QueryState, RareQuery
 from models.goals.results import TextLookup
 from models.goals.settings import GoalSettings
@@ -33,7 +33,7 @@ class GoalLearner:
         self._counts = Counter[str]() if counts is None else counts
         self.models: OrderedDict[QueryName, QueryModel] = OrderedDict()
         self.rare: dict[QueryName, RareQuery] = {}
-        self.click_stats: defaultdict[str, ClickModelStats] = defaultdict(ClickModelStats)
+        self.click_stats: defaultdict[str, AppStats] = defaultdict(AppStats)
         self.changed: set[QueryName] = set()
         self.only_counts = False
         """For `check`, which needs to know what each query would learn from, and not its goals."""

@@ -180,6 +180,11 @@ class GoalMethod(Clusterer):
         """Whether recent impressions fit so badly that a `refresh` should not wait."""
         return False
 
+    @property
+    def is_proven(self) -> bool:
+        """Whether the clusters have beaten one goal on impressions that they were not fitted on."""
+        return False
+
     @abstractmethod
     def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
         """Learns from one impression, and from what its session did before it."""

@@ -1,4 +1,4 @@
-"""Pseudo-documents: a feedback session as one vector, made from its results. `river` and the baselines cluster them."""
+"""Pseudo-documents: a feedback session as one vector, made from its results. River and the baselines cluster them."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from models.apps import QueryLine
 from models.drift.monitor import DriftMonitor, MonitorState
+from models.goals.app import AppStats
 from models.goals.describe import describe, differ
 from models.goals.history import History, service_level
 from models.goals.method import NO_FEEDBACK, Feedback, MethodContext, open_method, pattern_of
-from models.goals.mixture.click_model import ClickModelStats
 from models.goals.results import ResultTable, TextLookup
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
@@ -20,7 +20,8 @@ from models.impressions import ClosedImpression, PastImpression, has_clicked_for
 from models.keys import digest, fingerprint, next_version
 from models.quota import SESSION_BURST, USER_BURST, Quota
 from models.ranking.encoders.base import Encoder
-from models.records import Goal
+from models.records import Basis, Goal
+from models.text.terms import terms
 
 _REMEMBERED_SESSIONS: Final = 2000
 _CHECKS_A_MEMORY: Final = 16
@@ -89,6 +90,7 @@ class QueryState(Struct, tag=1, array_like=True):
     """Impressions without a click lower click rates, so they have a quota too."""
     handover: int = 0
     """After a change of method, the published goals stand until `learned` reaches this."""
+    relabel_at: int = 0
 
     def for_serving(self, with_moves: bool = True) -> GoalView:
         """The published goals, with what changes too often to publish."""
@@ -115,7 +117,7 @@ class QueryState(Struct, tag=1, array_like=True):
 class AppWide(NamedTuple):
     """What an app's queries share."""
 
-    click_stats: ClickModelStats
+    click_stats: AppStats
     encoder: Callable[[], Encoder | None]
     run_length: Callable[[], float] = lambda: math.inf
     """The clicked impressions that should pass between false drift alerts."""
@@ -124,6 +126,7 @@ class AppWide(NamedTuple):
 class QueryModel:
     def __init__(self, settings: GoalSettings, app: AppWide, state: QueryState) -> None:
         self._settings = settings
+        self._app_stats = app.click_stats
         self.state = state
         results = state.results
         query = state.view.query
@@ -201,11 +204,20 @@ class QueryModel:
         self._decay()
         state.checked = state.learned
         self.method.refresh(final)
-        goals = describe(self.method.clusters(), view, state.results, self._settings, state.recent, self._new_goal_id)
-        changed = differ(view.goals, goals, state.recent) or bool(final and goals)
+        results = state.results
+        # Clicks move between a goal's results, so its label is looked at again whenever the sessions have doubled.
+        if relabel := final or state.learned >= state.relabel_at:
+            state.relabel_at = state.learned + int(state.recent)
+            clicks = {name: known.clicks for name, known in results.by_id.items()}
+            self._app_stats.note_query(terms(view.query, results.language(view.query)), clicks)
+        clusters = self.method.clusters()
+        searched = self._app_stats.is_searched
+        goals = describe(clusters, view, results, self._settings, state.recent, self._new_goal_id, searched, relabel)
+        basis: Basis = "clicks" if len(goals) < 2 or self.method.is_proven else "clicked_text"
+        changed = basis != view.basis or differ(view.goals, goals, state.recent) or bool(final and goals)
         if changed:
             self._keep_former_labels(goals)
-            view.publish(goals, state.sessions, next_version(view.version, state.last_ms), state.results)
+            view.publish(goals, basis, state.sessions, next_version(view.version, state.last_ms), state.results)
         self.monitor.follow(view.goals)
         return changed
 

@@ -9,11 +9,14 @@ from msgspec import Struct
 from models.arrays import Floats
 from models.events import NO_TEXT, Impression, Text
 from models.ranking.encoders.base import Encoder, EncoderInput, dequantised
-from models.text.terms import plain, terms
-from models.text.vectors import Vector, term_weights, tf_idf
+from models.text.terms import ENGLISH, plain
+from models.text.vectors import Vector, result_vectors
 
 # The limits here bound a query's state. A query that shows more results than this loses the least used ones.
-MAX_RESULTS: Final = 64
+MAX_RESULTS: Final = 300
+# Room is earned by clicks, so that a query whose results keep changing unclicked stays small.
+_BASE_RESULTS: Final = 100
+_ROOM_PER_CLICKED: Final = 2
 # A result that has been shown this often, and is in no goal, is taken to be unwanted rather than untried.
 SHOWN_OFTEN: Final = 30
 # Of a long list, only the top results and a few clicked ones below them are recorded.
@@ -79,6 +82,7 @@ class ResultTable(Struct, array_like=True, dict=True):
 
     def __post_init__(self) -> None:
         self._vectors: dict[int, Vector] | None = None
+        self._language = ENGLISH
         self._last_names: list[str] | None = None
         self._last_known: list[ResultStats] = []
         self._unclicked: dict[int, int] = {}
@@ -91,6 +95,7 @@ class ResultTable(Struct, array_like=True, dict=True):
         deep = []
         need_text: list[int] = []
         # A query usually shows the same list as last time, so that list's lookups are kept.
+        slots_before = self.slots_used
         if names is not self._last_names and names != self._last_names:
             self._last_known = [
                 self._stats_at(names, position, need_text) for position in range(min(len(names), _MAX_DEPTH))
@@ -123,8 +128,11 @@ class ResultTable(Struct, array_like=True, dict=True):
                     need_text.append(position)
         if need_text:
             self._store_texts(impression, look_up(need_text))
-        if len(self.by_id) > MAX_RESULTS:
-            self.evict(MAX_RESULTS)
+        if self.slots_used > slots_before and len(self.by_id) > _BASE_RESULTS:
+            clicked_results = sum(known.clicks > 0.5 for known in self.by_id.values())
+            room = min(_BASE_RESULTS + _ROOM_PER_CLICKED * clicked_results, MAX_RESULTS)
+            if len(self.by_id) > room:
+                self.evict(room)
         return vector
 
     def slots(self, names: Sequence[str]) -> tuple[int, ...]:
@@ -169,11 +177,15 @@ class ResultTable(Struct, array_like=True, dict=True):
     def vectors(self, query: str) -> dict[int, Vector]:
         """Each slot's TF-IDF vector, without the query's own words, which all goals share."""
         if self._vectors is None:
-            ignored = frozenset(terms(query))
             known = self.by_id.values()
-            vectors = tf_idf([term_weights(result.title, result.snippet, ignored) for result in known])
+            vectors, self._language = result_vectors(query, [(result.title, result.snippet) for result in known])
             self._vectors = {result.slot: vector for result, vector in zip(known, vectors, strict=True)}
         return self._vectors
+
+    def language(self, query: str) -> str:
+        """The language that the vectors were read in."""
+        self.vectors(query)
+        return self._language
 
     def _stats_at(self, names: list[str], position: int, need_text: list[int]) -> ResultStats:
         known = self.by_id.get(names[position])
@@ -190,7 +202,7 @@ class ResultTable(Struct, array_like=True, dict=True):
             title = _cut(text.title, _TITLE_BYTES)
             known.text_hash = impression.texts[position]
             # Snippets can differ on every search, but a new title means that the document itself has changed.
-            if title != known.title or (text.snippet and not known.snippet):
+            if title.removesuffix("...") != known.title.removesuffix("...") or (text.snippet and not known.snippet):
                 known.title = title
                 known.snippet = _cut(text.snippet, _SNIPPET_BYTES)
                 self.text_changes += known.clicks > 1
@@ -212,4 +224,5 @@ def _cut(text: str, size: int) -> str:
         return encoded.decode()
     cut = encoded[:size].decode(errors="ignore")
     words, _, broken = cut.rpartition(" ")
-    return words if words and len(broken) < 20 else cut
+    # The dots keep the last words out of labels, as they do for a snippet that the engine cut.
+    return (words if words and len(broken) < 20 else cut) + "..."

@@ -1,68 +1,139 @@
-"""The `river` method: River's TextClust on each feedback session's pseudo-document."""
+"""The `river` method: River's TextClust clusters feedback sessions as they close, and its clusters are the goals.
 
+The default method runs this one inside itself.
+"""
+
+import math
 from typing import Final
 
 import msgspec
 
-from models.goals.method import NO_FEEDBACK, ClickVector, Cluster, Feedback, GoalMethod, MethodContext
+from models.goals.method import NO_FEEDBACK, ClickVector, Cluster, Feedback, GoalMethod, MethodContext, pattern_of
 from models.goals.pseudo_documents import ResultSpace, identity_term
-from models.text.clusters import Micro, MicroClusters, centre_cosine, merged
-from models.text.vectors import dot, strongest, unit
+from models.text.clusters import Micro, MicroClusters
+from models.text.vectors import Vector, dot, strongest, unit
 
-# A session joins a micro-cluster within this cosine distance, and micro-clusters this similar make one goal. Raising
-# the first or lowering the second gives fewer, broader goals.
-_RADIUS: Final = 0.75
-_MERGE_COSINE: Final = 0.33
+# A session joins a cluster if they have about this many words in common, so short titles need a higher cosine than
+# snippets do. Larger values give more, narrower goals. Both were tuned on every other merged query of the Best Buy log,
+# and on AMBIENT with simulated clicks.
+_SHARED_TERMS: Final = 1.3
+_MAX_JOIN_COSINE: Final = 0.28
 # These three bound a query's state.
-_MAX_MICRO_CLUSTERS: Final = 24
+_MAX_CLUSTERS: Final = 24
 _TERMS_PER_CLUSTER: Final = 60
-# A result that no cluster has a click on needs text this similar to join one.
-_MIN_TEXT_COSINE: Final = 0.1
 _MIN_WEIGHT: Final = 0.1
-# A cluster of no more sessions than this is noise.
-_NOISE_SESSIONS: Final = 2.0
+# Results that say nothing but the query's own words are alike, so they share this term. No word starts with "#".
+_ONLY_THE_QUERY: Final = {"#": 1.0}
+
+
+class _State(msgspec.Struct, array_like=True, gc=False):
+    micros: list[Micro] = []
+    sessions: dict[int, float] = {}
+    """By slot: the decayed number of sessions that clicked it. A session with several clicks is shared out."""
+    learned: int = 0
+    """The sessions that River has been given."""
+    later_clicks: float = 0.0
+    """The decayed number of clicks that were not their session's first."""
 
 
 class RiverMethod(GoalMethod):
-    """Micro-clusters take sessions as they arrive, and those that resemble each other make one goal."""
+    """Every session is counted, so shares are exact.
 
-    def __init__(self, context: MethodContext | None = None, state: bytes = b"") -> None:
+    With `samples`, River is given only about √n of the n sessions of each result. That keeps a busy query cheap, and
+    stops one popular result from drowning out the words of the rest of its cluster.
+    """
+
+    def __init__(self, context: MethodContext | None = None, state: bytes = b"", samples: bool = False) -> None:
         super().__init__(context, state)
-        self._river = MicroClusters(_RADIUS, msgspec.msgpack.decode(state, type=list[Micro]) if state else [])
-        self._space: ResultSpace | None = None
+        self.samples = samples
+        self._state = _decode(state) if state else _State()
+        self._river: MicroClusters | None = None
 
     def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
-        clicked = [position for position, hit in enumerate(x.values()) if hit]
-        if not clicked:
-            return
-        if self._space is None or self._space.vectors is not self.context.vectors():
-            self._space = ResultSpace(self.context.vectors(), self.context.settings)
-        space = self._space
-        document = space.document(space.feedback(list(x), clicked, earlier))
-        self._river.learn({space.terms[column]: float(document[column]) for column in document.nonzero()[0]})
-        if len(self._river) > 2 * _MAX_MICRO_CLUSTERS:
-            self.decay(1.0)
+        if 1 in x.values():
+            self.learn_pattern(*pattern_of(x), earlier)
+
+    def learn_pattern(self, shown: tuple[int, ...], clicked: tuple[int, ...], earlier: Feedback) -> None:
+        sessions = self._state.sessions
+        self._state.later_clicks += len(clicked) - 1
+        is_due = not self.samples
+        for position in clicked:
+            before = sessions.get(shown[position], 0.0)
+            after = sessions[shown[position]] = before + 1 / len(clicked)
+            is_due = is_due or math.ceil(math.sqrt(after)) > math.ceil(math.sqrt(before))
+        if is_due:
+            self._cluster(self._document(shown, clicked, earlier))
 
     def decay(self, factor: float) -> None:
-        heaviest = sorted(self._river.micros(), key=lambda micro: -micro[0])[:_MAX_MICRO_CLUSTERS]
-        decayed = [
+        state = self._state
+        state.sessions = {slot: n * factor for slot, n in state.sessions.items() if n * factor > _MIN_WEIGHT / 2}
+        state.later_clicks *= factor
+        state.micros = [
             (weight * factor, {term: value * factor for term, value in strongest(terms, _TERMS_PER_CLUSTER).items()})
-            for weight, terms in heaviest
+            for weight, terms in sorted(self._micros(), key=lambda micro: -micro[0])[:_MAX_CLUSTERS]
             if weight * factor > _MIN_WEIGHT
         ]
-        self._river = MicroClusters(_RADIUS, decayed)
+        self._river = None
 
     def clusters(self) -> list[Cluster]:
-        macros = [m for m in merged(self._river.micros(), centre_cosine, _MERGE_COSINE) if m[0] > _NOISE_SESSIONS]
-        clusters = [Cluster(weight, {}) for weight, _ in macros]
-        for slot, vector in self.context.vectors().items() if macros else ():
-            clicks = [terms.get(identity_term(slot), 0.0) for _, terms in macros]
-            if not any(clicks):
-                # The clicked-and-skipped form drops any term that only one of several clicked results has.
-                clicks = [max(0.0, dot(vector, unit(terms)) - _MIN_TEXT_COSINE) for _, terms in macros]
-            if most := max(clicks):
-                clusters[clicks.index(most)].members[slot] = most
-        return [cluster for cluster in clusters if cluster.members]
+        micros = [terms for _, terms in self._micros()]
+        sessions = self._state.sessions
+        least = self._join_cosine()
+        centres = [unit(terms) for terms in micros]
+        clusters = [Cluster(0.0, {}) for _ in micros]
+        for slot, vector in self.context.vectors().items() if micros else ():
+            fit = [terms.get(identity_term(slot), 0.0) for terms in micros]
+            if not any(fit):
+                # River has had no session of this result, so its text must be close enough to have joined.
+                fit = [max(0.0, dot(vector, centre) - least) for centre in centres]
+            if best := max(fit):
+                cluster = clusters[fit.index(best)]
+                cluster.members[slot] = sessions.get(slot, 0.0)
+                cluster.sessions += cluster.members[slot]
+        unplaced = sum(sessions.values()) - sum(cluster.sessions for cluster in clusters)
+        return [*(cluster for cluster in clusters if cluster.members), Cluster(max(unplaced, 0.0), {})]
 
     def snapshot(self) -> bytes:
-        return msgspec.msgpack.encode(self._river.micros())
+        return msgspec.msgpack.encode(msgspec.structs.replace(self._state, micros=self._micros()))
+
+    def _micros(self) -> list[Micro]:
+        return self._river.micros() if self._river else self._state.micros
+
+    def _join_cosine(self) -> float:
+        """A session with several clicks may span two goals and chain them together, so such sessions must be closer."""
+        vectors = self.context.vectors()
+        terms = max(sum(map(len, vectors.values())), 1) / max(len(vectors), 1)
+        clicks = 1 + self._state.later_clicks / max(sum(self._state.sessions.values()), 1)
+        return min(_SHARED_TERMS * clicks**3 / terms, _MAX_JOIN_COSINE)
+
+    def _document(self, shown: tuple[int, ...], clicked: tuple[int, ...], earlier: Feedback) -> Vector:
+        vectors = self.context.vectors()
+        blank = _ONLY_THE_QUERY if any(vectors.values()) else {}
+        settings = self.context.settings
+        seen = shown[: clicked[-1] + 1] if settings.pseudo_document == "skipped" else [shown[n] for n in clicked]
+        slots = [slot for slot in (*seen, *earlier.clicked, *earlier.skipped) if slot in vectors]
+        space = ResultSpace({slot: vectors[slot] or blank for slot in slots}, settings)
+        document = space.document(space.feedback(shown, clicked, earlier)).tolist()
+        return {term: weight for term, weight in zip(space.terms, document, strict=True) if weight}
+
+    def _cluster(self, document: Vector) -> None:
+        state = self._state
+        if self._river is None:
+            self._river = MicroClusters(state.micros, state.learned, merges=True)
+        self._river.learn(document, self._join_cosine())
+        state.learned += 1
+        if len(self._river) > 2 * _MAX_CLUSTERS:
+            self.decay(1.0)
+
+
+def _decode(raw: bytes) -> _State:
+    try:
+        return msgspec.msgpack.decode(raw, type=_State)
+    except msgspec.ValidationError:
+        # Format version 1 holds only the clusters, in which every session added to its results' own terms.
+        state = _State(msgspec.msgpack.decode(raw, type=list[Micro]))
+    for weight, terms in state.micros:
+        own = {int(term[1:]): value for term, value in terms.items() if term.startswith("#")}
+        for slot, value in own.items():
+            state.sessions[slot] = state.sessions.get(slot, 0.0) + weight * value / sum(own.values())
+    return state

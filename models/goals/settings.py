@@ -19,7 +19,7 @@ class GoalSettings:
     )
     goal_encoder: str = setting("", "An encoder whose likeness of texts adds to the mixture's prior.")
     pseudo_document: str = setting(
-        "clicked", "For methods other than mixture: which results stand for a session.", choices=("clicked", "skipped")
+        "clicked", "Which results stand for a session when its text is clustered.", choices=("clicked", "skipped")
     )
     pseudo_document_scope: str = setting(
         "page", "Whether a pseudo-document pools the session's earlier pages too.", choices=("page", "session")

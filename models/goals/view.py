@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from models.events import Impression
 from models.goals.results import SHOWN_OFTEN, ResultTable, Usage
 from models.keys import record_id
-from models.records import Goal, GoalUpdate
+from models.records import Basis, Goal, GoalUpdate
+from models.text.terms import ENGLISH
 from models.text.vectors import Vector, strongest, total, unit
 from models.urls import without_tracking
 
@@ -39,6 +40,9 @@ class GoalView(Struct, gc=False):
     """The labels that operators have set, by goal id."""
     hidden: list[str] = []
     """The ids of the goals that operators have hidden."""
+    basis: Basis = "clicks"
+    language: str = ENGLISH
+    """The language that `centres` were read in."""
     spellings: dict[str, str] = {}
     """How the app encodes those of the query's URLs whose ids are encoded in another way."""
     merged: dict[str, str] = {}
@@ -110,12 +114,14 @@ class GoalView(Struct, gc=False):
             renamed={},
         )
 
-    def publish(self, goals: list[Goal], sessions: int, version: int, results: ResultTable) -> None:
+    def publish(self, goals: list[Goal], basis: Basis, sessions: int, version: int, results: ResultTable) -> None:
         self.goals = goals
+        self.basis = basis
         self.sessions = sessions
         self.version = version
         known = results.by_id
         vectors = results.vectors(self.query)
+        self.language = results.language(self.query)
         self.centres = [centre_of(vectors[known[name].slot] for name in goal.results) for goal in goals]
         wanted = {name for goal in goals for name in goal.results}
         self.unwanted = [name for name, result in known.items() if name not in wanted and result.shown >= SHOWN_OFTEN]
@@ -138,7 +144,7 @@ class GoalView(Struct, gc=False):
         goals = self.as_edited().goals
         if spellings := self.spellings:
             goals = [replace(goal, results=[spellings.get(name, name) for name in goal.results]) for goal in goals]
-        return GoalUpdate(update_id, self.app, self.time_ms, self.query, self.version, self.sessions, goals)
+        return GoalUpdate(update_id, self.app, self.time_ms, self.query, self.version, self.sessions, goals, self.basis)
 
 
 def centre_of(vectors: Iterable[Vector]) -> Vector:

@@ -13,7 +13,7 @@ from models.grouping.categories.classifier import CategoryPath, Classification, 
 from models.records import Goal
 from models.text.clusters import text_clusters
 from models.text.terms import plain, terms
-from models.text.vectors import Vector, dot, term_weights, tf_idf, unit
+from models.text.vectors import Vector, dot, result_vectors, term_weights, unit
 
 # Text places a result only if it is this close to one goal, and this many times closer than to the next. Stricter
 # limits misplace fewer results, and leave more in "other".
@@ -43,16 +43,18 @@ def assign(view: GoalView, results: dict[str, Text]) -> dict[str, int | None]:
     """Each result's index into the view's goals, or None. Clicks decide; text places a result that has had none."""
     known: dict[str, int | None] = dict.fromkeys(view.unwanted)
     known.update({result: index for index, goal in enumerate(view.goals) for result in goal.results})
-    by_text = _text_classifier(view.query, tuple([tuple(centre.items()) for centre in view.centres]))
+    by_text = _text_classifier(view.query, view.language, tuple([tuple(centre.items()) for centre in view.centres]))
     return {name: known[name] if name in known else by_text(text) for name, text in results.items()}
 
 
-def vector_of(text: Text, query: str) -> Vector:
-    return unit(term_weights(plain(text.title), plain(text.snippet), terms(query)))
+def vector_of(text: Text, query: str, language: str) -> Vector:
+    return unit(term_weights(plain(text.title), plain(text.snippet), terms(query, language), language))
 
 
 @lru_cache(maxsize=128)
-def _text_classifier(query: str, centres: tuple[tuple[tuple[str, float], ...], ...]) -> Callable[[Text], int | None]:
+def _text_classifier(
+    query: str, language: str, centres: tuple[tuple[tuple[str, float], ...], ...]
+) -> Callable[[Text], int | None]:
     """A function from a result's text to its goal. It is cached, since requests repeat both goals and texts."""
     goals_of: dict[str, list[tuple[int, float]]] = {}
     for goal, centre in enumerate(centres):
@@ -61,7 +63,7 @@ def _text_classifier(query: str, centres: tuple[tuple[tuple[str, float], ...], .
 
     @lru_cache(maxsize=256)
     def place(text: Text) -> int | None:
-        vector = vector_of(text, query)
+        vector = vector_of(text, query, language)
         cosines = [0.0] * len(centres)
         for term in sorted(vector.keys() & goals_of.keys()):
             for goal, weight in goals_of[term]:
@@ -82,7 +84,7 @@ def goal_folders(view: GoalView, results: dict[str, Text], with_shares: bool = T
         members.setdefault(place, []).append(name)
 
     def value(centre: Vector, name: str) -> float:
-        return dot(vector_of(results[name], view.query), centre)
+        return dot(vector_of(results[name], view.query, view.language), centre)
 
     return [
         Folder(goal.id, goal.label, members[place], partial(value, centre), goal.share if with_shares else None)
@@ -97,17 +99,17 @@ def text_view(
     """Goals guessed from the top results' text. A result that resembles no other makes no goal."""
     names = list(results)[:_CLUSTERED_BY_TEXT]
     texts = [(plain(results[name].title), plain(results[name].snippet)) for name in names]
-    vectors = tf_idf([term_weights(title, snippet, terms(query)) for title, snippet in texts])
+    vectors, language = result_vectors(query, texts)
     clusters = sorted((rows for rows in clusterer(dict(enumerate(vectors))) if len(rows) > 1), key=len, reverse=True)
-    labels = label_goals(query, [[GoalResult(names[n], *texts[n], vectors[n]) for n in rows] for rows in clusters])
+    members = [[GoalResult(names[n], *texts[n], vectors[n]) for n in rows] for rows in clusters]
+    labels = label_goals(query, members, language=language)
     goals = [
         Goal(f"{prefix}.{number}", *label, 0.0, [names[n] for n in rows])
         for number, (rows, label) in enumerate(zip(clusters, labels, strict=True), 1)
     ]
     alone = sorted(set(names) - {name for goal in goals for name in goal.results})
-    return GoalView(
-        "", query, goals=goals, centres=[centre_of(vectors[n] for n in rows) for rows in clusters], unwanted=alone
-    )
+    centres = [centre_of(vectors[n] for n in rows) for rows in clusters]
+    return GoalView("", query, goals=goals, centres=centres, unwanted=alone, language=language)
 
 
 def add_sub_goals(
@@ -116,8 +118,10 @@ def add_sub_goals(
     """Divides each folder whose results fall into two or more sets, by their text and by users' moves between them."""
     for folder in folders:
         inside = {name: results[name] for name in folder.results}
-        # What the folder's label says is true of all of it, so it cannot tell its parts apart.
-        about = f"{query} {folder.label}"
+        # What is true of all of the folder cannot tell its parts apart. A label may be true of only some of it.
+        said = [set(terms(plain(f"{text.title} {text.snippet}"))) for text in inside.values()]
+        common = [word for word in folder.label.split() if 2 * sum(t.issuperset(terms(word)) for t in said) > len(said)]
+        about = " ".join([query, *common])
         view = text_view(about, inside, partial(_sub_goals, list(inside), usage), folder.id)
         if len(view.goals) > 1:
             folder.children = goal_folders(view, inside, with_shares=False)

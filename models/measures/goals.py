@@ -4,6 +4,7 @@ On a click log, goals are learned from each query's earlier impressions and must
 lists, simulated users each want one subtopic, and the goals should match the subtopics.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,14 +30,17 @@ from models.keys import normal_query
 from models.measures.metrics import Cap, adjusted_rand, cap, flat_effort, precision_and_recall, reading_effort
 from models.options import MINUTE
 from models.ranking.encoders.base import Encoder
+from models.records import Basis, Goal
 from models.simulation.corpus import LabelledQuery
 from models.simulation.traffic import Audience
+from models.text.terms import plain
 
 # Each round fits every query by EM, and then estimates the parameters that they share.
 _ROUNDS: Final = 8
 _STEPS_PER_ROUND: Final = 4
 # A query needs enough sessions for each half to have goals of its own.
 MIN_SESSIONS: Final = 40
+_MIN_NAMED: Final = 0.1
 # The values of γ that are tried. The default comes first, so that it wins a tie.
 _GAMMAS = (0.7, 0.1, 0.35, 1.4, 3.0)
 
@@ -51,6 +55,18 @@ class ImpressionWithText(NamedTuple):
 
     def results(self) -> dict[str, Text]:
         return {name: self.texts.get(n, Text()) for n, name in enumerate(self.closed.impression.results)}
+
+    def clicked(self) -> list[str]:
+        return [self.closed.impression.results[position] for position in self.closed.clicked_positions()]
+
+
+def busy_queries(impressions: Iterable[ImpressionWithText]) -> dict[QueryName, list[ImpressionWithText]]:
+    """The impressions, in time order, of each query that has enough to be judged. The busiest comes first."""
+    by_query: defaultdict[QueryName, list[ImpressionWithText]] = defaultdict(list)
+    for one in sorted(impressions, key=lambda one: one.closed.impression.time_ms):
+        by_query[one.closed.app, one.closed.impression.query].append(one)
+    busiest = sorted(by_query.items(), key=lambda pair: -len(pair[1]))
+    return {name: some for name, some in busiest if len(some) >= MIN_SESSIONS}
 
 
 def learned_goals(
@@ -110,6 +126,9 @@ class QueryScore:
     query: str
     later_sessions: int
     goals: int
+    basis: Basis
+    misnamed: int
+    """The goals whose label fits results that have under a tenth of the goal's clicks."""
     gain: float
     """The mean log-likelihood of a later session, less that under one goal. It is 0 if the query was not split."""
     gain_error: float
@@ -124,10 +143,8 @@ def score_log(
     impressions: Sequence[ImpressionWithText], settings: GoalSettings, encoder: Encoder | None = None
 ) -> list[QueryScore]:
     """Scores each query that has enough clicked impressions. They are cut into an earlier and a later half."""
-    by_query: defaultdict[QueryName, list[ImpressionWithText]] = defaultdict(list)
-    for one in sorted(impressions, key=lambda one: one.closed.impression.time_ms):
-        by_query[one.closed.app, one.closed.impression.query].append(one)
-    names = sorted((name for name in by_query if len(by_query[name]) >= MIN_SESSIONS), key=lambda n: -len(by_query[n]))
+    by_query = busy_queries(impressions)
+    names = list(by_query)
     earlier = {name: by_query[name][: len(by_query[name]) // 2] for name in names}
     later = {name: by_query[name][len(earlier[name]) :] for name in names}
     first, second = (
@@ -142,8 +159,41 @@ def score_log(
         one_goal = _mean_cap(settings.cap_gamma, [cap([0] * len(groups), clicked) for groups, clicked in tests])
         error = stdev(gain) / len(gain) ** 0.5
         agreement = _agreement(view, second[name])
-        scores.append(QueryScore(*name, len(tests), len(view.goals), mean(gain), error, grouped, one_goal, agreement))
+        misnamed = _misnamed(view, earlier[name])
+        app, query = name
+        scores.append(
+            QueryScore(
+                app,
+                query,
+                len(tests),
+                len(view.goals),
+                view.basis,
+                misnamed,
+                mean(gain),
+                error,
+                grouped,
+                one_goal,
+                agreement,
+            )
+        )
     return scores
+
+
+def _misnamed(view: GoalView, impressions: list[ImpressionWithText]) -> int:
+    """A label fits a result if the words of its first phrase are in the result's text. The query itself fits all."""
+    clicks = Counter(name for one in impressions for name in one.clicked())
+    texts = {name: text for one in impressions for name, text in one.results().items()}
+
+    def words(text: str) -> set[str]:
+        return set(re.findall(r"\w+", normal_query(plain(text))))
+
+    def is_misnamed(goal: Goal) -> bool:
+        label = words(goal.label.split(", ")[0])
+        fitting = [name for name in goal.results if label <= words(f"{texts[name].title} {texts[name].snippet} {name}")]
+        named = sum(clicks[name] for name in fitting)
+        return label != words(view.query) and named < _MIN_NAMED * sum(clicks[name] for name in goal.results)
+
+    return sum(map(is_misnamed, view.goals))
 
 
 def _gains(queries: list[tuple[GoalView, list[ImpressionWithText], list[ImpressionWithText]]]) -> list[list[float]]:
@@ -192,6 +242,11 @@ class LabelScore:
     recall: float
     share_error: float | None
     """The part of the clicked sessions that the published shares give to the wrong subtopic."""
+    split_by_clicks: int
+    """The queries that were split with the basis `clicks`."""
+    ari_by_clicks: float | None
+    split_by_clicked_text: int
+    ari_by_clicked_text: float | None
 
 
 @dataclass(frozen=True)
@@ -224,7 +279,15 @@ def learned_views(simulation: Simulation, settings: GoalSettings, encoder: Encod
 def score_views(simulation: Simulation, views: Sequence[GoalView]) -> LabelScore:
     scores = [_score(*parts) for parts in zip(simulation.queries, views, simulation.true_goals, strict=True)]
     ari, precision, recall, share_error = (mean(column) for column in zip(*scores, strict=True))
-    return LabelScore(len(scores), ari, precision, recall, share_error if simulation.impressions else None)
+
+    def of_basis(basis: Basis) -> tuple[int, float | None]:
+        split = [
+            s[0] for s, v in zip(scores, views, strict=True) if v.sessions and len(v.goals) > 1 and v.basis == basis
+        ]
+        return len(split), mean(split) if split else None
+
+    error = share_error if simulation.impressions else None
+    return LabelScore(len(scores), ari, precision, recall, error, *of_basis("clicks"), *of_basis("clicked_text"))
 
 
 def text_views(queries: Sequence[LabelledQuery], settings: GoalSettings) -> list[GoalView]:

@@ -308,13 +308,13 @@ def _goal(situation: Situation) -> Columns:
         return {}
     goal_of, goal_by_row = situation.listing.last(_goal_numbers, view.goals)
     odds = np.zeros(len(view.goals))
-    own_terms = terms(view.query)
+    own_terms = terms(view.query, view.language)
     for past in situation.history:
         for click in past.clicks:
             if (goal := goal_of.get(past.impression.results[click.position])) is not None:
                 odds[goal] += SATISFIED_LOG_ODDS if click.satisfied else UNSATISFIED_LOG_ODDS
         if past.impression.query != view.query:
-            words = unit({term: 1.0 for term in terms(past.impression.query) if term not in own_terms})
+            words = unit({term: 1.0 for term in terms(past.impression.query, view.language) if term not in own_terms})
             odds += [_QUERY_LOG_ODDS * dot(words, centre) for centre in view.centres]
     if not odds.any():
         return {}

@@ -1,16 +1,26 @@
-"""Splits text into terms, in any script.
+"""Splits text into terms, in any script, and tells which language it is in.
 
-The stemmer and most stop words are English. In other languages, common words get little weight from IDF instead.
+Stemmers come from Snowball, and stop words from Stopwords ISO. That library's English list has many words that name
+things ("home", "music", "zero"), so English has a shorter list here.
 """
 
 import html
 import unicodedata
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Final
 
 import regex
 import Stemmer
+import stopwordsiso
 
+from models.keys import fold_case
+
+ENGLISH: Final = "en"
+
+# The last two lines hold other languages' little words that are common in names, as in "Café de Flore".
 _GRAMMAR = """
 a about above after again against all also am an and any are aren't as at be because been before being below between
 both but by can can't cannot could did didn't do does doesn't doing don't down during each etc even ever every few for
@@ -29,8 +39,12 @@ click com edu find home homepage htm html http https including includes info inf
 site sites web website welcome www
 """
 
-# These words never become terms.
-STOP_WORDS: Final = frozenset((_GRAMMAR + _WEB_BOILERPLATE).split())
+# These words never become terms, in any language.
+_STOP_WORDS: Final = frozenset((_GRAMMAR + _WEB_BOILERPLATE).split())
+# Texts are taken to be in a language if its stop words are this share of their words, and more than any other's.
+_MIN_STOP_SHARE: Final = 0.1
+# Bare titles may have no stop word, and then their script picks its commonest language.
+_LANGUAGE_OF_SCRIPT: Final = {"CYRILLIC": "ru", "GREEK": "el", "ARABIC": "ar", "DEVANAGARI": "hi", "ARMENIAN": "hy"}
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]"
@@ -39,8 +53,12 @@ _WORD = regex.compile(rf"({_UNSPACED}+)|{_LETTER}+(?:['’&]{_LETTER}+)*(?:(?:\+
 _STARTS_UNSPACED = regex.compile(_UNSPACED)
 _LATIN_ACCENTS = regex.compile(r"(?<=[a-z])\p{Mn}+")
 _GRAPHEME = regex.compile(r"\X")
-_TAG = regex.compile(r"</?(?:a|b|br|div|em|font|i|mark|p|span|strong|u)\b[^<>]*>", regex.I)
-_stemmer = Stemmer.Stemmer("english")
+_ELISION = regex.compile(r"\p{L}{1,6}['’](?=\p{L}{2})")
+_TAG = regex.compile(r"</?(?:a|b|br|div|em|font|i|li|mark|p|span|strong|u|ul)\b[^<>]*>", regex.I)
+# Any other tag counts only with its closing tag, so that "vector<int>" stays. Markdown's bold marks come in pairs too.
+_PAIRED = regex.compile(r"<([\w:-]{1,20})(?: [^<>]*)?>([^<>]*)</\1>|(\*\*)([^*]+)\*\*")
+# Engines also mark matches with private or control characters. Normalising would turn "™" into letters.
+_MARKS = regex.compile(r"__/?ais-highlight__|[\p{Co}\x00-\x08\x0e-\x1f™®℠]")
 
 Token = tuple[str, int, int]
 """A term, and where its word starts and ends. The term of a stop word is ""."""
@@ -50,17 +68,22 @@ Token = tuple[str, int, int]
 def plain(text: str) -> str:
     """Text as a reader sees it. Engines add highlight tags, and often escape entities more than once."""
     text = _TAG.sub("", html.unescape(html.unescape(html.unescape(text))))
+    text = _MARKS.sub("", _PAIRED.sub(lambda found: found[2] or found[4] or "", text))
     return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
 @lru_cache(maxsize=2048)
-def tokens(text: str) -> tuple[Token, ...]:
+def tokens(text: str, language: str = ENGLISH) -> tuple[Token, ...]:
     """The words of plain text. Scripts written without spaces give overlapping pairs of characters."""
     found: list[Token] = []
     for word in _WORD.finditer(text):
         start, end = word.span()
         if word[1] is None:
-            found.append((_term(word[0]), start, end))
+            # French "l'avocat" and Italian "dell'arte" are each two words.
+            if language != ENGLISH and (elided := _ELISION.match(word[0])) and _is_elided(elided[0][:-1], language):
+                found.append(("", start, start + elided.end()))
+                start += elided.end()
+            found.append((_term(text[start:end], language), start, end))
             continue
         edges = [start, *(character.end() for character in _GRAPHEME.finditer(text, start, end))]
         spans = zip(edges, edges[2:], strict=False) if len(edges) > 2 else [(start, end)]
@@ -73,15 +96,75 @@ def is_unspaced(term: str) -> bool:
 
 
 @lru_cache(maxsize=8192)
-def terms(text: str) -> tuple[str, ...]:
+def terms(text: str, language: str = ENGLISH) -> tuple[str, ...]:
     """The terms of plain text, in order, without stop words."""
-    return tuple([term for term, _, _ in tokens(text) if term])
+    return tuple([term for term, _, _ in tokens(text, language) if term])
+
+
+def language_of(texts: Iterable[str]) -> str:
+    """The ISO 639-1 code of the language that most of these texts are in, and English if nothing shows that.
+
+    One title is too short to tell, so a query's results are judged together. They then all stem alike.
+    """
+    words = Counter(word for text in texts for word in _spaced_words(text))
+    votes = Counter({ENGLISH: 0})
+    languages_of = _languages_by_stop_word()
+    for word in sorted(words.keys() & languages_of.keys()):
+        # One word that every title repeats, such as a brand, must not decide.
+        votes.update(dict.fromkeys(languages_of[word], min(words[word], 3)))
+    language, count = votes.most_common(1)[0]
+    if count > 3 and count >= _MIN_STOP_SHARE * sum(min(n, 3) for n in words.values()):
+        return language
+    scripts = Counter(unicodedata.name(word[0], "").partition(" ")[0] for word in words)
+    return _LANGUAGE_OF_SCRIPT.get(max(scripts, key=scripts.__getitem__, default=""), ENGLISH)
+
+
+@lru_cache(maxsize=2048)
+def _spaced_words(text: str) -> tuple[str, ...]:
+    found = (fold_case(word[0]) for word in _WORD.finditer(text) if word[1] is None)
+    return tuple([word for word in found if not word.isascii() or (len(word) > 1 and word.isalpha())])
+
+
+@cache
+def _languages_by_stop_word() -> dict[str, list[str]]:
+    languages: dict[str, list[str]] = {}
+    for language in sorted(stopwordsiso.langs()):
+        for word in map(fold_case, stopwordsiso.stopwords(language)):
+            if language not in languages.setdefault(word, []):
+                languages[word].append(language)
+    return languages
+
+
+@cache
+def _stop_words(language: str) -> frozenset[str]:
+    if language == ENGLISH:
+        return _STOP_WORDS
+    return _STOP_WORDS.union(fold_case(word) for word in stopwordsiso.stopwords(language) if not word.isdigit())
+
+
+def _is_elided(stump: str, language: str) -> bool:
+    return language in ("fr", "it", "ca") and (len(stump) < 3 or fold_case(stump) in _stop_words(language))
+
+
+@cache
+def _stemmer(language: str) -> Callable[[str], str]:
+    with suppress(KeyError):
+        stem: Callable[[str], str] = Stemmer.Stemmer(language).stemWord
+        return stem
+    return str
 
 
 @lru_cache(maxsize=65536)
-def _term(word: str) -> str:
-    word = word.casefold().replace("’", "'").removesuffix("'s")
-    if word in STOP_WORDS:
+def _term(word: str, language: str) -> str:
+    word = fold_case(word).replace("’", "'").removesuffix("'s")
+    if word in _stop_words(language):
         return ""
-    word = unicodedata.normalize("NFC", _LATIN_ACCENTS.sub("", unicodedata.normalize("NFD", word)))
-    return str(_stemmer.stemWord(word)) if word.isascii() else word
+    if language != ENGLISH:
+        # Other stemmers need the accents.
+        return _without_accents(_stemmer(language)(word)) or word
+    word = _without_accents(word)
+    return _stemmer(language)(word) if word.isascii() else word
+
+
+def _without_accents(word: str) -> str:
+    return unicodedata.normalize("NFC", _LATIN_ACCENTS.sub("", unicodedata.normalize("NFD", word)))

@@ -2,24 +2,37 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Final
 
 import numpy as np
 
 from models.arrays import Floats
-from models.text.terms import terms
+from models.text.terms import ENGLISH, language_of, terms
 
 Vector = dict[str, float]
 
+# These words say what kind of page a result is, and little of its subject. They weigh less, and make no label.
+_FILLER_WORDS: Final = """
+amazon answers aol article articles available based became become best blog britannica browse buy called case category
+celebs cheats com contact copyright definition dictionary disambiguation discuss download ebay encyclopaedia
+encyclopedia facebook fact faq features featuring first free full great guide imdb index inside known latest learn like
+link links list located login made make members menu myspace name named new now offering offers online overview photo
+photos pictures playing please provide provides providing read really refer refers related results review reviews search
+see shop source summary time title top tv twitter uses usually various view visit want well wiki wikimedia wikipedia
+wiktionary world yahoo youtube
+"""
+FILLER: Final = frozenset(terms(_FILLER_WORDS))
+_FILLER_WEIGHT: Final = 0.3
 # The cap stops a repeated word from swamping a short text.
 _MAX_TERM_WEIGHT: Final = 5.0
 # A query has few results, and a term that several of them share is what makes a cluster. Full IDF would punish such a
 # term, so it is damped.
 _IDF_POWER: Final = 1 / 3
+_LANGUAGE_RESULTS: Final = 20
 
 
-def term_weights(title: str, snippet: str, query_terms: Collection[str] = ()) -> Vector:
+def term_weights(title: str, snippet: str, query_terms: Collection[str] = (), language: str = ENGLISH) -> Vector:
     """Term frequencies of a plain title and snippet.
 
     The query's own words are left out, since all goals share them. The words beside them count double, since they often
@@ -27,12 +40,20 @@ def term_weights(title: str, snippet: str, query_terms: Collection[str] = ()) ->
     """
     weights: Vector = {}
     for text in (title, snippet):
-        padded = ("", *terms(text), "")
+        padded = ("", *terms(text, language), "")
         for before, term, after in zip(padded, padded[1:], padded[2:], strict=False):
             if term not in query_terms:
                 weight = 2.0 if before in query_terms or after in query_terms else 1.0
+                weight *= _FILLER_WEIGHT if term in FILLER else 1.0
                 weights[term] = min(weights.get(term, 0.0) + weight, _MAX_TERM_WEIGHT)
     return weights
+
+
+def result_vectors(query: str, texts: Sequence[tuple[str, str]]) -> tuple[list[Vector], str]:
+    """The TF-IDF vectors of one query's plain titles and snippets, and the language that they were read in."""
+    language = language_of(part for text in texts[:_LANGUAGE_RESULTS] for part in text)
+    query_terms = frozenset(terms(query, language))
+    return tf_idf([term_weights(*text, query_terms, language) for text in texts]), language
 
 
 def tf_idf(documents: list[Vector]) -> list[Vector]:

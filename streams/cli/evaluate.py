@@ -2,17 +2,19 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from models.goals.settings import METHODS, GoalSettings
 from models.measures.goals import (
     MIN_SESSIONS,
+    ImpressionWithText,
     QueryScore,
+    busy_queries,
     efforts,
     fit_gamma,
     learned_views,
@@ -21,11 +23,13 @@ from models.measures.goals import (
     simulate_clicks,
     text_views,
 )
+from models.measures.known_answers import merged_queries, redrawn_clicks, score_known
 from models.measures.reranking import Comparison, Lesson, compare, group_of, impression_key, served_orders
 from models.ranking.encoders.base import Encoder
 from models.ranking.encoders.towers import ARCHITECTURES
 from models.ranking.features import FIELD_FEATURE
 from models.ranking.semantic import feature_table
+from models.records import Basis
 from models.simulation.corpus import DEMO_QUERIES
 from models.simulation.traffic import AUDIENCES, SCHEDULES, two_goals
 from streams.cli.console import open_log, out, print_rejects, progress, table
@@ -43,6 +47,7 @@ Row = dict[str, Any]
 # These methods choose their number of goals by CAP, so γ matters to them.
 _BY_CAP = ("kmeans", "bisecting", "fuzzy")
 _DRIFT_DEPTH = 10
+_KNOWN_ANSWERS = {"merge": merged_queries, "redraw": redrawn_clicks}
 
 
 @click.command()
@@ -51,6 +56,8 @@ _DRIFT_DEPTH = 10
 @click.option("--users", type=click.Choice([*AUDIENCES, "all"]), multiple=True, help="Simulated users [skimmer].")
 @click.option("--sessions", type=click.IntRange(min=0), default=300, help="Simulated, a query [300]; 0: text alone.")
 @click.option("--fit-gamma", is_flag=True, help="Fit CAP's γ on half of the labelled lists, and score the other half.")
+@click.option("--merge", is_flag=True, help="On a log: make unrelated queries pose as one, and part them again.")
+@click.option("--redraw", is_flag=True, help="On a log: redraw the clicks by popularity, so that every split is false.")
 @click.option("--depth", type=click.IntRange(min=2), default=20, show_default=True, help="Results shown to them.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @settings_options(PipelineSettings)
@@ -63,8 +70,14 @@ def goals(
     """
     settings = build(PipelineSettings, values)
     methods = METHODS if "all" in compare else compare or (settings.goals.goal_method,)
-    if files and (files[0] == "-" or not is_labelled(files[0])):
-        rows = _on_clicks(files, methods, settings)
+    is_log = bool(files) and (files[0] == "-" or not is_labelled(files[0]))
+    if tests := [name for name in _KNOWN_ANSWERS if values[name]]:
+        if not is_log:
+            raise click.UsageError(f"--{tests[0]} needs a click log")
+        rows = _on_known_answers(_clicked(files, settings), tests, methods, settings.goals)
+        show = _print_known_answers
+    elif is_log:
+        rows = _on_clicks(_clicked(files, settings), methods, settings.goals)
         show = _print_clicks
     else:
         audiences = tuple(AUDIENCES) if "all" in users else users or ("skimmer",)
@@ -104,20 +117,37 @@ def _on_labels(files: Sequence[str], methods: Sequence[str], audiences: Sequence
     return rows
 
 
-def _on_clicks(files: Sequence[str], methods: Sequence[str], settings: PipelineSettings) -> list[Row]:
+def _clicked(files: Sequence[str], settings: PipelineSettings) -> list[ImpressionWithText]:
     with open_log(files, settings) as log, progress("Replaying", len(log)) as report:
         impressions, replayed = clicked_impressions(log, settings, report)
     print_rejects(replayed)
+    if not busy_queries(impressions):
+        raise GoalstreamError(f"no query has the {MIN_SESSIONS} feedback sessions that it takes to judge goals")
+    return impressions
+
+
+def _on_clicks(impressions: list[ImpressionWithText], methods: Sequence[str], settings: GoalSettings) -> list[Row]:
     rows = []
     with progress("Evaluating", len(methods)) as report:
         for method in methods:
-            scores = score_log(
-                impressions, dataclasses.replace(settings.goals, goal_method=method), _encoder(settings.goals)
-            )
-            if not scores:
-                raise GoalstreamError(f"no query has the {MIN_SESSIONS} feedback sessions that it takes to judge goals")
+            scores = score_log(impressions, dataclasses.replace(settings, goal_method=method), _encoder(settings))
             rows.append({"method": method, **_overall(scores), "by_query": list(map(dataclasses.asdict, scores))})
             report(len(rows))
+    return rows
+
+
+def _on_known_answers(
+    impressions: list[ImpressionWithText], tests: list[str], methods: Sequence[str], settings: GoalSettings
+) -> list[Row]:
+    rows = []
+    with progress("Evaluating", len(methods) * len(tests)) as report:
+        for test in tests:
+            if not (queries := _KNOWN_ANSWERS[test](impressions)):
+                raise GoalstreamError("no two busy queries have different enough clicks to be merged")
+            for method in methods:
+                score = score_known(queries, dataclasses.replace(settings, goal_method=method), _encoder(settings))
+                rows.append({"test": test, "method": method, **dataclasses.asdict(score)})
+                report(len(rows))
     return rows
 
 
@@ -127,20 +157,30 @@ def _encoder(settings: GoalSettings) -> Encoder | None:
 
 def _overall(scores: list[QueryScore]) -> Row:
     """Means over queries, so that one busy query does not speak for all."""
-    split = [score for score in scores if score.goals > 1]
-
-    def of_split(figure: Callable[[QueryScore], float]) -> float | None:
-        return mean(map(figure, split)) if split else None
-
+    goals = sum(score.goals for score in scores)
     return {
         "queries": len(scores),
-        "split": len(split),
-        "better": sum(score.gain > 0 for score in split),
-        "gain": of_split(lambda score: score.gain),
-        "agreement": of_split(lambda score: score.agreement),
+        **_of_splits(scores),
+        "by_basis": {basis: _of_splits([s for s in scores if s.basis == basis]) for basis in get_args(Basis)},
+        "misnamed": sum(score.misnamed for score in scores) / max(goals, 1),
         **{name: mean(getattr(score.grouped, name) for score in scores) for name in ("cap", "vap", "risk")},
         "one_goal_cap": mean(score.one_goal.cap for score in scores),
     }
+
+
+def _of_splits(scores: list[QueryScore]) -> Row:
+    split = [score for score in scores if score.goals > 1]
+    return {
+        "split": len(split),
+        "better": sum(score.gain > 0 for score in split),
+        "gain": mean(score.gain for score in split) if split else None,
+        "agreement": mean(score.agreement for score in split) if split else None,
+    }
+
+
+def _print_known_answers(rows: list[Row]) -> None:
+    out.print(table([{name.replace("_", " "): value for name, value in row.items()} for row in rows]))
+    out.print("\nMerged queries should come apart, with an ARI near 1. Redrawn clicks should give no split by clicks.")
 
 
 def _print_labels(rows: list[Row]) -> None:
@@ -162,6 +202,7 @@ def _print_clicks(rows: list[Row]) -> None:
                 "query": one["query"],
                 "later sessions": one["later_sessions"],
                 "goals": one["goals"],
+                "basis": one["basis"],
                 "gain": f"{one['gain']:+.3f} ± {one['gain_error']:.3f}" if one["goals"] > 1 else None,
                 "agreement": one["agreement"],
                 "cap": one["grouped"]["cap"],
@@ -170,7 +211,10 @@ def _print_clicks(rows: list[Row]) -> None:
             for one in rows[0]["by_query"][:30]
         ]
         out.print(table(by_query), "")
-    out.print(table([{name: value for name, value in row.items() if name != "by_query"} for row in rows]))
+    apart = [{"method": row["method"], "basis": b, **split} for row in rows for b, split in row["by_basis"].items()]
+    out.print(table(apart), "")
+    overall = ("method", "queries", "misnamed", "cap", "vap", "risk", "one_goal_cap")
+    out.print(table([{name: row[name] for name in overall} for row in rows]))
     out.print(
         "\nGoals are learned on each query's earlier half. Gain is log-likelihood a later session, over one goal's."
     )

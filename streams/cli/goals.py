@@ -42,6 +42,8 @@ def goals(words: tuple[str, ...], app: str, limit: int, as_json: bool, **values:
 def _print_in_full(view: GoalView, titles: dict[str, str]) -> None:
     too_few = "" if view.goals else ", which is too little data for goals"
     out.print(printable(f'"{view.query}" has {view.sessions:,} feedback sessions{too_few}.'))
+    if view.basis == "clicked_text":
+        out.print("Its goals group the clicked results by their text. Clicks have not proven the boundaries.")
     for goal in view.goals:
         out.print(f"\n{goal.share:>4.0%}  {printable(goal.label)}  ({goal.id})", style="bold cyan")
         if goal.keywords:

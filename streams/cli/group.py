@@ -21,6 +21,7 @@ from streams.serving.requests import GroupRequest
 from streams.settings import PipelineSettings
 
 _BASIS = {
+    "clicked_text": "by the text of what its users click",
     "clicks": "by the goals learned from its clicks",
     "text": "by text alone: it has too few clicks",
     "categories": "by category",

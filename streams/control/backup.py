@@ -11,7 +11,8 @@ from typing import Final
 
 import msgspec
 
-from models.keys import app_scope
+from models.goals.query import QueryState
+from models.keys import app_scope, name_key, normal_query
 from models.options import DAY
 from streams.control.switch import is_more_cautious, stored_switch, switch_write
 from streams.errors import GoalstreamError
@@ -27,6 +28,7 @@ from streams.state.schema import (
     ITEM_PREFIX,
     MODEL_PREFIX,
     MODEL_VERSION_PREFIX,
+    QUERY_CODEC,
     QUERY_PREFIX,
     RATES_PREFIX,
     SESSION_CODEC,
@@ -196,6 +198,9 @@ class Staging:
 
     def _add(self, entry: Entry) -> None:
         topology, app = self._topology, self._imports[-1].app
+        if entry.key.startswith(QUERY_PREFIX) and isinstance(state := QUERY_CODEC.decode(entry.value), QueryState):
+            # Format version 1 folded case in fewer scripts, so its key for a query may be out of date.
+            entry.key = QUERY_PREFIX + name_key(app, normal_query(state.view.query))
         if entry.key.startswith((QUERY_PREFIX, RATES_PREFIX)):
             tasks = [f"queries/{topology.key_partition(entry.key)}"]
         elif entry.key == click_stats_key(app):

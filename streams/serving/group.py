@@ -27,7 +27,7 @@ class Group(Struct, omit_defaults=True, gc=False):
 
 class GroupReply(Struct, omit_defaults=True, gc=False):
     basis: str
-    """What the groups rest on: `clicks`, `text`, `categories` or `none`."""
+    """What the groups rest on: `clicks`, `clicked_text`, `text`, `categories` or `none`."""
     groups: list[Group]
     other: list[str | int]
     degraded: bool = False
@@ -56,7 +56,7 @@ def group(
         urls = {name: result.url or "" for name, result in listed.items()}
         basis, folders = "categories", category_folders(inputs.facet, texts, urls, bool(request.tree))
     else:
-        basis = "clicks" if view.goals else "text"
+        basis = view.basis if view.goals else "text"
         goals = view if view.goals else text_view(view.query, texts, method_class(settings.goal_method).text_clusters)
         folders = goal_folders(goals, texts, with_shares=bool(view.goals))
         if request.tree:

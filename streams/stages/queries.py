@@ -11,7 +11,7 @@ from models.goals.learner import GoalLearner
 from models.goals.query import QueryModel, QueryState
 from models.goals.view import GoalView
 from models.impressions import ClosedImpression, SessionOutcome, Timing
-from models.keys import app_scope, name_key
+from models.keys import app_scope, name_key, normal_query
 from models.ranking.encoders.base import Encoder
 from models.records import DriftAlert
 from models.tally import Occurrence
@@ -35,14 +35,17 @@ from streams.state.messages import (
 from streams.state.schema import (
     GOALS_CODEC,
     GOALS_PREFIX,
+    MOVED_PREFIX,
     QUERY_CODEC,
     QUERY_PREFIX,
     RATES_PREFIX,
     ImportPart,
     QueriesCheckpoint,
     pack,
+    read_status,
+    status_address,
 )
-from streams.state.store import Changes
+from streams.state.store import Address, Changes, Write
 
 _KEYS_A_COMMIT: Final = 1000
 _UNCOMMITTED_QUERIES: Final = 5000
@@ -60,6 +63,9 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         self._to_ranker = RepartitionWriter[RoutedExample](self._name, "ranker", self._topology.ranker)
         self._learner = GoalLearner(settings.goals, keep_ms, self.counts, self._goal_encoder, self._run_length)
         self._cache = QueryCache(self._name, self._store, self._learner, keep_ms, self.status)
+        self._shared: list[Write] = []
+        if context.checkpoint and self.status.format == 1:
+            self.status.moves = "sending"
         self.examples = ExampleMaker(
             self._name, self._store, settings, self._texts, self._published_goals, self.propensity
         )
@@ -107,9 +113,23 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             if self.uncommitted > _UNCOMMITTED_QUERIES:
                 yield
 
+    @property
+    def has_commands(self) -> bool:
+        return bool(self.status.moves) or super().has_commands
+
+    def apply_commands(self) -> Iterator[None]:
+        if self.status.moves == "sending":
+            yield from self._send_moved()
+        if self.status.moves == "receiving" and self._have_all_sent():
+            yield from self._receive_moved()
+        if super().has_commands:
+            yield from super().apply_commands()
+
     def take_changes(self) -> Changes:
         writes = self.examples.take_writes() + self._cache.take_writes(self.clock_ms)
-        return Changes(pack(self._checkpoint), self._packed_status(), owned=writes)
+        shared = self._shared
+        self._shared = []
+        return Changes(pack(self._checkpoint), self._packed_status(), owned=writes, shared=shared)
 
     # Learning
 
@@ -320,7 +340,9 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
                     yield
                     self._cache.drop_app(app)
                     self._cache.write(key, raw, command.learned_ms)
-                elif self._import_query(query_key := key.removeprefix(QUERY_PREFIX), raw, replaced.get(query_key)):
+                elif (query_key := key.removeprefix(QUERY_PREFIX)) in imported:
+                    self._keep_busier(query_key, raw)
+                elif self._import_query(query_key, raw, replaced.get(query_key)):
                     imported.add(query_key)
             yield
         if not command.merge:
@@ -339,6 +361,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             view = state.view
             if self._commands.forgets("query", view.app, view.query, 0):
                 return False
+            view.query = normal_query(view.query)
             if view.version or replaced:
                 # Whoever reads goal-updates keeps the highest version, so a rollback must go forward.
                 view.version = max(view.version, (replaced or view).version) + 1
@@ -366,3 +389,47 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
     def _retract(self, view: GoalView) -> None:
         if view.version:
             self._publish(GoalView(view.app, view.query, view.version + 1, view.time_ms))
+
+    # Queries of format version 1 that case folding now spells in another way. A new key may be another task's, so each
+    # is handed over through the shared keys. Every step can be done again after a crash.
+
+    def _send_moved(self) -> Iterator[None]:
+        views = (GOALS_CODEC.decode(raw) for _, raw in self._store.scan(self._name, GOALS_PREFIX))
+        for app, query in [(view.app, view.query) for view in views if view.query != normal_query(view.query)]:
+            key = name_key(app, query)
+            if state := self._cache.take_out(app, key):
+                moved_key = MOVED_PREFIX + name_key(app, normal_query(query)) + ":" + key
+                keep_ms = self._settings.retention.query_retention_ms
+                self._shared.append(Write(moved_key, pack(state), state.last_ms, keep_ms))
+            self._delete_query(Reset(key, app=app))
+            if len(self._shared) == _KEYS_A_COMMIT:
+                yield
+        self.status.moves = "receiving"
+        yield
+
+    def _have_all_sent(self) -> bool:
+        stored = self._store.fetch([status_address(task) for task in self._topology.query_tasks()])
+        return all(status.format > 1 and status.moves != "sending" for status in map(read_status, filter(None, stored)))
+
+    def _receive_moved(self) -> Iterator[None]:
+        mine = [
+            (moved_key, key)
+            for moved_key, _ in self._store.scan("", MOVED_PREFIX)
+            if self._topology.key_partition(key := moved_key.split(":")[1]) == self._partition
+        ]
+        for moved_key, key in mine:
+            if raw := self._store.fetch([Address("shared", key=moved_key)])[0]:
+                yield
+                self._keep_busier(key, raw)
+                yield
+                self._shared.append(Write(moved_key, b"", 0, 0))
+        self.status.moves = ""
+        yield
+
+    def _keep_busier(self, key: str, raw: bytes) -> None:
+        """Two spellings have become one query, and their models cannot be added together."""
+        moved = QUERY_CODEC.decode(raw)
+        if isinstance(moved, QueryState):
+            present = self._cache.take_out(moved.view.app, key)
+            if present is None or present.sessions < moved.sessions:
+                self._import_query(key, raw, present.view if present else None)

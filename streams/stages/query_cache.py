@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Final
 
 from models.apps import AppState
+from models.goals.app import AppStats
 from models.goals.learner import GoalLearner, QueryName
-from models.goals.mixture.click_model import ClickModelStats
 from models.goals.query import QueryState
 from models.keys import name_key
 from models.options import DAY
@@ -26,8 +26,8 @@ from streams.state.schema import (
 from streams.state.store import Address, Reader, Write
 
 _IN_MEMORY: Final = 500
-# A query may take 50 KB in Redis, which rounds a value's size up by as much as a quarter.
-_QUERY_BYTES: Final = 39_000
+# A query may take 128 KB in Redis, which rounds a value's size up by as much as a quarter.
+_QUERY_BYTES: Final = 100_000
 
 
 class QueryCache:
@@ -39,8 +39,8 @@ class QueryCache:
         self._learner = learner
         self._keep_ms = keep_ms
         self._status = status
-        self._stored_click_sessions: dict[str, float] = {}
-        """By app. Its click statistics are written only when this count has moved."""
+        self._stored_counts: dict[str, tuple[float, int]] = {}
+        """By app. Its statistics are written only when one of these counts has moved."""
         self._keys: dict[QueryName, str] = {}
         """Of the queries that have been looked for since the last commit."""
         self._writes: dict[str, Write] = {}
@@ -53,8 +53,8 @@ class QueryCache:
         if app not in self._apps:
             state, click_stats = self._fetch([app_key(app), click_stats_key(app)])
             self._apps[app] = APP_CODEC.read(state) or AppState(app, frozen=self._status.freezes_new_apps)
-            stats = self._learner.click_stats[app] = CLICK_STATS_CODEC.read(click_stats) or ClickModelStats()
-            self._stored_click_sessions[app] = stats.sessions
+            stats = self._learner.click_stats[app] = CLICK_STATS_CODEC.read(click_stats) or AppStats()
+            self._stored_counts[app] = stats.sessions, stats.leads_changed
         self._changed_apps.add(app)
         return self._apps[app]
 
@@ -142,8 +142,8 @@ class QueryCache:
         time_ms = max(clock_ms, state.seen_ms)
         self.write(app_key(state.app), pack(state), time_ms)
         click_stats = self._learner.click_stats[state.app]
-        if click_stats.sessions != self._stored_click_sessions[state.app]:
-            self._stored_click_sessions[state.app] = click_stats.sessions
+        if (counts := (click_stats.sessions, click_stats.leads_changed)) != self._stored_counts[state.app]:
+            self._stored_counts[state.app] = counts
             self.write(click_stats_key(state.app), pack(click_stats), time_ms)
 
     def _free_memory(self) -> None:
@@ -157,7 +157,7 @@ class QueryCache:
                 self._unload(app)
 
     def _unload(self, app: str) -> None:
-        del self._apps[app], self._learner.click_stats[app], self._stored_click_sessions[app]
+        del self._apps[app], self._learner.click_stats[app], self._stored_counts[app]
 
     def _fetch(self, keys: list[str]) -> list[bytes | None]:
         stored = self._store.fetch([Address("owned", self._task, key) for key in keys]) if keys else []

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from models.apps import AppState, HeldAlerts
 from models.drift.monitor import ImpressionRate
 from models.events import NEVER, NO_TIME, Text
-from models.goals.mixture.click_model import ClickModelStats
+from models.goals.app import AppStats
 from models.goals.query import QueryState, RareQuery
 from models.goals.view import GoalView
 from models.impressions import SessionOutcome
@@ -61,6 +61,8 @@ CATALOGUE_PREFIX: Final = "c:"
 MODEL_PREFIX: Final = "m:"
 MODEL_VERSION_PREFIX: Final = "v:"
 SWITCH_PREFIX: Final = "s:"
+MOVED_PREFIX: Final = "o:"
+"""A query of format version 1 on its way to another key. Its new key follows, and then its old one."""
 WORKER_SETTINGS_KEY: Final = "settings"
 JOIN_IN_USE: Final = Address("shared", key="join-in-use")
 """Set once any route task has sent a record to the join stage."""
@@ -279,6 +281,8 @@ class Status(Struct, omit_defaults=True, gc=False):
     topic_id: str = ""
     restarts: int = 0
     """How many owners in a row have taken the task over without finishing a batch."""
+    moves: Literal["", "sending", "receiving"] = ""
+    """How far a queries task has got with moving those of version 1's queries that now have another key."""
 
 
 class _Clock(Struct, gc=False):
@@ -382,7 +386,7 @@ UBI_SEARCH_CODEC: Final = Codec[UbiSearch](UbiSearch)
 QUERY_CODEC: Final = Codec[RareQuery | QueryState](RareQuery | QueryState)
 GOALS_CODEC: Final = Codec[GoalView](GoalView)
 APP_CODEC: Final = Codec[AppState](AppState, upgrade_app)
-CLICK_STATS_CODEC: Final = Codec[ClickModelStats](ClickModelStats)
+CLICK_STATS_CODEC: Final = Codec[AppStats](AppStats)
 RANKER_CODEC: Final = Codec[RankerState](RankerState, upgrade_ranker)
 RATES_CODEC: Final = Codec[StoredRates](StoredRates, upgrade_app_rates)
 BUYER_CODEC: Final = Codec[dict[str, Buyer]](dict[str, Buyer])

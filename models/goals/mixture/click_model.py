@@ -87,6 +87,10 @@ class MixtureModel(Struct, array_like=True, dict=True):
     wanted: float
     stops: list[list[float]]
 
+    @property
+    def goals(self) -> int:
+        return len(self.weights) - 2
+
     def log_likelihood(self, shown: Sequence[int], clicked: Sequence[int]) -> float:
         """The log chance of these clicks, given that there was a click."""
         joint, any_click = self.chances(shown, clicked)

@@ -33,6 +33,8 @@ _STOP_PRIOR: Final = 60.0
 # Pseudo-counts for the groups' weights: one for each group, and one shared out by the goals' sizes.
 _WEIGHT_PRIOR: Final = 0.1
 _SIZE_PRIOR: Final = 8.0
+# Where users click once, a goal could otherwise take any weight that suits its results' popularity.
+_ONE_CLICK_SIZE_PRIOR: Final = 35.0
 # Users who want nothing, and careless clicks by the rest, explain the same data. This favours the second reading.
 _UNWANTED_DISCOUNT: Final = 0.8
 
@@ -66,8 +68,8 @@ class ClickMatrix:
         self.last_click = self.shown & (position == last)
         self.later_click = self.clicked & (position > first)
         self.below_last_click = position > last
-        multi_clicks = self.weight @ self.later_click.any(1) / max(self.weight.sum(), 1e-9)
-        self.co_click_strength = min(1.0, multi_clicks / _ENOUGH_MULTI_CLICKS)
+        self.multi_click_share = float(self.weight @ self.later_click.any(1) / max(self.weight.sum(), 1e-9))
+        self.co_click_strength = min(1.0, self.multi_click_share / _ENOUGH_MULTI_CLICKS)
         """From 0 to 1: how far the impressions can show which results are wanted together."""
         self.at_random = np.array([chance_at_random(len(shown), len(hits)) for shown, hits in kept])
 
@@ -83,6 +85,7 @@ class LikelihoodTerms:
         self.params = params
         self.propensity = params.propensity[matrix.rank] * matrix.shown
         self.attractiveness_prior = 1 / params.attractiveness_variance
+        self.size_prior = float(np.interp(matrix.co_click_strength, (0, 1), (_ONE_CLICK_SIZE_PRIOR, _SIZE_PRIOR)))
         self.max_attractiveness = MAX_CLICK_CHANCE / params.wanted
         self.clicks = matrix.weight @ matrix.clicked
         unwanted, wanted = (np.array(factor_table(row)).T.take(matrix.role, 1) for row in np.clip(stops, *_STOP_RANGE))
@@ -91,6 +94,11 @@ class LikelihoodTerms:
         self.slope = np.stack([*wanted[1:], -ones]) * self.propensity
         self.if_unwanted = self.level + np.stack([*unwanted[1:], -ones]) * self.propensity * params.unwanted
         self.log_if_all_unwanted = np.log(self.if_unwanted).sum(2, keepdims=True)
+
+    def click_rates(self) -> Floats:
+        """Each result's clicks per examination, smoothed by one click at the query's mean rate."""
+        examinations = self.matrix.weight @ self.propensity
+        return np.asarray((self.clicks + 1) / (examinations + examinations.sum() / self.clicks.sum()))
 
     def attractiveness(self, clicks: Floats, examinations: Floats) -> Floats:
         """The posterior mean for wanted results that had these counts."""
@@ -131,8 +139,8 @@ class Fit:
         """The same grouping, with better weights and attractiveness."""
         # While clicks are few, a goal that has more results is taken to have more users.
         sizes = np.append(self.members.sum(0), 0)
-        by_size = _SIZE_PRIOR * sizes / max(sizes.sum(), 1)
-        weights = (self.sessions + _WEIGHT_PRIOR + by_size) / (self._population + _SIZE_PRIOR)
+        by_size = self.terms.size_prior * sizes / max(sizes.sum(), 1)
+        weights = (self.sessions + _WEIGHT_PRIOR + by_size) / (self._population + self.terms.size_prior)
         weights[UNWANTED] *= _UNWANTED_DISCOUNT
         return Fit(self.terms, self.groups, weights, self.terms.attractiveness(*self.own_clicks_and_examinations()))
 
@@ -154,6 +162,14 @@ class Fit:
         prior: Floats = (strength * (np.log(attractiveness) - attractiveness + 1)).T - penalty
         return prior.T
 
+    def attractiveness_spread(self) -> Floats:
+        """The summed variance of the results' log attractiveness, and the number of results."""
+        own_clicks, _ = self.own_clicks_and_examinations()
+        variance = np.log(self.attractiveness) ** 2 + 1 / (own_clicks + self.terms.attractiveness_prior)
+        # The attractiveness of a goal's only result cannot be told from the goal's weight, so it is left out.
+        identifiable = self.members @ (self.members.sum(0) > 1)
+        return np.array([variance @ identifiable, identifiable.sum()])
+
     def expected_counts(self) -> ExpectedCounts:
         matrix = self.terms.matrix
         wanting = self.users @ self.members.T
@@ -164,16 +180,12 @@ class Fit:
         exposures[1] *= self.attractiveness
         ranks = matrix.rank.ravel()
         first_or_later = np.stack([~matrix.later_click, matrix.later_click]).reshape(2, -1).T
-        own_clicks, _ = self.own_clicks_and_examinations()
-        variance = np.log(self.attractiveness) ** 2 + 1 / (own_clicks + self.terms.attractiveness_prior)
-        # The attractiveness of a goal's only result cannot be told from the goal's weight, so it is left out.
-        identifiable = self.members @ (self.members.sum(0) > 1)
         return ExpectedCounts(
             np.array([np.bincount(ranks, part.ravel(), RANKS) for part in clicks]),
             np.array([np.bincount(ranks, part.ravel(), RANKS) for part in exposures]),
             (users[:, 0] * matrix.last_click).reshape(2, -1) @ first_or_later,
             clicks.reshape(2, -1) @ first_or_later,
-            np.array([variance @ identifiable, identifiable.sum()]),
+            self.attractiveness_spread(),
         )
 
 

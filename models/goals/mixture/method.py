@@ -1,4 +1,7 @@
-"""The `mixture` method. Each impression updates the goals' shares, and now and then a refit regroups the results."""
+"""The `mixture` method: River clusters the sessions, and a click model confirms, corrects or overrules its clusters.
+
+Each impression updates River, the goals' shares and the split's trial. Now and then a refit regroups the results.
+"""
 
 import math
 from operator import add
@@ -22,30 +25,35 @@ from models.goals.method import (
     StoredWindow,
     pattern_of,
 )
-from models.goals.mixture.click_model import ClickModelParams, ExpectedCounts, MixtureModel
+from models.goals.mixture.click_model import ExpectedCounts, MixtureModel
 from models.goals.mixture.fit import UNWANTED, ClickMatrix, Fit, LikelihoodTerms, query_stops
 from models.goals.mixture.prior import Prior, TextPrior
 from models.goals.mixture.search import hill_climb, log_posterior, regrouped, resumed, start_from
+from models.goals.mixture.trial import PROOF, Trial
+from models.goals.river import RiverMethod
 
-# These three make up the margin of log posterior by which a split must beat one goal. Larger values give fewer false
-# splits, and miss more true ones.
+# River's clusters stand as they are if fewer than this share of the impressions show what goes together, and the
+# variance of log attractiveness inside them is above this. The click model could then only sort results by popularity.
+# The Best Buy log has at most 0.14 and about 0.5; simulated users, who like a goal's results equally, have under 0.1.
+_FEW_TOGETHER: Final = 0.15
+_UNEVEN_VARIANCE: Final = 0.2
+# A split that has text behind it is published before it is proven, if it beats one goal by a margin of log posterior.
+# Each result is a free choice that can fit chance co-clicks, so the margin grows with the results, and not with the
+# data. The second number lies between the gains on RankLens, which has few goals, and those on simulated users.
 _SPLIT_MARGIN: Final = 1.0
-_MISFIT_MARGIN: Final = 25.0
-_MARGIN_PER_IMPRESSION: Final = 0.3
+_MARGIN_PER_RESULT: Final = 0.4
 # A goal's clicks must exceed those expected by chance by this many standard deviations.
 _MIN_EXCESS: Final = 1.0
-# A single goal that starts this far behind is not refined, which saves time on clear splits.
-_HOPELESS_PER_IMPRESSION: Final = 0.2
-# Below this many impressions, the text clusters are tried as a starting point too.
-_TEXT_START_IMPRESSIONS: Final = 100
 _MAX_START_GOALS: Final = 16
-# Below this many clicked impressions, the text clusters are the answer.
-FIRST_FIT: Final = 8
+# One of River's clusters with no more sessions than this is noise.
+_NOISE_SESSIONS: Final = 2.0
 # A refit waits until new impressions number this many times those already fitted. A restart, which costs more, waits
 # longer. Smaller values follow change sooner and take more CPU.
 _REFIT_GROWTH: Final = 0.9
-_RESTART_GROWTH: Final = 2.0
+_RESTART_GROWTH: Final = 1.5
 _FINAL_RESTART_GROWTH: Final = 0.3
+# A steady query is refitted about once in this many impressions, and only counts those that the window then lacks.
+_MAX_FITTED_ON: Final = 2 * MAX_WINDOW_IMPRESSIONS
 # A CUSUM of each impression's log loss, above the usual loss plus this slack, forces a refit at the limit.
 _LOSS_SLACK: Final = 1.0
 _LOSS_LIMIT: Final = 25.0
@@ -62,50 +70,227 @@ class Refit(NamedTuple):
     counts: ExpectedCounts
 
 
-def refit(
-    window: ImpressionWindow, text: TextPrior, params: ClickModelParams, last: MixtureModel | None, restart: bool
-) -> Refit | None:
-    """Climbs from the last model, and on a `restart` from new starting points too. Gives None without data."""
-    matrix = ClickMatrix(window.pattern_weights(), text.vectors)
-    if not len(matrix.weight):
-        return None
-    terms = LikelihoodTerms(matrix, params, np.array(last.stops) if last else params.stops)
-    prior = Prior(text.affinity(matrix.slots), _links(window, matrix.slots))
-    starts = [resumed(terms, last)] if last else []
-    if restart or not starts:
-        starts.append(start_from(terms, _first_guess(terms)))
-        if text.clusters and (matrix.co_click_strength < 1 or matrix.weight.sum() < _TEXT_START_IMPRESSIONS):
-            starts.append(start_from(terms, text.groups(matrix.slots)))
-    fit, _ = max((hill_climb(start, prior) for start in starts), key=lambda found: found[1])
-    fit = _without_unwanted_goals(fit)
-    if not fit.groups.any():
-        # No result stands out, as in a list of one. Whatever users click is then their one goal.
-        fit = start_from(terms, (terms.clicks > 0).astype(np.intp)).em_step()
-    elif fit.members.shape[1] > 2:
-        fit = _single_unless_beaten(fit, prior)
-    return summarise(_without_guesses(fit, prior).em_step())
+class _State(msgspec.Struct, array_like=True, gc=False):
+    window: StoredWindow = msgspec.field(default_factory=StoredWindow)
+    model: MixtureModel | None = None
+    """Of the goals that are published."""
+    sessions: list[float] = []
+    """The decayed number of sessions in each of the model's groups."""
+    clicks: dict[int, float] = {}
+    fitted_on: float = 0.0
+    """The decayed number of impressions that the model was fitted on."""
+    since_fit: int = 0
+    since_restart: int = 0
+    usual_loss: float = 0.0
+    excess_loss: float = 0.0
+    river: bytes = b""
+    trial: Trial | None = None
+    """Of the best split, whether or not it is published."""
+    river_stands: bool = False
+    has_text_behind_it: bool = False
+    """Whether the split may be published before it is proven."""
 
 
-def _single_unless_beaten(split: Fit, prior: Prior) -> Fit:
-    """Prefers one goal, unless the split wins by a margin.
+class MixtureMethod(GoalMethod):
+    """Refits are timed by counts of impressions and use no random numbers, so a replay repeats them exactly."""
 
-    Real clicks depart from any model, and a second goal can absorb the difference. So the margin grows with the data.
-    """
-    terms = split.terms
-    score = log_posterior(split, prior)
-    impressions = terms.matrix.weight.sum()
-    # The spread of attractiveness shows how far this app's clicks are from the model. Where impressions have one click
-    # each, a split must rest on the prior. If the prior knows nothing either, the margin grows steeply.
-    strength = terms.matrix.co_click_strength
-    misfit = terms.params.attractiveness_variance * (strength if prior.is_informative else 1 / max(strength, 0.01))
-    threshold = score - _SPLIT_MARGIN - misfit * (_MISFIT_MARGIN + _MARGIN_PER_IMPRESSION * impressions)
-    single = start_from(terms, np.minimum(split.groups, 1)).em_step()
-    if log_posterior(single, prior) < threshold - _HOPELESS_PER_IMPRESSION * impressions:
-        return split
-    for _ in range(4):
-        single = single.em_step()
-    single, single_score = hill_climb(single, prior, new_goals=False)
-    return single if single_score > threshold else split
+    def __init__(self, context: MethodContext | None = None, state: bytes = b"") -> None:
+        super().__init__(context, state)
+        self._state = msgspec.msgpack.decode(state, type=_State) if state else _State()
+        self._window = ImpressionWindow(self._state.window)
+        self._river = RiverMethod(self.context, self._state.river, samples=True)
+        self._text: TextPrior | None = None
+        self._posteriors: dict[ClickPattern, tuple[list[float], float]] = {}
+        if not self._state.river:
+            # Format version 1 has no clusters of sessions, so River catches up on the window.
+            for entry, _ in self._window:
+                self._river.learn_pattern(*entry.pattern, entry.earlier)
+
+    @property
+    def needs_refit(self) -> bool:
+        state = self._state
+        if state.trial and state.model and self._may_split(state.trial) != (state.model.goals > 1):
+            return state.since_fit >= min(_MIN_BETWEEN_FITS, state.fitted_on / 2)
+        return state.excess_loss > _LOSS_LIMIT and state.since_fit >= max(_MIN_BETWEEN_FITS, state.fitted_on / 16)
+
+    @property
+    def is_proven(self) -> bool:
+        state = self._state
+        # A split without a trial is River's, newer than the last refit, or else was published by format version 1.
+        return state.trial.is_proven if state.trial else not state.river_stands
+
+    def click_model(self) -> MixtureModel | None:
+        return self._state.model
+
+    def patterns(self) -> list[ClickPattern]:
+        return self._window.latest()
+
+    def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
+        if 1 not in x.values():
+            return
+        state = self._state
+        pattern = pattern_of(x)
+        if state.trial and (earlier.clicked or len(pattern[1]) > 1):
+            state.trial.update(pattern, earlier.clicked)
+        self._river.learn_pattern(*pattern, earlier)
+        self._window.add(pattern, earlier)
+        state.since_fit += 1
+        state.since_restart += 1
+        if state.model:
+            posterior, loss = self._posteriors.get(pattern) or self._posterior(state.model, pattern)
+            state.sessions = list(map(add, state.sessions, posterior))
+            state.excess_loss = excess_loss if (excess_loss := state.excess_loss + loss - _LOSS_SLACK) > 0 else 0.0
+
+    def predict_one(self, x: ClickVector) -> int:
+        model = self._state.model
+        shown, clicked = pattern_of(x)
+        if self._state.river_stands or not (model and clicked):
+            return super().predict_one(x)
+        joint, _ = model.chances(shown, clicked)
+        group = joint.index(max(joint))
+        return group - 1 if 0 < group < len(joint) - 1 else NO_GOAL
+
+    def decay(self, factor: float) -> None:
+        state = self._state
+        self._window.decay(factor)
+        self._river.decay(factor)
+        state.sessions = [count * factor for count in state.sessions]
+        state.fitted_on *= factor
+
+    def refresh(self, final: bool = False) -> None:
+        state = self._state
+        if state.since_fit and (final or self.needs_refit or state.since_fit >= _REFIT_GROWTH * state.fitted_on):
+            growth = _FINAL_RESTART_GROWTH if final else _RESTART_GROWTH
+            # No single move leads from one goal to a split, so a query without one always needs new starting points.
+            restart = (
+                not state.trial or state.excess_loss > _LOSS_LIMIT or state.since_restart >= growth * state.fitted_on
+            )
+            self._refit(restart)
+            state.since_fit = 0
+            state.excess_loss = 0.0
+            self._posteriors.clear()
+            if restart:
+                state.since_restart = 0
+
+    def clusters(self) -> list[Cluster]:
+        state = self._state
+        if state.model is None or state.river_stands:
+            return self._river.clusters()
+        # Users who clicked only what no goal explains still had some goal.
+        weights = state.model.weights[1:-1]
+        unexplained = state.sessions[0] / (sum(weights) or 1)
+        clusters = [Cluster(own + unexplained * w, {}) for own, w in zip(state.sessions[1:-1], weights, strict=True)]
+        for slot, goal in state.model.goal_of.items():
+            clusters[goal - 1].members[slot] = state.clicks[slot]
+        return clusters
+
+    def snapshot(self) -> bytes:
+        state = msgspec.structs.replace(self._state, window=self._window.snapshot(), river=self._river.snapshot())
+        return msgspec.msgpack.encode(state)
+
+    def _posterior(self, model: MixtureModel, pattern: ClickPattern) -> tuple[list[float], float]:
+        joint, any_click = model.chances(*pattern)
+        chance = sum(joint)
+        loss = min(math.log(any_click / chance) - self._state.usual_loss, _LOSS_LIMIT / 4)
+        self._posteriors[pattern] = found = [part / chance for part in joint], loss
+        return found
+
+    def _may_split(self, trial: Trial) -> bool:
+        state = self._state
+        return trial.is_proven or state.river_stands or state.has_text_behind_it
+
+    def _refit(self, restart: bool) -> None:
+        state = self._state
+        matrix = ClickMatrix(self._window.pattern_weights(), self.context.vectors())
+        if not len(matrix.weight):
+            return
+        params = self.context.click_stats.params()
+        terms = LikelihoodTerms(matrix, params, np.array(state.model.stops) if state.model else params.stops)
+        links = _links(self._window, matrix.slots)
+        clicks_once = matrix.multi_click_share + links.sum() / 2 / matrix.weight.sum() < _FEW_TOGETHER
+        clusters = [cluster for cluster in self._river.clusters() if cluster.sessions > _NOISE_SESSIONS]
+        number_of = {slot: n for n, cluster in enumerate(clusters, 1) for slot in cluster.members}
+        rivers = np.array([number_of.get(slot, UNWANTED) for slot in matrix.slots])
+        state.river_stands = False
+        spread = None
+        if clicks_once and rivers.any() and any(self.context.vectors().values()):
+            fit = start_from(terms, rivers).em_step()
+            spread = fit.attractiveness_spread()
+            state.river_stands = (
+                max(params.attractiveness_variance, float(spread[0] / max(spread[1], 1))) > _UNEVEN_VARIANCE
+            )
+        if state.river_stands:
+            found = summarise(fit)
+            self._put_on_trial(found.model, terms, clicks_once)
+        else:
+            prior = Prior(self._text_prior().affinity(matrix.slots, rivers), links, matrix.co_click_strength)
+            found = self._search(terms, prior, rivers, restart, clicks_once)
+        self._adopt(found, spread)
+
+    def _search(self, terms: LikelihoodTerms, prior: Prior, rivers: Ints, restart: bool, clicks_once: bool) -> Refit:
+        """Finds the best grouping. If that is a split which may not be published, gives the best single goal."""
+        state = self._state
+        matrix = terms.matrix
+        last = state.trial.split if state.trial else state.model
+        starts = [resumed(terms, last)] if last else []
+        if restart or not starts:
+            starts.append(start_from(terms, _first_guess(terms)))
+            if rivers.any():
+                starts.append(start_from(terms, rivers))
+        fit, _ = max((hill_climb(start, prior) for start in starts), key=lambda found: found[1])
+        fit = _without_unwanted_goals(fit)
+        if not fit.groups.any():
+            # No result stands out, as in a list of one. Whatever users click is then their one goal.
+            fit = start_from(terms, (terms.clicks > 0).astype(np.intp)).em_step()
+        split = _without_guesses(fit, prior).em_step()
+        found = summarise(split)
+        trial = self._put_on_trial(found.model, terms, clicks_once)
+        state.has_text_behind_it = False
+        if trial is None or trial.is_proven:
+            return found
+        single = start_from(terms, np.minimum(split.groups, 1)).em_step()
+        whole = start_from(terms, ((split.groups > 0) | (terms.clicks > 0)).astype(np.intp)).em_step()
+        single, score = max(
+            (hill_climb(start, prior, new_goals=False) for start in (single, whole)), key=lambda f: f[1]
+        )
+        margin = _SPLIT_MARGIN + _MARGIN_PER_RESULT * np.count_nonzero(split.groups) * matrix.co_click_strength
+        state.has_text_behind_it = any(self.context.vectors().values()) and bool(
+            log_posterior(fit, prior) > score + margin
+        )
+        return found if self._may_split(trial) else summarise(_without_guesses(single, prior).em_step())
+
+    def _put_on_trial(self, split: MixtureModel, terms: LikelihoodTerms, clicks_once: bool) -> Trial | None:
+        state = self._state
+        earlier = state.trial
+        rates = dict(zip(terms.matrix.slots, terms.click_rates().tolist(), strict=True))
+        state.trial = Trial(split, {slot: rates[slot] for slot in split.goal_of}) if split.goals > 1 else None
+        if state.trial and earlier:
+            state.trial.evidence = earlier.evidence
+            state.trial.is_proven = earlier.is_proven
+        elif state.trial and state.model and state.model.goals > 1 and not clicks_once:
+            # Format version 1 held no trials. Its splits keep their goals' ids unless they now lose.
+            state.trial.evidence = PROOF
+            state.trial.is_proven = True
+        return state.trial
+
+    def _adopt(self, found: Refit, spread: Floats | None) -> None:
+        state = self._state
+        impressions = sum(found.sessions)
+        # Where users click once, a search sorts results by popularity, which hides how uneven a goal's results are.
+        counts = found.counts if spread is None else found.counts._replace(attractiveness=spread)
+        self.context.click_stats.add(counts, impressions, min(state.since_fit, impressions))
+        state.model = found.model
+        state.sessions = found.sessions
+        state.clicks = found.clicks
+        state.usual_loss = -found.log_likelihood / impressions
+        # The window of a query whose list keeps changing is short, but its refits need be no more frequent.
+        state.fitted_on = min(state.fitted_on + state.since_fit, _MAX_FITTED_ON)
+
+    def _text_prior(self) -> TextPrior:
+        vectors = self.context.vectors()
+        if self._text is None or self._text.vectors is not vectors:
+            self._text = TextPrior(vectors, self.context.embeddings())
+        return self._text
 
 
 def _without_unwanted_goals(fit: Fit) -> Fit:
@@ -182,132 +367,3 @@ def summarise(fit: Fit) -> Refit:
     )
     own_clicks = {slot: clicks[column] for slot, column in wanted.items()}
     return Refit(model, fit.sessions.tolist(), own_clicks, fit.log_likelihood, counts)
-
-
-class _State(msgspec.Struct, array_like=True, gc=False):
-    window: StoredWindow = msgspec.field(default_factory=StoredWindow)
-    model: MixtureModel | None = None
-    sessions: list[float] = []
-    """The decayed number of sessions in each of the model's groups."""
-    clicks: dict[int, float] = {}
-    fitted_on: float = 0.0
-    """The decayed number of impressions that the model was fitted on."""
-    since_fit: int = 0
-    since_restart: int = 0
-    usual_loss: float = 0.0
-    excess_loss: float = 0.0
-
-
-class MixtureMethod(GoalMethod):
-    """Refits are timed by counts of impressions and use no random numbers, so a replay repeats them exactly."""
-
-    def __init__(self, context: MethodContext | None = None, state: bytes = b"") -> None:
-        super().__init__(context, state)
-        self._state = msgspec.msgpack.decode(state, type=_State) if state else _State()
-        self._window = ImpressionWindow(self._state.window)
-        self._text: TextPrior | None = None
-        self._posteriors: dict[ClickPattern, tuple[list[float], float]] = {}
-
-    @property
-    def needs_refit(self) -> bool:
-        state = self._state
-        return state.excess_loss > _LOSS_LIMIT and state.since_fit >= max(_MIN_BETWEEN_FITS, state.fitted_on / 16)
-
-    def click_model(self) -> MixtureModel | None:
-        return self._state.model
-
-    def patterns(self) -> list[ClickPattern]:
-        return self._window.latest()
-
-    def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
-        if 1 not in x.values():
-            return
-        state = self._state
-        pattern = pattern_of(x)
-        self._window.add(pattern, earlier)
-        state.since_fit += 1
-        state.since_restart += 1
-        if state.model:
-            posterior, loss = self._posteriors.get(pattern) or self._posterior(state.model, pattern)
-            state.sessions = list(map(add, state.sessions, posterior))
-            state.excess_loss = excess_loss if (excess_loss := state.excess_loss + loss - _LOSS_SLACK) > 0 else 0.0
-
-    def predict_one(self, x: ClickVector) -> int:
-        model = self._state.model
-        shown, clicked = pattern_of(x)
-        if not (model and clicked):
-            return super().predict_one(x)
-        joint, _ = model.chances(shown, clicked)
-        group = joint.index(max(joint))
-        return group - 1 if 0 < group < len(joint) - 1 else NO_GOAL
-
-    def decay(self, factor: float) -> None:
-        state = self._state
-        self._window.decay(factor)
-        state.sessions = [count * factor for count in state.sessions]
-        state.fitted_on *= factor
-
-    def refresh(self, final: bool = False) -> None:
-        state = self._state
-        if state.model is None and len(self._window) < FIRST_FIT and self._text_prior().clusters:
-            return
-        if state.since_fit and (final or self.needs_refit or state.since_fit >= _REFIT_GROWTH * state.fitted_on):
-            growth = _FINAL_RESTART_GROWTH if final else _RESTART_GROWTH
-            self._refit(restart=self.needs_refit or state.since_restart >= growth * state.fitted_on)
-
-    def clusters(self) -> list[Cluster]:
-        state = self._state
-        if state.model is None:
-            return self._text_clusters()
-        # Users who clicked only what no goal explains still had some goal.
-        weights = state.model.weights[1:-1]
-        unexplained = state.sessions[0] / (sum(weights) or 1)
-        clusters = [Cluster(own + unexplained * w, {}) for own, w in zip(state.sessions[1:-1], weights, strict=True)]
-        for slot, goal in state.model.goal_of.items():
-            clusters[goal - 1].members[slot] = state.clicks[slot]
-        return clusters
-
-    def snapshot(self) -> bytes:
-        return msgspec.msgpack.encode(msgspec.structs.replace(self._state, window=self._window.snapshot()))
-
-    def _posterior(self, model: MixtureModel, pattern: ClickPattern) -> tuple[list[float], float]:
-        joint, any_click = model.chances(*pattern)
-        chance = sum(joint)
-        loss = min(math.log(any_click / chance) - self._state.usual_loss, _LOSS_LIMIT / 4)
-        self._posteriors[pattern] = found = [part / chance for part in joint], loss
-        return found
-
-    def _refit(self, restart: bool) -> None:
-        state = self._state
-        click_stats = self.context.click_stats
-        if found := refit(self._window, self._text_prior(), click_stats.params(), state.model, restart):
-            impressions = sum(found.sessions)
-            click_stats.add(found.counts, impressions, min(state.since_fit, impressions))
-            state.model = found.model
-            state.sessions = found.sessions
-            state.clicks = found.clicks
-            state.usual_loss = -found.log_likelihood / impressions
-            # The window of a query whose list keeps changing is short, but its refits need be no more frequent.
-            state.fitted_on = min(state.fitted_on + state.since_fit, MAX_WINDOW_IMPRESSIONS)
-        state.since_fit = 0
-        state.excess_loss = 0.0
-        self._posteriors.clear()
-        if restart:
-            state.since_restart = 0
-
-    def _text_prior(self) -> TextPrior:
-        vectors = self.context.vectors()
-        if self._text is None or self._text.vectors is not vectors:
-            self._text = TextPrior(vectors, self.context.embeddings())
-        return self._text
-
-    def _text_clusters(self) -> list[Cluster]:
-        """River's clusters, each supported by the sessions that clicked in it."""
-        clusters = [Cluster(0.0, dict.fromkeys(slots, 0.0)) for slots in self._text_prior().clusters]
-        owner = {slot: cluster for cluster in clusters for slot in cluster.members}
-        for entry, weight in self._window:
-            slots = [slot for position in entry.clicked if (slot := entry.shown[position]) in owner]
-            for slot in slots:
-                owner[slot].sessions += weight / len(slots)
-                owner[slot].members[slot] += weight
-        return clusters

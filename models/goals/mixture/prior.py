@@ -9,33 +9,34 @@ import numpy as np
 from scipy.special import gammaln
 
 from models.arrays import Flags, Floats, Ints
-from models.text.clusters import text_clusters
 from models.text.vectors import Vector, dot_products
 
 # How much similar text counts against clicks. More helps queries with few clicks, and splits more goals whose text is
 # mixed.
-_TEXT_WEIGHT: Final = 10.5
+_TEXT_WEIGHT: Final = 9.0
 # The similarity that counts neither for a goal nor against it. Results without text are given it.
-NEUTRAL_AFFINITY: Final = 0.05
+NEUTRAL_AFFINITY: Final = 0.088
 # These are in log odds: a cost for each goal, a reward for large groups, and a cost for each result in no goal.
 _GOAL_COST: Final = 0.4
 _SIZE_WEIGHT: Final = 0.5
 _UNWANTED_COST: Final = 0.8
+# Where users click once, no co-clicks hold a goal of mixed text together, so large groups are rewarded more.
+_ONE_CLICK_SIZE_WEIGHT: Final = 0.8
 # The chances that a session keeps its goal from one impression to the next. The prior averages over them.
 _STAY_CHANCES: Final = (0.0, 0.5, 0.85)
 # These blend River's clusters, an encoder and shared neighbours into the similarity of two results.
-_SAME_CLUSTER_BONUS: Final = 0.03
+_SAME_CLUSTER_BONUS: Final = 0.02
 _ENCODER_SHARE: Final = 0.6
-_NEIGHBOUR_WEIGHT: Final = 9.0
+_NEIGHBOUR_WEIGHT: Final = 21.0
 
 
 class Prior:
     """A goal's score depends only on sums over its results and its pairs, so all moves can be scored at once."""
 
-    def __init__(self, affinity: Floats, links: Floats) -> None:
+    def __init__(self, affinity: Floats, links: Floats, co_click_strength: float) -> None:
         """`affinity` is the text similarity of each pair. `links` counts sessions that clicked them on two lists."""
+        self._size_weight = float(np.interp(co_click_strength, (0, 1), (_ONE_CLICK_SIZE_WEIGHT, _SIZE_WEIGHT)))
         self._linked = bool(links.any())
-        self.is_informative = self._linked or bool((affinity != NEUTRAL_AFFINITY).any())
         ends = links.sum(1)
         share = ends / max(ends.sum(), 1e-9)
         alike = affinity - np.diag(affinity.diagonal())
@@ -51,7 +52,7 @@ class Prior:
         """The log prior of goals with these sums. An empty goal scores 0."""
         size = np.maximum(singles[0], 1)
         similarity = np.sqrt(np.maximum(pairs[0], 0) / np.maximum(size * (size - 1), 1)) - NEUTRAL_AFFINITY**0.5
-        score = _SIZE_WEIGHT * gammaln(size) + _TEXT_WEIGHT * (size - 1) * similarity - _GOAL_COST
+        score = self._size_weight * gammaln(size) + _TEXT_WEIGHT * (size - 1) * similarity - _GOAL_COST
         if self._linked:
             score = score + _stickiness(singles, pairs[1])
         return np.where(singles[0] > 0.5, score, 0.0)
@@ -63,7 +64,7 @@ class Prior:
 
     def of_unwanted(self, count: float) -> float:
         """The log prior of leaving this many results in no goal."""
-        return float(_SIZE_WEIGHT * gammaln(count + 1) - _UNWANTED_COST * count)
+        return float(self._size_weight * gammaln(count + 1) - _UNWANTED_COST * count)
 
 
 def _stickiness(singles: Floats, inside: Floats) -> Floats:
@@ -79,30 +80,29 @@ def _stickiness(singles: Floats, inside: Floats) -> Floats:
 
 
 class TextPrior:
-    """What text says of a query's results: River's clusters of them, and how similar each pair is."""
+    """How similar the text of each pair of a query's results is."""
 
     def __init__(self, vectors: dict[int, Vector], embeddings: Floats | None = None) -> None:
         self.vectors = vectors
-        self.clusters = text_clusters(vectors)
         self._row = {slot: row for row, slot in enumerate(vectors)}
-        number_of = {slot: number for number, cluster in enumerate(self.clusters, 1) for slot in cluster}
-        self._numbers = numbers = np.array([number_of.get(slot, 0) for slot in vectors], np.intp)
         cosines = dot_products(list(vectors.values()))
         np.fill_diagonal(cosines, 0)
         # Snippets are short: two on one subject may share no word with each other, yet both do with a third.
         through_others = cosines @ cosines * (_NEIGHBOUR_WEIGHT / max(len(vectors), 20))
-        alike = cosines + through_others + _SAME_CLUSTER_BONUS * (numbers[:, None] == numbers)
+        alike = cosines + through_others
         if embeddings is not None and len(vectors) > 2:
             alike = (1 - _ENCODER_SHARE) * alike + _ENCODER_SHARE * _on_the_same_scale(embeddings)
-        self._affinity = np.where(np.outer(numbers, numbers), alike, NEUTRAL_AFFINITY)
+        has_text = [bool(vector) for vector in vectors.values()]
+        self._affinity = alike
+        self._both_have_text = np.outer(has_text, has_text)
 
-    def affinity(self, slots: list[int]) -> Floats:
+    def affinity(self, slots: list[int], clusters: Ints) -> Floats:
+        """`clusters` gives the number of River's cluster for each of the slots, or 0 for none."""
         rows = [self._row[slot] for slot in slots]
-        return self._affinity[np.ix_(rows, rows)]
-
-    def groups(self, slots: list[int]) -> Ints:
-        """Each result's cluster, counted from 1; 0 if it has no text."""
-        return self._numbers[[self._row[slot] for slot in slots]]
+        pairs = np.ix_(rows, rows)
+        together = (clusters[:, None] == clusters) & (clusters > 0)
+        alike = self._affinity[pairs] + _SAME_CLUSTER_BONUS * together
+        return np.where(self._both_have_text[pairs], alike, NEUTRAL_AFFINITY)
 
 
 def _on_the_same_scale(embeddings: Floats) -> Floats:

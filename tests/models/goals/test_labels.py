@@ -2,15 +2,16 @@ import pytest
 
 from models.goals.labels import GoalResult, label_goals
 from models.simulation.corpus import DEMO_QUERIES
-from models.text.terms import terms
-from models.text.vectors import term_weights, tf_idf
+from models.text.vectors import result_vectors
 
 
-def names(query, *goals, earlier=()):
-    """Each goal is a list of titles, or of (id, title, snippet)."""
+def names(query, *goals, clicks=None, **more):
+    """Each goal is a list of titles, or of (id, title, snippet). `clicks` is by id, and a bare title is its own id."""
     rows = [[row if isinstance(row, tuple) else (row or "bare", row, "") for row in goal] for goal in goals]
-    vectors = iter(tf_idf([term_weights(title, snippet, terms(query)) for goal in rows for _, title, snippet in goal]))
-    return label_goals(query, [[GoalResult(*row, next(vectors)) for row in goal] for goal in rows], earlier)
+    vectors, language = result_vectors(query, [row[1:] for goal in rows for row in goal])
+    vectors = iter(vectors)
+    members = [[GoalResult(*row, next(vectors), (clicks or {}).get(row[0], 1)) for row in goal] for goal in rows]
+    return label_goals(query, members, language=language, is_whole_query=True, **more)
 
 
 def labels(*arguments, **more):
@@ -67,3 +68,53 @@ def test_a_label_stays_while_it_is_nearly_as_good_as_the_best():
         "Wild cat",
         "Big cat",
     ]
+
+
+def test_a_label_names_what_is_clicked_and_not_what_is_listed_most():
+    titles = ["Battlefield 3", "Forza Motorsport 4", "Forza Motorsport 3", "Forza Motorsport 2"]
+    assert labels("games", titles, ["Halo"]) == ["Forza Motorsport", "Halo"]
+    assert labels("games", titles, ["Halo"], clicks={"Battlefield 3": 90}) == ["Battlefield 3", "Halo"]
+
+
+def test_a_phrase_that_users_search_for_is_preferred():
+    goals = ["Night Watch: Iron Harbour", "Night Watch: Iron Harbour II"], ["Kart Racer"]
+
+    def searching_for(*words):
+        return labels("games", *goals, searched=lambda phrase, _: phrase == words)[0]
+
+    assert (searching_for("night", "watch"), searching_for("iron", "harbour")) == ("Night Watch", "Iron Harbour")
+
+
+@pytest.mark.parametrize(
+    ("query", "titles", "label"),
+    [
+        ("dead island", ["Dead Island"], "Dead Island"),
+        ("black ops", ["Call of Duty: Black Ops"], "Call of Duty: Black Ops"),
+        ("sci-fi", ["Alien", "Blade Runner", "Solaris", "Gattaca"], "sci-fi"),
+        ("boots", [("a", "", "")], "boots"),
+    ],
+)
+def test_an_only_goal_keeps_the_querys_words_or_is_named_by_them(query, titles, label):
+    assert labels(query, titles) == [label]
+
+
+@pytest.mark.parametrize(
+    ("result", "label"),
+    [
+        ("Just Dance 3", "Just Dance 3"),
+        ("Need for Speed: The Run", "Need for Speed"),
+        ("Game of the Year Edition", "Game of the Year Edition"),
+        (("a", "", "Grand tour. Flights to New ..."), "Grand tour"),
+        (("a", "", "EA. Racing"), "Racing"),
+    ],
+)
+def test_a_label_is_not_cut_off_or_a_scrap(result, label):
+    assert labels("q", [result], ["Other"])[0].startswith(label)
+
+
+def test_a_label_in_another_language_does_not_end_on_a_little_word():
+    seats = ["Banco de madera para el jardín", "Un banco para el jardín con respaldo", "El mejor banco para el parque"]
+    money = ["Cómo abrir una cuenta en el banco", "Las comisiones de una cuenta en el banco"]
+    found = labels("banco", seats, money)
+    assert ("jardín" in found[0], "cuenta" in found[1]) == (True, True)
+    assert not {label.split()[-1] for label in found} & {"de", "el", "en", "para", "una", "con"}

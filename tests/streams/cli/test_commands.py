@@ -109,6 +109,12 @@ def test_evaluate_goals_takes_a_click_log_or_labelled_lists(tmp_path):
         goalstream("evaluate", "goals", "-", "--json", input=goalstream("demo", "--events").stdout).stdout
     )
     assert (on_clicks["queries"], on_clicks["split"], on_clicks["better"]) == (5, 5, 5)
+    assert [on_clicks["by_basis"][basis]["split"] for basis in ("clicks", "clicked_text")] == [5, 0]
+    printed = goalstream("evaluate", "goals", "-", "--merge", "--redraw", input=goalstream("demo", "--events").stdout)
+    assert [line.split()[:3] for line in printed.stdout.splitlines()[1:3]] == [
+        ["merge", "mixture", "2"],
+        ["redraw", "mixture", "5"],
+    ]
     results = [{"id": name, "subtopics": [name[0]]} for name in ("a1", "b1", "a2", "b2", "a3", "b3")]
     labelled = write_log(tmp_path / "labelled", [{"query": "q", "results": results}])
     (on_labels,) = json.loads(goalstream("evaluate", "goals", labelled, "--json").stdout)

@@ -125,7 +125,7 @@ def test_a_query_costs_a_few_bytes_if_seen_once_and_is_bounded_however_its_lists
         live.send(*searches(10 * number, [fresh], fresh, query="churning"))
     live.finish()
     assert size("once") < 50
-    assert size("churning") < 50_000
+    assert size("churning") < 100_000
 
 
 def test_one_goal_splits_in_two_and_merges_again_and_the_id_follows_the_users(live):
@@ -194,3 +194,29 @@ def test_changing_the_method_keeps_the_goals_ids(tmp_path):
             found.append([goal["id"] for goal in live.goals("jaguar")["goals"]])
     assert len(found[0]) == 2
     assert found[0] == found[1]
+
+
+def test_goals_of_single_clicks_say_that_they_rest_on_text_and_have_a_history_and_alerts(live):
+    def single_clicks(start, count, weights):
+        chosen = Random(start).choices([CARS[0], CARS[2], CATS[0], CATS[1]], weights, k=count)
+        for number, result in enumerate(chosen, start):
+            yield show(600 * number, results=CARS + CATS, query="jaguar", session=f"s{number}")
+            yield click(600 * number + 1, result["id"], session=f"s{number}")
+
+    live.send(*single_clicks(0, 600, [70, 5, 23, 2]), *single_clicks(600, 150, [23, 2, 70, 5])).finish()
+    goals = live.goals("jaguar")
+    assert {goals["basis"], live.group(query="jaguar", results=CARS + CATS)["basis"]} == {"clicked_text"}
+    assert [{name[:3] for name in goal["results"]} for goal in goals["goals"]] == [{"car"}, {"cat"}]
+    assert all(goal["id"] in str(live.history("jaguar")) for goal in goals["goals"])
+    (alert,) = live.outputs["drift-alerts"]
+    cats = [next(goal["share"] for goal in alert[when] if "cat" in goal["label"]) for when in ("before", "after")]
+    assert (alert["time"] > T0 + 600 * 600_000, cats[0] < 0.5 < cats[1]) == (True, True)
+
+
+@pytest.mark.parametrize("narrower", ["Iron Harbour", "Night Watch"])
+def test_a_narrower_query_names_the_goal_whose_results_it_leads_to(live, narrower):
+    games = [
+        {"id": f"game{n}", "title": f"Night Watch: Iron Harbour {part}".strip()} for n, part in enumerate(["", "II"])
+    ]
+    live.send(*searches(0, [games] * 20, games, narrower), *searches(300, [games, CATS] * 20, games + CATS)).finish()
+    assert narrower in [goal["label"] for goal in live.goals("jaguar")["goals"]]

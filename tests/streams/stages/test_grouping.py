@@ -33,7 +33,8 @@ def test_one_user_wants_the_star_and_one_the_newspaper_and_each_gets_their_own_g
         events += [click(60 * number + n, url, **common) for n, url in enumerate(wanted[goal], 1)]
     with with_goals(goal_method=method, pseudo_document=form, pseudo_document_scope=scope) as live:
         reply = live.send(*events).finish().group(query="The Sun", results=results)
-    assert (reply["basis"], sorted(grouped(reply))) == ("clicks", sorted(wanted.values()))
+    assert sorted(grouped(reply)) == sorted(wanted.values())
+    assert reply["basis"] == ("clicks" if method == "mixture" else "clicked_text")
 
 
 @pytest.mark.parametrize("method", ["mixture", "cuckoo"])
