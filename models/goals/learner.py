@@ -3,16 +3,20 @@
 import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
+from typing import Final
 
 from models.goals.app import AppStats
 from models.goals.query import AppWide, QueryModel, QueryState, RareQuery
 from models.goals.results import TextLookup
 from models.goals.settings import GoalSettings
 from models.impressions import ClosedImpression
+from models.options import DAY
 from models.ranking.encoders.base import Encoder
 
 QueryName = tuple[str, str]
 """An app and a query."""
+RARE_QUERY_MS: Final = 14 * DAY
+"""A query that one person has clicked on waits this long for a second."""
 
 
 class GoalLearner:
@@ -82,7 +86,7 @@ class GoalLearner:
             return None
         self.models.pop(name, None)
         rare = self.rare.get(name)
-        if rare is None or rare.last_ms <= oldest_ms:
+        if rare is None or rare.last_ms <= max(oldest_ms, time_ms - RARE_QUERY_MS):
             self.rare[name] = RareQuery.of(closed, time_ms)
         elif rare.is_shared_with(closed):
             self.models[name] = QueryModel.start(self._settings, self._app(closed.app), rare, closed, look_up)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from itertools import combinations
 from typing import Any, Final, NamedTuple
 
 from kafka import KafkaAdminClient
@@ -30,9 +31,11 @@ MAX_MESSAGE_BYTES: Final = 1_040_000
 """Of key, value and headers together. With its batch's framing, such a message fits a topic of Kafka's defaults."""
 _TOPIC_LIMIT_BYTES: Final = 1024 * 1024
 """The least `max.message.bytes` that will do. Kafka's default is 12 bytes more."""
-_OPTIONAL_CONFIGS: Final = ((), ("segment.ms",), ("min.insync.replicas",), ("segment.ms", "min.insync.replicas"))
-"""What to leave out, in turn, where a managed service forbids a setting."""
+_OPTIONAL_CONFIGS: Final = ("compression.type", "segment.ms", "min.insync.replicas")
+"""A managed service may forbid any of these settings."""
 _QUIET_PARTITIONS: Final = 4
+_COMPRESSED: Final = {"compression.type": "gzip"}
+"""The broker does the work, whoever produces. gzip is the one codec that every client reads without an add-on."""
 _UNLIMITED: Final = "-1"
 _RETENTION_MS: Final = 7 * DAY
 _ORDERS_RETENTION_MS: Final = 400 * DAY
@@ -100,7 +103,7 @@ def create_topics(settings: KafkaSettings, partitions: int, replication: int | N
             common = _common_configs(admin, missing[0], replication)
             for name in missing:
                 count = min(partitions, most_partitions.get(name, partitions))
-                warnings = _create(admin, name, count, replication, common | _retention_configs(settings, name))
+                warnings = _create(admin, name, count, replication, common | _own_configs(settings, name))
                 reports[name] = TopicReport(name, count, True, warnings)
             admin.wait_for_topics(missing)
     return [reports[name] for name in names]
@@ -218,16 +221,19 @@ def _common_configs(admin: Any, name: str, replication: int | None) -> dict[str,
     return configs
 
 
-def _retention_configs(settings: KafkaSettings, name: str) -> dict[str, str]:
+def _own_configs(settings: KafkaSettings, name: str) -> dict[str, str]:
     if name == settings.topic("items"):
         # Compaction would refuse items without a key, and would lose items that share a key or are sent in parts.
-        return {"retention.ms": _UNLIMITED, "retention.bytes": _UNLIMITED}
-    return {"retention.ms": str(_ORDERS_RETENTION_MS if name == settings.topic("orders") else _RETENTION_MS)}
+        return _COMPRESSED | {"retention.ms": _UNLIMITED, "retention.bytes": _UNLIMITED}
+    if name == settings.topic("orders"):
+        return {"retention.ms": str(_ORDERS_RETENTION_MS)}
+    # Envelopes are compressed already.
+    return {"retention.ms": str(_RETENTION_MS)} | ({} if name in map(settings.stage_topic, STAGES) else _COMPRESSED)
 
 
 def _create(admin: Any, name: str, partitions: int, replication: int | None, configs: dict[str, str]) -> list[str]:
     """Returns a warning for each setting that had to be left to the broker."""
-    for left_out in _OPTIONAL_CONFIGS:
+    for left_out in (some for size in range(4) for some in combinations(_OPTIONAL_CONFIGS, size)):
         kept = {key: value for key, value in configs.items() if key not in left_out}
         wanted = {"num_partitions": partitions, "replication_factor": replication or -1, "configs": kept}
         (reply,) = admin.create_topics({name: wanted}, raise_errors=False)["topics"]

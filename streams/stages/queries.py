@@ -126,7 +126,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             yield from super().apply_commands()
 
     def take_changes(self) -> Changes:
-        writes = self.examples.take_writes() + self._cache.take_writes(self.clock_ms)
+        writes = self.examples.take_writes() + self._cache.take_writes(self.clock_ms, self._checkpoint.rate.per_day())
         shared = self._shared
         self._shared = []
         return Changes(pack(self._checkpoint), self._packed_status(), owned=writes, shared=shared)

@@ -5,7 +5,7 @@ from typing import Final
 
 from models.apps import AppState
 from models.goals.app import AppStats
-from models.goals.learner import GoalLearner, QueryName
+from models.goals.learner import RARE_QUERY_MS, GoalLearner, QueryName
 from models.goals.query import QueryState
 from models.keys import name_key
 from models.options import DAY
@@ -26,6 +26,8 @@ from streams.state.schema import (
 from streams.state.store import Address, Reader, Write
 
 _IN_MEMORY: Final = 500
+# A task keeps at most about this many queries that have not come again, which take 90 MB of Redis.
+_RARE_QUERIES: Final = 500_000
 # A query may take 128 KB in Redis, which rounds a value's size up by as much as a quarter.
 _QUERY_BYTES: Final = 100_000
 
@@ -122,14 +124,16 @@ class QueryCache:
         self._index.put(key, ListedQuery(state.view.query, state.sessions, state.last_ms))
         self.app(state.view.app).summary.lines[state.view.query] = state.line()
 
-    def take_writes(self, clock_ms: int) -> list[Write]:
+    def take_writes(self, clock_ms: int, clicked_a_day: float) -> list[Write]:
+        """`clicked_a_day` is the task's rate of clicked impressions. The busier it is, the sooner rare queries go."""
         learner = self._learner
+        rare_ms = min(self._keep_ms, RARE_QUERY_MS, round(_RARE_QUERIES * DAY / max(clicked_a_day, 1)))
         for name in learner.changed:
             key = self._keys.get(name) or name_key(*name)
             if model := learner.models.get(name):
                 self.write_query(key, model.snapshot())
             elif rare := learner.rare.get(name):
-                self.write(QUERY_PREFIX + key, pack(rare), rare.last_ms)
+                self._writes[QUERY_PREFIX + key] = Write(QUERY_PREFIX + key, pack(rare), rare.last_ms, rare_ms)
         for app in self._changed_apps:
             self._write_app(self._apps[app], clock_ms)
         writes = [*self._writes.values(), *self._index.take_writes()]

@@ -70,6 +70,7 @@ def test_on_several_brokers(brokers, redis_url, unique, tmp_path):
         create_topics(KafkaSettings(address, group="default", topic_prefix="default-"), 1, None)
         assert configs_set(admin, "default-clicks") == {
             "cleanup.policy": "delete",
+            "compression.type": "gzip",
             "retention.ms": "604800000",
             "segment.ms": "86400000",
             "min.insync.replicas": "2",
@@ -79,7 +80,7 @@ def test_on_several_brokers(brokers, redis_url, unique, tmp_path):
 
         serverless = ["topics", "create", "--kafka", address, "--group", "serverless", "--topic-prefix", "serverless-"]
         assert "forbids setting segment.ms" in goalstream(*serverless, "--partitions", 1).stderr
-        assert set(configs_set(admin, "serverless-clicks")) == {"cleanup.policy", "retention.ms"}
+        assert set(configs_set(admin, "serverless-clicks")) == {"cleanup.policy", "compression.type", "retention.ms"}
         assert "set min.insync.replicas to 2" in goalstream(*serverless).stderr
 
         # With one replica, a stopped broker leaves its partitions without a leader.

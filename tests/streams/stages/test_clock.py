@@ -4,8 +4,10 @@ from random import Random
 
 from models.events import NO_TIME
 from models.watermarks import EndOfInput, Watermark, WatermarkTracker
+from streams.stages import query_cache
 from tests.events import DAY, HOUR, MIN, at, click, clock_to, end, show
 from tests.partitioned import as_a_backlog
+from tests.running import Embedded
 
 IDLE_MS = 60_000
 
@@ -66,6 +68,18 @@ def test_everything_expires_when_traffic_stops(live):
     assert rows() == (0, {"r": 1, "w": 1, "p": 1}), "only the app's ranker is left"
     live.wait(365 * DAY)
     assert live.pipeline.store._db.execute("SELECT count(*) FROM entries").fetchone() == (0,)
+
+
+def test_a_query_that_does_not_come_again_goes_in_two_weeks_or_sooner_on_a_busy_site(monkeypatch):
+    def kept_after(seconds):
+        with Embedded() as live:
+            for n in range(300):
+                live.send(show(n, query=f"q{n}", session=f"s{n}"), click(n, "a", session=f"s{n}"))
+            return len(list(live.wait(HOUR).wait(seconds).pipeline.store.scan("queries/0", "q:")))
+
+    assert (kept_after(2 * DAY), kept_after(15 * DAY)) == (300, 0)
+    monkeypatch.setattr(query_cache, "_RARE_QUERIES", 100)
+    assert kept_after(2 * DAY) == 0
 
 
 def watermark(*sources):
