@@ -58,13 +58,8 @@ def describe(
         if result_ids and cluster.sessions >= support * (_HYSTERESIS if goal_id else 1)
     ][:MAX_GOALS]
     total = max(sum(weight for weight, _, _ in kept), (1 - _STRAY_SHARE) * sum(c.sessions for c in clusters))
-    labels = [
-        GoalLabel(before.label, before.keywords)
-        for _, result_ids, before in kept
-        if before and set(before.results) == set(result_ids)
-    ]
-    if relabel or not len(labels) == len(kept) == len(earlier) or published.text_changes != results.text_changes:
-        labels = _labels(published, results, [(result_ids, before) for _, result_ids, before in kept], searched)
+    relabel = relabel or published.text_changes != results.text_changes or (len(kept) == 1) != (len(earlier) == 1)
+    labels = _labels(published, results, [(result_ids, before) for _, result_ids, before in kept], searched, relabel)
     return [
         Goal(before.id if before else new_id(), *name, math.floor(weight / total * 1e4) / 1e4, result_ids)
         for (weight, result_ids, before), name in zip(kept, labels, strict=True)
@@ -83,8 +78,18 @@ def differ(published: list[Goal], found: list[Goal], sessions: float) -> bool:
 
 
 def _labels(
-    published: GoalView, results: ResultTable, goals: list[tuple[list[str], Goal | None]], searched: Searched
+    published: GoalView,
+    results: ResultTable,
+    goals: list[tuple[list[str], Goal | None]],
+    searched: Searched,
+    relabel: bool,
 ) -> list[GoalLabel]:
+    settled = [
+        GoalLabel(old.label, old.keywords) if old and not relabel and set(old.results) == set(result_ids) else None
+        for result_ids, old in goals
+    ]
+    if all(settled):
+        return list(filter(None, settled))
     published.text_changes = results.text_changes
     vectors = results.vectors(published.query)
     known = results.by_id
@@ -97,7 +102,7 @@ def _labels(
     ]
     earlier = [old.label if old else None for _, old in goals]
     language = results.language(published.query)
-    return label_goals(published.query, members, earlier, language, searched, is_whole_query=True)
+    return label_goals(published.query, members, earlier, language, searched, is_whole_query=True, settled=settled)
 
 
 def inherit_ids(earlier: dict[str, set[str]], later: list[set[str]], clicks: dict[str, float]) -> list[str | None]:

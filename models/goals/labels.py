@@ -39,7 +39,7 @@ _MIN_NAMED_STRICTLY: Final = 0.5
 # A phrase scores this many times more if users search for it, and then click the goal's results.
 _SEARCHED_BONUS: Final = 2.0
 # A label stays while it scores this part of the best score. A lower ratio renames goals less often.
-_KEEP_LABEL_RATIO: Final = 0.6
+_KEEP_LABEL_RATIO: Final = 0.5
 # A label of one word is extended by a phrase that scores at least this part of the label's score.
 _SECOND_PHRASE_RATIO: Final = 0.35
 # That phrase must also name this part of the clicks that the word names.
@@ -221,18 +221,23 @@ def label_goals(
     language: str = ENGLISH,
     searched: Searched = lambda _terms, _id: False,
     is_whole_query: bool = False,
+    settled: Sequence[GoalLabel | None] = (),
 ) -> list[GoalLabel]:
     """Each goal lists its most clicked results first. Its `earlier` label stays while nearly as good as the best.
 
     With `is_whole_query`, the goals are all that the query's users want, so an only goal may be named by the query.
+    A goal that has a `settled` label keeps it.
     """
     query_terms = frozenset(terms(query, language))
     is_alone = is_whole_query and len(goals) == 1
     goals = [_with_shares(members) for members in goals]
     coverage = [total(dict.fromkeys(member.vector, member.clicks) for member in members) for members in goals]
     names = []
-    taken = set[str]()
+    taken = {name.label.casefold() for name in settled if name}
     for number, members in enumerate(goals):
+        if settled and (name := settled[number]):
+            names.append(name)
+            continue
         centre = unit(total({t: w * member.clicks for t, w in member.vector.items()} for member in members))
         rivals = [other for n, other in enumerate(coverage) if n != number]
         distinctive = _distinctive_terms(centre, coverage[number], rivals)

@@ -1,7 +1,7 @@
 """Pseudo-documents: a feedback session as one vector, made from its results. River and the baselines cluster them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Final
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from models.arrays import Floats
 from models.goals.method import NO_FEEDBACK, Feedback
 from models.goals.settings import GoalSettings
-from models.text.vectors import Vector, dense, strongest, unit
+from models.text.vectors import Vector, dense, strongest, total, unit
 
 # The weight of a result's own term in its unit vector. More makes co-clicks count for more, and text for less.
 _IDENTITY_WEIGHT: Final = 0.45
@@ -53,31 +53,38 @@ def clicked_and_skipped(clicked: Floats, skipped: Floats) -> Floats:
     return np.where(nested, 0.0, np.maximum(best, 0.0))
 
 
+def session_feedback(
+    shown: Sequence[int], clicked: Sequence[int], earlier: Feedback, settings: GoalSettings, known: Container[int]
+) -> Feedback:
+    """The known slots that stand for a session: those clicked, and those passed over above the lowest click."""
+    pooled = earlier if settings.pseudo_document_scope == "session" else NO_FEEDBACK
+    chosen = {*(shown[position] for position in clicked), *pooled.clicked}
+    skipped = {*shown[: max(clicked)], *pooled.skipped} - chosen if settings.pseudo_document == "skipped" else ()
+    return Feedback(*(tuple(sorted(slot for slot in slots if slot in known)) for slots in (chosen, skipped)))
+
+
+def session_document(feedback: Feedback, documents: Mapping[int, Vector]) -> Vector:
+    """A unit vector, which is empty if the session says nothing. It takes each slot's `result_document`."""
+    clicked = [documents[slot] for slot in feedback.clicked]
+    if not (clicked and feedback.skipped):
+        return unit(total(clicked))
+    rows, terms = dense(clicked + [documents[slot] for slot in feedback.skipped])
+    weights = clicked_and_skipped(rows[: len(clicked)], rows[len(clicked) :]).tolist()
+    return unit({term: weight for term, weight in zip(terms, weights, strict=True) if weight})
+
+
 class ResultSpace:
-    """A query's results as rows of one matrix, and the pseudo-documents that they make."""
+    """A query's results as rows of one matrix."""
 
-    def __init__(self, vectors: dict[int, Vector], settings: GoalSettings) -> None:
-        self.vectors = vectors
-        self._settings = settings
+    def __init__(self, vectors: dict[int, Vector]) -> None:
         self.row = {slot: row for row, slot in enumerate(vectors)}
-        self.results, self.terms = dense([result_document(slot, vector) for slot, vector in vectors.items()])
-
-    def feedback(self, shown: Sequence[int], clicked: Sequence[int], earlier: Feedback) -> Feedback:
-        """The rows that stand for a session: those clicked, and those passed over above the lowest click."""
-        pooled = earlier if self._settings.pseudo_document_scope == "session" else NO_FEEDBACK
-        chosen = self._rows([*(shown[position] for position in clicked), *pooled.clicked])
-        if self._settings.pseudo_document == "clicked":
-            return Feedback(chosen)
-        return Feedback(
-            chosen, tuple(r for r in self._rows([*shown[: max(clicked)], *pooled.skipped]) if r not in chosen)
-        )
+        self._documents = {slot: result_document(slot, vector) for slot, vector in vectors.items()}
+        self.results, self.terms = dense(list(self._documents.values()))
+        self._column = {term: column for column, term in enumerate(self.terms)}
 
     def document(self, feedback: Feedback) -> Floats:
-        """A unit vector, or zeros if the session says nothing."""
-        if not feedback.clicked:
-            return np.zeros(len(self.terms))
-        vector = clicked_and_skipped(self.results[list(feedback.clicked)], self.results[list(feedback.skipped)])
-        return np.asarray(vector / (np.linalg.norm(vector) or 1))
-
-    def _rows(self, slots: Iterable[int]) -> tuple[int, ...]:
-        return tuple(sorted({self.row[slot] for slot in slots if slot in self.row}))
+        """A session's pseudo-document, with the same columns."""
+        document = session_document(feedback, self._documents)
+        row = np.zeros(len(self.terms))
+        row[[self._column[term] for term in document]] = list(document.values())
+        return row

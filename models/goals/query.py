@@ -24,7 +24,9 @@ from models.records import Basis, Goal
 from models.text.terms import terms
 
 _REMEMBERED_SESSIONS: Final = 2000
-_CHECKS_A_MEMORY: Final = 16
+_DECAYS_A_HALF_LIFE: Final = 16
+_CHECKS_A_MEMORY: Final = 8
+_RELABEL_GROWTH: Final = 3
 _EARLIER_RESULTS: Final = 10
 _HANDOVER_SESSIONS: Final = 200
 _RESUME_SESSIONS: Final = 40
@@ -180,7 +182,7 @@ class QueryModel:
             if closed.clicks and state.view.goals:
                 self._add_to_history(closed, closed.clicked_positions(), time_ms)
             return False
-        if state.last_ms - state.decayed_ms > self._settings.goal_half_life_ms / _CHECKS_A_MEMORY:
+        if state.last_ms - state.decayed_ms > self._settings.goal_half_life_ms / _DECAYS_A_HALF_LIFE:
             before = state.recent
             self._decay()
             if state.recent < before / 4:
@@ -205,9 +207,9 @@ class QueryModel:
         state.checked = state.learned
         self.method.refresh(final)
         results = state.results
-        # Clicks move between a goal's results, so its label is looked at again whenever the sessions have doubled.
+        # Clicks move between a goal's results, so its label is looked at again as the sessions grow.
         if relabel := final or state.learned >= state.relabel_at:
-            state.relabel_at = state.learned + int(state.recent)
+            state.relabel_at = state.learned + int(_RELABEL_GROWTH * state.recent)
             clicks = {name: known.clicks for name, known in results.by_id.items()}
             self._app_stats.note_query(terms(view.query, results.language(view.query)), clicks)
         clusters = self.method.clusters()

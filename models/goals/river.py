@@ -9,7 +9,7 @@ from typing import Final
 import msgspec
 
 from models.goals.method import NO_FEEDBACK, ClickVector, Cluster, Feedback, GoalMethod, MethodContext, pattern_of
-from models.goals.pseudo_documents import ResultSpace, identity_term
+from models.goals.pseudo_documents import identity_term, result_document, session_document, session_feedback
 from models.text.clusters import Micro, MicroClusters
 from models.text.vectors import Vector, dot, strongest, unit
 
@@ -18,6 +18,8 @@ from models.text.vectors import Vector, dot, strongest, unit
 # and on AMBIENT with simulated clicks.
 _SHARED_TERMS: Final = 1.3
 _MAX_JOIN_COSINE: Final = 0.28
+# When sampling, River is given this power of each result's sessions: 3 of 10, and 16 of 1,000.
+_SAMPLE_POWER: Final = 0.4
 # These three bound a query's state.
 _MAX_CLUSTERS: Final = 24
 _TERMS_PER_CLUSTER: Final = 60
@@ -39,7 +41,7 @@ class _State(msgspec.Struct, array_like=True, gc=False):
 class RiverMethod(GoalMethod):
     """Every session is counted, so shares are exact.
 
-    With `samples`, River is given only about √n of the n sessions of each result. That keeps a busy query cheap, and
+    With `samples`, River is given fewer and fewer of each result's sessions. That keeps a busy query cheap, and
     stops one popular result from drowning out the words of the rest of its cluster.
     """
 
@@ -48,6 +50,8 @@ class RiverMethod(GoalMethod):
         self.samples = samples
         self._state = _decode(state) if state else _State()
         self._river: MicroClusters | None = None
+        self._vectors: dict[int, Vector] | None = None
+        self._documents: dict[int, Vector] = {}
 
     def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
         if 1 in x.values():
@@ -60,7 +64,7 @@ class RiverMethod(GoalMethod):
         for position in clicked:
             before = sessions.get(shown[position], 0.0)
             after = sessions[shown[position]] = before + 1 / len(clicked)
-            is_due = is_due or math.ceil(math.sqrt(after)) > math.ceil(math.sqrt(before))
+            is_due = is_due or math.ceil(after**_SAMPLE_POWER) > math.ceil(before**_SAMPLE_POWER)
         if is_due:
             self._cluster(self._document(shown, clicked, earlier))
 
@@ -108,13 +112,15 @@ class RiverMethod(GoalMethod):
 
     def _document(self, shown: tuple[int, ...], clicked: tuple[int, ...], earlier: Feedback) -> Vector:
         vectors = self.context.vectors()
-        blank = _ONLY_THE_QUERY if any(vectors.values()) else {}
+        if self._vectors is not vectors:
+            self._vectors = vectors
+            self._documents.clear()
         settings = self.context.settings
-        seen = shown[: clicked[-1] + 1] if settings.pseudo_document == "skipped" else [shown[n] for n in clicked]
-        slots = [slot for slot in (*seen, *earlier.clicked, *earlier.skipped) if slot in vectors]
-        space = ResultSpace({slot: vectors[slot] or blank for slot in slots}, settings)
-        document = space.document(space.feedback(shown, clicked, earlier)).tolist()
-        return {term: weight for term, weight in zip(space.terms, document, strict=True) if weight}
+        feedback = session_feedback(shown, clicked, earlier, settings, vectors)
+        blank = _ONLY_THE_QUERY if any(vectors.values()) else {}
+        for slot in {*feedback.clicked, *feedback.skipped} - self._documents.keys():
+            self._documents[slot] = result_document(slot, vectors[slot] or blank)
+        return session_document(feedback, self._documents)
 
     def _cluster(self, document: Vector) -> None:
         state = self._state

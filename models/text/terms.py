@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import filterfalse
 from typing import Final
 
 import regex
@@ -19,6 +20,8 @@ import stopwordsiso
 from models.keys import fold_case
 
 ENGLISH: Final = "en"
+# English comes first, so that it wins a tie.
+_LANGUAGES: Final = (ENGLISH, *sorted(stopwordsiso.langs() - {ENGLISH}))
 
 # The last two lines hold other languages' little words that are common in names, as in "Café de Flore".
 _GRAMMAR = """
@@ -107,13 +110,11 @@ def language_of(texts: Iterable[str]) -> str:
     One title is too short to tell, so a query's results are judged together. They then all stem alike.
     """
     words = Counter(word for text in texts for word in _spaced_words(text))
-    votes = Counter({ENGLISH: 0})
-    languages_of = _languages_by_stop_word()
-    for word in sorted(words.keys() & languages_of.keys()):
-        # One word that every title repeats, such as a brand, must not decide.
-        votes.update(dict.fromkeys(languages_of[word], min(words[word], 3)))
-    language, count = votes.most_common(1)[0]
-    if count > 3 and count >= _MIN_STOP_SHARE * sum(min(n, 3) for n in words.values()):
+    # One word that every title repeats, such as a brand, must not decide.
+    counts = {word: min(count, 3) for word, count in words.items()}
+    votes = {name: sum(map(counts.__getitem__, counts.keys() & _listed(name))) for name in _LANGUAGES}
+    language = max(votes, key=votes.__getitem__)
+    if votes[language] > 3 and votes[language] >= _MIN_STOP_SHARE * sum(counts.values()):
         return language
     scripts = Counter(unicodedata.name(word[0], "").partition(" ")[0] for word in words)
     return _LANGUAGE_OF_SCRIPT.get(max(scripts, key=scripts.__getitem__, default=""), ENGLISH)
@@ -126,24 +127,13 @@ def _spaced_words(text: str) -> tuple[str, ...]:
 
 
 @cache
-def _languages_by_stop_word() -> dict[str, list[str]]:
-    languages: dict[str, list[str]] = {}
-    for language in sorted(stopwordsiso.langs()):
-        for word in map(fold_case, stopwordsiso.stopwords(language)):
-            if language not in languages.setdefault(word, []):
-                languages[word].append(language)
-    return languages
-
-
-@cache
-def _stop_words(language: str) -> frozenset[str]:
-    if language == ENGLISH:
-        return _STOP_WORDS
-    return _STOP_WORDS.union(fold_case(word) for word in stopwordsiso.stopwords(language) if not word.isdigit())
+def _listed(language: str) -> frozenset[str]:
+    """The library's stop words."""
+    return frozenset(filterfalse(str.isdigit, fold_case("\n".join(stopwordsiso.stopwords(language))).splitlines()))
 
 
 def _is_elided(stump: str, language: str) -> bool:
-    return language in ("fr", "it", "ca") and (len(stump) < 3 or fold_case(stump) in _stop_words(language))
+    return language in ("fr", "it", "ca") and (len(stump) < 3 or fold_case(stump) in _listed(language))
 
 
 @cache
@@ -157,7 +147,7 @@ def _stemmer(language: str) -> Callable[[str], str]:
 @lru_cache(maxsize=65536)
 def _term(word: str, language: str) -> str:
     word = fold_case(word).replace("’", "'").removesuffix("'s")
-    if word in _stop_words(language):
+    if word in _STOP_WORDS or (language != ENGLISH and word in _listed(language)):
         return ""
     if language != ENGLISH:
         # Other stemmers need the accents.

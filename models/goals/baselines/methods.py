@@ -31,7 +31,7 @@ from models.goals.method import (
     StoredWindow,
     pattern_of,
 )
-from models.goals.pseudo_documents import ResultSpace
+from models.goals.pseudo_documents import ResultSpace, session_feedback
 from models.measures.metrics import cap
 from models.text.vectors import Vector, dense
 
@@ -120,10 +120,10 @@ class PeriodicMethod(GoalMethod):
         return max(candidates, key=total_cap)
 
     def _sessions(self) -> PseudoDocuments:
-        space = ResultSpace(self.context.vectors(), self.context.settings)
+        space = ResultSpace(self.context.vectors())
         weights = defaultdict[Feedback, float](float)
         for entry, weight in self._window:
-            weights[space.feedback(entry.shown, entry.clicked, entry.earlier)] += weight
+            weights[session_feedback(*entry.pattern, entry.earlier, self.context.settings, space.row)] += weight
         documents = np.array([space.document(feedback) for feedback in weights]).reshape(len(weights), len(space.terms))
         informative = documents.any(1)
         return PseudoDocuments(space, documents[informative], np.array(list(weights.values()))[informative])

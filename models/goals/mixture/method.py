@@ -47,10 +47,11 @@ _MIN_EXCESS: Final = 1.0
 _MAX_START_GOALS: Final = 16
 # One of River's clusters with no more sessions than this is noise.
 _NOISE_SESSIONS: Final = 2.0
-# A refit waits until new impressions number this many times those already fitted. A restart, which costs more, waits
-# longer. Smaller values follow change sooner and take more CPU.
+# A refit waits until new impressions number this many times those already fitted. It waits longer if the trial is
+# settled, and so does a restart, which costs more. Smaller values follow change sooner and take more CPU.
 _REFIT_GROWTH: Final = 0.9
-_RESTART_GROWTH: Final = 1.5
+_SETTLED_REFIT_GROWTH: Final = 1.4
+_RESTART_GROWTH: Final = 1.7
 _FINAL_RESTART_GROWTH: Final = 0.3
 # A steady query is refitted about once in this many impressions, and only counts those that the window then lacks.
 _MAX_FITTED_ON: Final = 2 * MAX_WINDOW_IMPRESSIONS
@@ -58,6 +59,8 @@ _MAX_FITTED_ON: Final = 2 * MAX_WINDOW_IMPRESSIONS
 _LOSS_SLACK: Final = 1.0
 _LOSS_LIMIT: Final = 25.0
 _MIN_BETWEEN_FITS: Final = 16
+# A settled trial scores only one impression in this many, until one of those goes against it.
+_SETTLED_TRIAL_EVERY: Final = 4
 
 
 class Refit(NamedTuple):
@@ -109,9 +112,9 @@ class MixtureMethod(GoalMethod):
     @property
     def needs_refit(self) -> bool:
         state = self._state
-        if state.trial and state.model and self._may_split(state.trial) != (state.model.goals > 1):
+        if state.trial and state.model and self._may_split() != (state.model.goals > 1):
             return state.since_fit >= min(_MIN_BETWEEN_FITS, state.fitted_on / 2)
-        return state.excess_loss > _LOSS_LIMIT and state.since_fit >= max(_MIN_BETWEEN_FITS, state.fitted_on / 16)
+        return state.excess_loss > _LOSS_LIMIT and state.since_fit >= max(_MIN_BETWEEN_FITS, len(self._window) / 16)
 
     @property
     def is_proven(self) -> bool:
@@ -130,8 +133,10 @@ class MixtureMethod(GoalMethod):
             return
         state = self._state
         pattern = pattern_of(x)
-        if state.trial and (earlier.clicked or len(pattern[1]) > 1):
-            state.trial.update(pattern, earlier.clicked)
+        trial = state.trial
+        shows_pairs = earlier.clicked or len(pattern[1]) > 1
+        if trial and shows_pairs and not (trial.is_settled and state.since_fit % _SETTLED_TRIAL_EVERY):
+            trial.update(pattern, earlier.clicked)
         self._river.learn_pattern(*pattern, earlier)
         self._window.add(pattern, earlier)
         state.since_fit += 1
@@ -159,7 +164,8 @@ class MixtureMethod(GoalMethod):
 
     def refresh(self, final: bool = False) -> None:
         state = self._state
-        if state.since_fit and (final or self.needs_refit or state.since_fit >= _REFIT_GROWTH * state.fitted_on):
+        planned = _SETTLED_REFIT_GROWTH if state.trial and state.trial.is_settled else _REFIT_GROWTH
+        if state.since_fit and (final or self.needs_refit or state.since_fit >= planned * state.fitted_on):
             growth = _FINAL_RESTART_GROWTH if final else _RESTART_GROWTH
             # No single move leads from one goal to a split, so a query without one always needs new starting points.
             restart = (
@@ -195,9 +201,12 @@ class MixtureMethod(GoalMethod):
         self._posteriors[pattern] = found = [part / chance for part in joint], loss
         return found
 
-    def _may_split(self, trial: Trial) -> bool:
+    def _may_split(self) -> bool:
         state = self._state
-        return trial.is_proven or state.river_stands or state.has_text_behind_it
+        return state.trial is not None and (state.trial.is_proven or state.river_stands or state.has_text_behind_it)
+
+    def _has_text(self) -> bool:
+        return any(self.context.vectors().values())
 
     def _refit(self, restart: bool) -> None:
         state = self._state
@@ -207,59 +216,49 @@ class MixtureMethod(GoalMethod):
         params = self.context.click_stats.params()
         terms = LikelihoodTerms(matrix, params, np.array(state.model.stops) if state.model else params.stops)
         links = _links(self._window, matrix.slots)
-        clicks_once = matrix.multi_click_share + links.sum() / 2 / matrix.weight.sum() < _FEW_TOGETHER
         clusters = [cluster for cluster in self._river.clusters() if cluster.sessions > _NOISE_SESSIONS]
-        number_of = {slot: n for n, cluster in enumerate(clusters, 1) for slot in cluster.members}
+        number_of = {slot: number for number, cluster in enumerate(clusters, 1) for slot in cluster.members}
         rivers = np.array([number_of.get(slot, UNWANTED) for slot in matrix.slots])
+        together = matrix.multi_click_share + links.sum() / 2 / matrix.weight.sum()
         state.river_stands = False
         spread = None
-        if clicks_once and rivers.any() and any(self.context.vectors().values()):
+        if together < _FEW_TOGETHER and rivers.any() and self._has_text():
             fit = start_from(terms, rivers).em_step()
             spread = fit.attractiveness_spread()
-            state.river_stands = (
-                max(params.attractiveness_variance, float(spread[0] / max(spread[1], 1))) > _UNEVEN_VARIANCE
-            )
+            variance = max(params.attractiveness_variance, float(spread[0] / max(spread[1], 1)))
+            state.river_stands = variance > _UNEVEN_VARIANCE
         if state.river_stands:
             found = summarise(fit)
-            self._put_on_trial(found.model, terms, clicks_once)
+            self._put_on_trial(found.model, terms)
         else:
-            prior = Prior(self._text_prior().affinity(matrix.slots, rivers), links, matrix.co_click_strength)
-            found = self._search(terms, prior, rivers, restart, clicks_once)
+            prior = Prior(self._text_prior().affinity(matrix.slots), links, matrix.co_click_strength)
+            found = self._search(terms, prior, rivers, restart)
         self._adopt(found, spread)
 
-    def _search(self, terms: LikelihoodTerms, prior: Prior, rivers: Ints, restart: bool, clicks_once: bool) -> Refit:
+    def _search(self, terms: LikelihoodTerms, prior: Prior, rivers: Ints, restart: bool) -> Refit:
         """Finds the best grouping. If that is a split which may not be published, gives the best single goal."""
         state = self._state
-        matrix = terms.matrix
         last = state.trial.split if state.trial else state.model
-        starts = [resumed(terms, last)] if last else []
-        if restart or not starts:
-            starts.append(start_from(terms, _first_guess(terms)))
-            if rivers.any():
-                starts.append(start_from(terms, rivers))
-        fit, _ = max((hill_climb(start, prior) for start in starts), key=lambda found: found[1])
-        fit = _without_unwanted_goals(fit)
-        if not fit.groups.any():
+        climbs = [hill_climb(resumed(terms, last), prior)] if last else []
+        for groups in (rivers, _first_guess(terms)) if restart else ():
+            # Once two starting points have led to the same grouping, a third seldom finds a better one.
+            if groups.any() and not (len(climbs) == 2 and _is_same_grouping(climbs[0][0], climbs[1][0])):
+                climbs.append(hill_climb(start_from(terms, groups), prior))
+        fit = _without_unwanted_goals(max(climbs, key=lambda climb: climb[1])[0]) if climbs else None
+        if not (fit and fit.groups.any()):
             # No result stands out, as in a list of one. Whatever users click is then their one goal.
             fit = start_from(terms, (terms.clicks > 0).astype(np.intp)).em_step()
-        split = _without_guesses(fit, prior).em_step()
-        found = summarise(split)
-        trial = self._put_on_trial(found.model, terms, clicks_once)
+        found = summarise(_without_guesses(fit, prior).em_step())
+        self._put_on_trial(found.model, terms)
         state.has_text_behind_it = False
-        if trial is None or trial.is_proven:
+        if state.trial is None or state.trial.is_proven:
             return found
-        single = start_from(terms, np.minimum(split.groups, 1)).em_step()
-        whole = start_from(terms, ((split.groups > 0) | (terms.clicks > 0)).astype(np.intp)).em_step()
-        single, score = max(
-            (hill_climb(start, prior, new_goals=False) for start in (single, whole)), key=lambda f: f[1]
-        )
-        margin = _SPLIT_MARGIN + _MARGIN_PER_RESULT * np.count_nonzero(split.groups) * matrix.co_click_strength
-        state.has_text_behind_it = any(self.context.vectors().values()) and bool(
-            log_posterior(fit, prior) > score + margin
-        )
-        return found if self._may_split(trial) else summarise(_without_guesses(single, prior).em_step())
+        single, score = _best_single(fit, prior)
+        margin = _SPLIT_MARGIN + _MARGIN_PER_RESULT * len(found.model.goal_of) * terms.matrix.co_click_strength
+        state.has_text_behind_it = self._has_text() and log_posterior(fit, prior) > score + margin
+        return found if state.has_text_behind_it else summarise(_without_guesses(single, prior).em_step())
 
-    def _put_on_trial(self, split: MixtureModel, terms: LikelihoodTerms, clicks_once: bool) -> Trial | None:
+    def _put_on_trial(self, split: MixtureModel, terms: LikelihoodTerms) -> None:
         state = self._state
         earlier = state.trial
         rates = dict(zip(terms.matrix.slots, terms.click_rates().tolist(), strict=True))
@@ -267,11 +266,10 @@ class MixtureMethod(GoalMethod):
         if state.trial and earlier:
             state.trial.evidence = earlier.evidence
             state.trial.is_proven = earlier.is_proven
-        elif state.trial and state.model and state.model.goals > 1 and not clicks_once:
-            # Format version 1 held no trials. Its splits keep their goals' ids unless they now lose.
+        elif state.trial and state.model and state.model.goals > 1 and not self._has_text():
+            # Format version 1 held no trials. A split that has no text to stand on keeps its goals unless it now loses.
             state.trial.evidence = PROOF
             state.trial.is_proven = True
-        return state.trial
 
     def _adopt(self, found: Refit, spread: Floats | None) -> None:
         state = self._state
@@ -291,6 +289,18 @@ class MixtureMethod(GoalMethod):
         if self._text is None or self._text.vectors is not vectors:
             self._text = TextPrior(vectors, self.context.embeddings())
         return self._text
+
+
+def _is_same_grouping(one: Fit, other: Fit) -> bool:
+    return bool(np.array_equal(one.members @ one.members.T, other.members @ other.members.T))
+
+
+def _best_single(split: Fit, prior: Prior) -> tuple[Fit, float]:
+    """One goal starts from the split's results, or from every clicked result if that fits better."""
+    terms = split.terms
+    wanted = split.groups != UNWANTED
+    starts = (start_from(terms, groups.astype(np.intp)).em_step() for groups in (wanted, wanted | (terms.clicks > 0)))
+    return hill_climb(max(starts, key=lambda start: log_posterior(start, prior)), prior, new_goals=False)
 
 
 def _without_unwanted_goals(fit: Fit) -> Fit:

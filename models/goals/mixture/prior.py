@@ -8,14 +8,14 @@ from typing import Final
 import numpy as np
 from scipy.special import gammaln
 
-from models.arrays import Flags, Floats, Ints
+from models.arrays import Flags, Floats
 from models.text.vectors import Vector, dot_products
 
 # How much similar text counts against clicks. More helps queries with few clicks, and splits more goals whose text is
 # mixed.
 _TEXT_WEIGHT: Final = 9.0
 # The similarity that counts neither for a goal nor against it. Results without text are given it.
-NEUTRAL_AFFINITY: Final = 0.088
+NEUTRAL_AFFINITY: Final = 0.08
 # These are in log odds: a cost for each goal, a reward for large groups, and a cost for each result in no goal.
 _GOAL_COST: Final = 0.4
 _SIZE_WEIGHT: Final = 0.5
@@ -24,8 +24,7 @@ _UNWANTED_COST: Final = 0.8
 _ONE_CLICK_SIZE_WEIGHT: Final = 0.8
 # The chances that a session keeps its goal from one impression to the next. The prior averages over them.
 _STAY_CHANCES: Final = (0.0, 0.5, 0.85)
-# These blend River's clusters, an encoder and shared neighbours into the similarity of two results.
-_SAME_CLUSTER_BONUS: Final = 0.02
+# These blend an encoder and shared neighbours into the similarity of two results.
 _ENCODER_SHARE: Final = 0.6
 _NEIGHBOUR_WEIGHT: Final = 21.0
 
@@ -93,16 +92,11 @@ class TextPrior:
         if embeddings is not None and len(vectors) > 2:
             alike = (1 - _ENCODER_SHARE) * alike + _ENCODER_SHARE * _on_the_same_scale(embeddings)
         has_text = [bool(vector) for vector in vectors.values()]
-        self._affinity = alike
-        self._both_have_text = np.outer(has_text, has_text)
+        self._affinity = np.where(np.outer(has_text, has_text), alike, NEUTRAL_AFFINITY)
 
-    def affinity(self, slots: list[int], clusters: Ints) -> Floats:
-        """`clusters` gives the number of River's cluster for each of the slots, or 0 for none."""
+    def affinity(self, slots: list[int]) -> Floats:
         rows = [self._row[slot] for slot in slots]
-        pairs = np.ix_(rows, rows)
-        together = (clusters[:, None] == clusters) & (clusters > 0)
-        alike = self._affinity[pairs] + _SAME_CLUSTER_BONUS * together
-        return np.where(self._both_have_text[pairs], alike, NEUTRAL_AFFINITY)
+        return self._affinity[np.ix_(rows, rows)]
 
 
 def _on_the_same_scale(embeddings: Floats) -> Floats:

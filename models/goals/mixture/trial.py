@@ -38,6 +38,10 @@ class Trial(Struct, array_like=True, gc=False):
     evidence: float = 0.0
     is_proven: bool = False
 
+    @property
+    def is_settled(self) -> bool:
+        return self.evidence > _MAX_EVIDENCE - _MAX_STEP
+
     def update(self, pattern: ClickPattern, earlier: Sequence[int]) -> None:
         """`earlier` holds the slots that the session clicked on earlier lists."""
         shown, clicked = pattern

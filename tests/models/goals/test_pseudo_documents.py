@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from models.goals.method import Feedback
-from models.goals.pseudo_documents import ResultSpace, clicked_and_skipped
+from models.goals.pseudo_documents import clicked_and_skipped, session_feedback
 from models.goals.settings import GoalSettings
 
 
@@ -32,7 +32,5 @@ def test_clicked_and_skipped_by_hand(clicked, skipped, expected):
     ],
 )
 def test_which_results_stand_for_a_session(form, scope, rows):
-    space = ResultSpace(
-        {slot: {} for slot in range(5)}, GoalSettings(pseudo_document=form, pseudo_document_scope=scope)
-    )
-    assert space.feedback([0, 1, 2, 3], [2], Feedback(clicked=(1, 99), skipped=(4,))) == rows
+    settings = GoalSettings(pseudo_document=form, pseudo_document_scope=scope)
+    assert session_feedback([0, 1, 2, 3], [2], Feedback(clicked=(1, 99), skipped=(4,)), settings, range(5)) == rows

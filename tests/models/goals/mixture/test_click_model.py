@@ -49,7 +49,7 @@ def test_the_arrays_agree_with_the_sums_for_one_impression():
 
 def test_the_apps_parameters_are_learned_from_the_clicks():
     random, method, labelled = Random(1), opened("mixture"), DEMO_QUERIES[1]
-    clicks = (Audience([reader]).search(labelled, random)[2] for _ in range(2500))
+    clicks = (Audience([reader]).search(labelled, random)[2] for _ in range(6000))
     trained(method, [{slot: int(slot in clicked) for slot in range(12)} for clicked in clicks])
     params = method.context.click_stats.params()
     assert (params.wanted, params.stops[1, 0]) == pytest.approx((0.75, 0.42), rel=0.15)

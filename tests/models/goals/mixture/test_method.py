@@ -129,7 +129,7 @@ def test_a_proven_split_is_withdrawn_soon_after_it_stops_winning():
     assert len(after[-1].goals) == 1 or after[-1].basis == "clicked_text"
 
 
-@pytest.mark.parametrize("sessions", [600, 2000, 6000])
+@pytest.mark.parametrize("sessions", [1000, 2500, 6000])
 def test_more_single_clicks_do_not_hide_a_split_that_a_few_sessions_prove(sessions):
     pairs = within([[0, 1, 2], [3, 4, 5]], sessions)
     _, published = learn([pair[: 1 if number % 12 else 2] for number, pair in enumerate(pairs)], [""] * 6)
