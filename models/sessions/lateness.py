@@ -96,11 +96,20 @@ class Feed(Struct, array_like=True, gc=False):
     """When each of the other feed's latest blocks of sessions started. Together they are one run."""
     block_left: int = 0
     gaps: list[Gap] = []
+    awaited_ms: int = NO_TIME
+    """When the other feed started its first session since `latest_ms`."""
+    other_ms: int = NO_TIME
+    """When it started its latest."""
 
     def note_session(self, time_ms: int, run: int) -> None:
         """The other feed has started a session. `run` such sessions are too many to go without an event of this one."""
         if self.latest_ms == NO_TIME:
             self.latest_ms = time_ms - 1
+        if self.awaited_ms <= self.latest_ms:
+            # In a backlog the other feed can be ahead, and has then been starting sessions all along.
+            self.awaited_ms = self.latest_ms + 1 if self.other_ms > self.latest_ms else time_ms
+        if time_ms > self.other_ms:
+            self.other_ms = time_ms
         self.block_left -= 1
         if self.block_left <= 0:
             self.block_left = (run if self.has_flowed else _FIRST_RUN) // _BLOCKS
@@ -150,7 +159,9 @@ class Feed(Struct, array_like=True, gc=False):
         from_ms = self.latest_ms
         if len(times_ms) <= _BLOCKS or min(times_ms) <= from_ms or (self.gaps and self.gaps[-1].until_ms == NEVER):
             return
-        if min(clock_ms, max(times_ms)) - from_ms > STALL_MS:
+        # A burst of searches after a lull has no clicks at first, and that is no stall.
+        has_just_begun = 0 <= clock_ms - self.awaited_ms <= STALL_MS
+        if min(clock_ms, max(times_ms)) - from_ms > STALL_MS and not has_just_begun:
             spacing_ms = max(times_ms) - min(times_ms) + STALL_MS
             self.gaps = [*self.gaps[1 - _MOST_GAPS :], Gap(from_ms, spacing_ms, from_ms, from_ms, from_ms)]
 

@@ -19,7 +19,7 @@ from models.ranking.experiment import Interval
 from models.ranking.ranker import RankerState
 from models.ranking.semantic import feature_table
 from models.ranking.settings import RankingSettings
-from models.records import DriftAlert, DriftKind, Trouble
+from models.records import Basis, DriftAlert, DriftKind, Trouble
 from streams.formats.sheets import escape_formula
 from streams.formats.times import iso_ms
 from streams.serving.funnel import records_read
@@ -109,6 +109,7 @@ class QueryDetail(Struct, gc=False):
     query: str
     sessions: int = 0
     goals: list[GoalDetail] = []
+    basis: Basis = "clicks"
     results: list[UsualResult] = []
     """Those that it shows most, in about the order in which it shows them."""
 
@@ -156,7 +157,9 @@ def query_detail(state: QueryState) -> QueryDetail:
     view = state.view
     recent = state.history.recent().with_merges(view.merged_into)
     known = state.results.by_id
-    detail = QueryDetail(view.app, view.query, state.sessions, results=usual_results(known)[:_USUAL_RESULTS])
+    detail = QueryDetail(
+        view.app, view.query, state.sessions, basis=view.basis, results=usual_results(known)[:_USUAL_RESULTS]
+    )
     for goal in view.with_merges().goals:
         merged = [part.id for part in view.goals if part.id != goal.id == view.merged_into(part.id)]
         level = service_level(goal, recent, state.results)

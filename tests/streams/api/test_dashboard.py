@@ -226,6 +226,9 @@ def test_an_admin_works_in_front_of_kafka_and_redis_until_they_stall_and_fail(pa
             page.get_by_role("link", name="jaguar").click()
             goals = page.locator(".goal")
             expect(goals).to_have_count(3)
+            basis = call("/v1/goals?query=jaguar", None, {"Authorization": f"Bearer {ADMIN}"})[1]["basis"]
+            words = {"clicks": "Clicks prove these goals", "clicked_text": "grouped by their text"}
+            expect(page.locator("main")).to_contain_text(words[basis])
 
             dialog, give = command(page, "Rename")
             dialog.get_by_label("Label").fill(MARKUP)

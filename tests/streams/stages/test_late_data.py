@@ -261,3 +261,14 @@ def test_a_replay_that_rejects_much_of_a_file_fails_with_the_cause_and_keeps_the
     assert done.returncode == 1
     assert f"42 of the 42 records in {tmp_path / 'old'} were rejected, most like line 1: late" in done.stderr
     assert json.loads(goalstream("replay", good, "--data", tmp_path / "s", "--json").stdout)["sessions"] == 0
+
+
+def test_bursts_of_searches_between_lulls_are_no_stall_of_clicks(live):
+    for start_s in range(0, 3 * HOUR, 10 * MIN):
+        sessions = [f"s{start_s}-{n}" for n in range(40)]
+        live.send(*(show(start_s, session=name) for name in sessions))
+        live.send(*(click(start_s + 10, "a", session=name) for name in sessions))
+    waits_ms = [
+        one["time"] - at(int(one["session"][1:].partition("-")[0])) for one in live.outputs["feedback-sessions"]
+    ]
+    assert max(waits_ms[200:]) <= 41 * MIN * 1000
