@@ -37,7 +37,8 @@ _UNREAD_KINDS: Final = {
     b"BZh9": "compressed with bzip2: unpack it",
     b"Obj\x01": "an Avro file, and Avro is read only from Kafka: convert it to JSON lines or Parquet",
 }
-_BATCH_BYTES: Final = 16_000_000
+_BATCH_BYTES: Final = 32_000_000
+_MOST_RECORDS: Final = 30_000
 # Further files are copied into one temporary file, to stay under the limit on open files.
 _FILES_HELD_OPEN: Final = 100
 _BUFFER_BYTES: Final = 1 << 16
@@ -126,12 +127,16 @@ class Log:
     def __len__(self) -> int:
         return len(self._times)
 
-    def batches(self, size: int) -> Iterator[list[tuple[Source, bytes]]]:
+    def batches(self, size: int, span_ms: int = 0) -> Iterator[list[tuple[Source, bytes]]]:
+        """In time order. Where `span_ms` of the log holds more than `size` records, batches are larger."""
         order = np.argsort(np.asarray(self._times), kind="stable")
-        for first in range(0, len(order), size):
+        times_ms = np.asarray(self._times)[order]
+        end = 0
+        while (first := end) < len(order):
+            end = min(max(first + size, int(times_ms.searchsorted(times_ms[first] + span_ms))), first + _MOST_RECORDS)
             batch = []
             batch_bytes = 0
-            for record in self._records(order[first : first + size]):
+            for record in self._records(order[first:end]):
                 batch.append(record)
                 batch_bytes += len(record[1])
                 if batch_bytes > _BATCH_BYTES:

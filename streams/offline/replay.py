@@ -8,6 +8,7 @@ from typing import Final
 
 from models.impressions import ClosedImpression
 from models.measures.reranking import Search
+from models.options import MINUTE
 from models.records import OUTPUTS, Record, Reject
 from streams.embedded import Pipeline
 from streams.formats.files import FileUse, Log
@@ -17,8 +18,9 @@ from streams.state.status import summary
 from streams.wall import wall_ms
 
 SHADOW: Final = "shadow-rankings"
-# A session gets one signal for all of its events in a batch, so a larger batch is less work.
-_BATCH: Final = 5000
+_BATCH: Final = 500
+# A session gets one signal for all of its events in a batch, so a busy log is read this much at a time.
+_BATCH_MS: Final = 4 * MINUTE
 # The catalogue, and the clock of UBI records, move a batch at a time. Ranking needs them closer to each list.
 _RANKED_BATCH: Final = 50
 _REJECTS_SHOWN: Final = 5
@@ -86,7 +88,7 @@ def replay(
     with output_files(out, (*OUTPUTS, SHADOW) if shadow else OUTPUTS) as files, pipeline.transaction():
         pipeline.route.stage.clock_limit_ms = log.clock_limit_ms
         ranking = Shadow(pipeline, on_ranked) if on_ranked else None
-        for batch in log.batches(_RANKED_BATCH if ranking else _BATCH):
+        for batch in log.batches(_RANKED_BATCH) if ranking else log.batches(_BATCH, _BATCH_MS):
             report.use.note_read(batch)
             keep(pipeline.feed(batch, wall_ms()))
             progress(done := done + len(batch))

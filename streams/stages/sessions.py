@@ -98,6 +98,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         """Long sessions that this envelope has changed, and whether it brought them an event out of order."""
         self._unsignalled: dict[SessionName, SessionKeyState] = {}
         self._unsignalled_bytes = 0
+        # The embedded pipeline has no outbox to keep small, and only passes the output on.
+        self._commit_bytes = _COMMIT_BYTES * (8 if topology.is_embedded() else 1)
         self._uncommitted: set[SessionName] = set()
         stored = list(self._store.open_state(self._name))
         decoded = map(SESSION_CODEC.decode, stored)
@@ -114,8 +116,10 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
     def process(self, envelopes: Iterable[Envelope[RoutedEvent]]) -> Iterator[None]:
         watermarks = self._watermarks
         forgotten = self._commands.forgotten
-        self._texts.refresh()
         for envelope in envelopes:
+            # The items topic sends only watermarks, and the clock waits for those, so that the catalogue is in.
+            if not envelope.records:
+                self._texts.refresh()
             # The last owner may have stopped in the middle of closing sessions.
             yield from self._close_due()
             uses_join = envelope.source.startswith("join/") or (envelope.watermark and envelope.watermark.joins)
@@ -128,7 +132,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
                 if (clock_ms := routed.clock_ms if routed.clock_ms < room_ms else room_ms) > watermarks.clock_ms:
                     watermarks.clock_ms = clock_ms
                     yield from self._close_due()
-                if self._unsignalled_bytes > _COMMIT_BYTES:
+                if self._unsignalled_bytes > self._commit_bytes:
                     self._send_signals()
                     yield
                 try:
@@ -151,6 +155,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         return {name: time_ms for name, time_ms in times_ms.items() if time_ms < self.clock_ms - DAY}
 
     def refresh(self) -> None:
+        self._texts.refresh()
         self._boosts.refresh()
         self._encoder.refresh()
 
@@ -371,7 +376,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
                 self._close(name, session, due_ms)
             else:
                 self._expire(name, session)
-            if self._unsignalled_bytes > _COMMIT_BYTES:
+            if self._unsignalled_bytes > self._commit_bytes:
                 self._send_signals()
                 yield
         if self._checkpoint.is_closing:
@@ -401,7 +406,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             # Only an event that is looked for among those seen can do without its closed session.
             if name in self._sessions and session.header.closed_ms < self.clock_ms - self._keep_closed_ms:
                 self._expire(name, session)
-            if self._unsignalled_bytes > _COMMIT_BYTES:
+            if self._unsignalled_bytes > self._commit_bytes:
                 self._send_signals()
                 yield
 
@@ -412,7 +417,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             if session := self._sessions.get(name):
                 self._close(name, session, due_ms, end.through_ms)
                 self._table.release(name)
-            if self._unsignalled_bytes > _COMMIT_BYTES:
+            if self._unsignalled_bytes > self._commit_bytes:
                 self._send_signals()
                 yield
         if not end.log:

@@ -228,8 +228,12 @@ class RedisStore:
         journal = _Journal(changes.open_state, {write.key: (write.value, write.keep_ms) for write in changes.owned})
         # Shared values belong to no hash tag. They go first, so they exist before anything names them.
         self.put(*changes.shared)
-        self._write_counters(changes.counters)
-        is_whole = self._commit_whole(lease.task, header, journal)
+        counters = self._counters_commands(changes.counters)
+        if self._is_cluster:
+            self._pipelined(counters)
+            is_whole = self._commit_whole(lease.task, header, journal)
+        elif not (is_whole := self._pipelined([*counters, self._commit_command(lease.task, header, journal)])[-1]):
+            raise _fenced(lease.task)
         if not is_whole:
             self._commit_journal(lease.task, header, journal)
         lease.serial += 1
@@ -264,7 +268,7 @@ class RedisStore:
 
         return self._call(read)
 
-    def _write_counters(self, writes: Sequence[CountersWrite]) -> None:
+    def _counters_commands(self, writes: Sequence[CountersWrite]) -> list[tuple[Any, ...]]:
         """The hashes share no slot with their task, so they go ahead of its commit, and a repeat does no harm."""
         names = [self._keys.of("", counters_key(write.app, write.session)) for write in writes]
         values = [
@@ -272,14 +276,10 @@ class RedisStore:
             for _, _, version, table, keep_ms in writes
         ]
         if self._is_cluster:
-            self._pipelined([("EVAL", _COUNTERS, 1, name, *some) for name, some in zip(names, values, strict=True)])
-        elif writes:
-            self._script(_COUNTERS, names, *chain.from_iterable(values))
+            return [("EVAL", _COUNTERS, 1, name, *some) for name, some in zip(names, values, strict=True)]
+        return [("EVAL", _COUNTERS, len(names), *names, *chain.from_iterable(values))] if writes else []
 
-    def _commit_whole(self, task: str, header: list[Any], journal: _Journal) -> bool:
-        """Returns False if the task's slot is moving: no script may then name keys that are not all on one node."""
-        if time.monotonic() < self._journal_until_s.get(task, 0):
-            return False
+    def _commit_command(self, task: str, header: list[Any], journal: _Journal) -> tuple[Any, ...]:
         start = self._keys.of(task, "")
         names = [start + name for name in ("head", "residents", *journal.owned)]
         values = [*header, len(journal.residents)]
@@ -287,10 +287,17 @@ class RedisStore:
             values += (key, value or b"")
         for value_and_life in journal.owned.values():
             values += value_and_life
+        return "EVAL", _COMMIT, len(names), *names, *values
+
+    def _commit_whole(self, task: str, header: list[Any], journal: _Journal) -> bool:
+        """Returns False if the task's slot is moving: no script may then name keys that are not all on one node."""
+        if time.monotonic() < self._journal_until_s.get(task, 0):
+            return False
+        command = self._commit_command(task, header, journal)
 
         def attempt() -> Any:
             try:
-                return self._redis.eval(_COMMIT, len(names), *names, *values)
+                return self._redis.execute_command(*command)
             except ClusterError as error:
                 # redis-py raises the base class when every attempt was answered with TRYAGAIN or a redirection.
                 if type(error) is not ClusterError:
