@@ -49,7 +49,7 @@ def add_live_agents(app: faust.App, kafka: KafkaSettings, turn: Turn, send: Send
     async def sessions(fetches: Fetches) -> None:
         """Joins clicks to impressions, counts them, and closes feedback sessions. See `stages/sessions.py`.
 
-        It commits every batch, because the commit is what puts a click where `/v1/rerank` reads it.
+        Unless it is behind, it commits every batch, because the commit puts a click where `/v1/rerank` reads it.
         """
         async for batches in fetches:
             async with turn(batches) as work:
@@ -62,28 +62,21 @@ def add_learning_agents(app: faust.App, kafka: KafkaSettings, turn: Turn, send: 
         """Learns each query's goals from closed impressions, and watches them drift. See `stages/queries.py`."""
         async for batches in fetches:
             async with turn(batches) as work:
-                await _commit_when_due(work, send)
+                await _commit_then_send(work, send)
 
     @app.agent(app.topic(kafka.stage_topic("ranker")), name="ranker")
     async def ranker(fetches: Fetches) -> None:
         """Learns each app's ranking weights from a sample of those impressions. See `stages/ranker.py`."""
         async for batches in fetches:
             async with turn(batches) as work:
-                await _commit_when_due(work, send)
+                await _commit_then_send(work, send)
 
 
 async def _commit_then_send(work: list[tuple[TaskRunner, Batch]], send: Send) -> None:
-    """Each task commits its state, offset and outbox as one. Then all of their outboxes go in one request."""
+    """Each task that is due commits its state, offset and outbox as one. Then their outboxes go in one request."""
     messages = []
     for runner, batch in work:
         await runner.process(batch)
-        messages += await runner.commit()
-    await send(messages)
-
-
-async def _commit_when_due(work: list[tuple[TaskRunner, Batch]], send: Send) -> None:
-    """Models are costly to write, so they stay in memory for a few seconds, and their outputs wait with them."""
-    for runner, batch in work:
-        await runner.process(batch)
         if runner.commit_is_due:
-            await send(await runner.commit())
+            messages += await runner.commit()
+    await send(messages)

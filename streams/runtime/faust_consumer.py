@@ -25,6 +25,9 @@ from streams.settings import KafkaSettings
 
 # aiokafka starts no fetch while records this young wait. One for the quiet partitions would hold up the next.
 _PICK_UP_S: Final = 0.005
+# What one fetch should give of one partition, once it is unpacked, and the least that is asked for.
+_BATCH_BYTES: Final = 2_000_000
+_FIRST_FETCH_BYTES: Final = 64_000
 # Faust can drop an event, and then no agent reports it as done.
 _LONGEST_BATCH_S: Final = 5
 
@@ -45,6 +48,8 @@ class _Thread(driver.AIOKafkaConsumerThread):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.fetched_to: dict[TP, int] = {}
+        self._fetch_bytes = _FIRST_FETCH_BYTES
+        self._was_busy = False
 
     async def rewind(self, partition: TP, offset: int) -> None:
         self._ensure_consumer().seek(driver.ensure_aiokafka_TP(partition), offset)
@@ -56,17 +61,22 @@ class _Thread(driver.AIOKafkaConsumerThread):
 
     def _create_worker_consumer(self, transport: driver.Transport) -> Any:
         consumer = super()._create_worker_consumer(transport)
-        # Faust's fixed wait of 1.5 s would stall busy partitions behind a fetch for quiet ones.
-        consumer._fetch_max_wait_ms = round(cast(BatchConsumer, self.consumer).fetch_every_s * 1000)
         consumer._isolation_level = "read_committed"
         return consumer
 
     async def _fetch_records(self, consumer: Any, active_partitions: set[TP], *args: Any, **kwargs: Any) -> Any:
         # Only what is asked for is fetched, and only then: what aiokafka fetches ahead is stale by the time it is used.
-        consumer._fetcher._prefetch_backoff = _PICK_UP_S
+        fetcher = consumer._fetcher
+        fetcher._prefetch_backoff = _PICK_UP_S
+        # A broker holds a fetch for quiet partitions open, and the next must wait. So the wait is short when busy.
+        wait_s = _PICK_UP_S if self._was_busy else cast(BatchConsumer, self.consumer).fetch_every_s
+        fetcher._fetch_max_wait_ms = round(wait_s * 1000)
+        fetcher._max_partition_fetch_bytes = self._fetch_bytes
         consumer.resume(*[partition for partition in consumer.assignment() if partition in active_partitions])
         fetched = await super()._fetch_records(consumer, active_partitions, *args, **kwargs)
         consumer.pause(*consumer.assignment())
+        self._was_busy = bool(fetched)
+        self._size_fetches(max((sum(len(one.value or b"") for one in some) for some in fetched.values()), default=0))
         by_stage = defaultdict[str, list[Batch]](list)
         for (topic, number), records in fetched.items():
             partition = TP(topic, number)
@@ -76,6 +86,12 @@ class _Thread(driver.AIOKafkaConsumerThread):
             stage = cast(BatchConsumer, self.consumer).stage_of[topic]
             by_stage[stage].append(Batch(partition, start, end, records, first.timestamp))
         return {batches[0].partition: [_as_one_record(batches)] for batches in by_stage.values()}
+
+    def _size_fetches(self, largest_bytes: int) -> None:
+        """Kafka counts compressed bytes, and a megabyte of those can unpack to twenty."""
+        if largest_bytes:
+            wanted = self._fetch_bytes * min(_BATCH_BYTES / largest_bytes, 1.2)
+            self._fetch_bytes = round(min(max(wanted, _FIRST_FETCH_BYTES), _BATCH_BYTES))
 
 
 def _as_one_record(batches: list[Batch]) -> Any:
@@ -147,7 +163,7 @@ class BatchConsumer(driver.Consumer):
                     await self._all_finished.wait()
         wanted = (active_partitions or set()) - self.leaders()
         left_s = self._next_fetch_s - self.loop.time()
-        if self._has_routed and left_s > 0:
+        if self._has_routed and left_s > 2 * _PICK_UP_S:
             # What the route stage has just sent on is fetched at once, so that a click waits for one turn only.
             wanted = {partition for partition in wanted if self.stage_of[partition.topic] != "route"}
             timeout = left_s

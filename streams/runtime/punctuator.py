@@ -74,6 +74,7 @@ class Punctuator:
             await self._probe()
         broadcasting = defaultdict[str, list[TP]](list)
         for partition, runner in runners.items():
+            runner.has_backlog = self._has_backlog
             is_idle = has_probed and runner.stage_name == "route" and self._is_caught_up(partition, runner)
             if broadcasts := is_idle or (is_due and runner.may_broadcast):
                 broadcasting[runner.stage_name].append(partition)

@@ -23,6 +23,8 @@ from streams.state.store import Write
 from streams.wall import wall_ms
 
 _REFRESH_MS: Final = 500
+_BEHIND_MS: Final = 2000
+_BACKLOG_INTERVAL_MS: Final = 3000
 # A worker can be killed at any moment, so one death does not convict a record.
 _DEATHS_TO_SET_ASIDE: Final = 2
 # Models are written whole, so learning commits rarely, and spends about a hundredth of its time on that.
@@ -79,6 +81,8 @@ class TaskRunner(ABC):
         self.lock = asyncio.Lock()
         self.fenced_ms = 0
         """When a commit was refused. From then on the runner does nothing."""
+        self.has_backlog = False
+        """Whether this process is far behind on its input topics."""
         self._load = load
         self._context = context
         self._committed_ms = 0
@@ -320,7 +324,13 @@ class InnerRunner(TaskRunner):
     task: Task[InnerStage[Any, Any]]
 
     async def _process(self, batch: Batch, records: list[Any]) -> None:
+        self._pace_commits(batch)
         await self._run(self._envelopes(records))
+
+    def _pace_commits(self, batch: Batch) -> None:
+        """In a backlog nobody waits for a commit, and a session that changes many times between two is written once."""
+        is_behind = wall_ms() - batch.sent_ms > _BEHIND_MS or self.has_backlog
+        self.commit_every_ms = _BACKLOG_INTERVAL_MS * is_behind
 
     async def _run(self, envelopes: Iterator[Envelope[Any]]) -> None:
         for _ in self.task.stage.process(envelopes):
@@ -365,6 +375,9 @@ class LearningRunner(InnerRunner):
     def may_broadcast(self) -> bool:
         """A broadcast needs a commit, which may cost too much to make for that alone."""
         return self.commit_every_ms <= max(_LEAST_LEARNING_INTERVAL_MS, wall_ms() - self._committed_ms)
+
+    def _pace_commits(self, batch: Batch) -> None:
+        return
 
     def _commit(self, broadcast: bool = False) -> list[Message]:
         started_s = time.thread_time()

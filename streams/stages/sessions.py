@@ -29,7 +29,7 @@ from models.sessions.traffic import FirstClickSampler, Traffic
 from models.watermarks import EndOfInput, Watermark
 from streams.errors import BadRecordError
 from streams.formats.validate import check_not_late
-from streams.stages.base import InnerStage, TaskContext
+from streams.stages.base import InnerStage, Output, TaskContext
 from streams.stages.encodings import SessionEncoder
 from streams.stages.seen import SeenEvents
 from streams.stages.signals import BoostReader
@@ -133,7 +133,6 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
                     watermarks.clock_ms = clock_ms
                     yield from self._close_due()
                 if self._unsignalled_bytes > self._commit_bytes:
-                    self._send_signals()
                     yield
                 try:
                     event = routed.event
@@ -147,7 +146,10 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             self._checkpoint.is_closing |= self._update_clock(envelope)
             yield from self._close_due()
             yield from self._close_overflow()
+
+    def take_output(self, broadcast: bool = False) -> Output:
         self._send_signals()
+        return super().take_output(broadcast)
 
     def app_clocks(self) -> dict[str, int]:
         """The apps whose own time is behind the clock, and how far each has got."""
@@ -377,7 +379,6 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             else:
                 self._expire(name, session)
             if self._unsignalled_bytes > self._commit_bytes:
-                self._send_signals()
                 yield
         if self._checkpoint.is_closing:
             yield from self._close_log()
@@ -407,7 +408,6 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             if name in self._sessions and session.header.closed_ms < self.clock_ms - self._keep_closed_ms:
                 self._expire(name, session)
             if self._unsignalled_bytes > self._commit_bytes:
-                self._send_signals()
                 yield
 
     def _close_log(self) -> Iterator[None]:
@@ -418,7 +418,6 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
                 self._close(name, session, due_ms, end.through_ms)
                 self._table.release(name)
             if self._unsignalled_bytes > self._commit_bytes:
-                self._send_signals()
                 yield
         if not end.log:
             self._send_traffic(self._traffic.unfinished())
@@ -508,7 +507,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
                 self._to_queries.add(partition, routed)
 
     def _send_signals(self) -> None:
-        """One for each session whose counters have changed in this batch."""
+        """One for each session whose counters have changed since the output was last taken."""
         for session in self._unsignalled.values():
             self._send_signal(session)
         self._unsignalled.clear()

@@ -13,6 +13,7 @@ from streams.state.schema import TEXT_CODEC, catalogue_address, item_address, pa
 from streams.state.store import Reader, Write
 
 _REMEMBERED_TEXTS: Final = 100_000
+_READ_TEXTS: Final = 5000
 
 
 class TextWriter:
@@ -82,6 +83,8 @@ class TextReader:
         self._store = store
         self._has_catalogue: dict[str, bool] = {}
         self._domains: dict[tuple[str, str], str] = {}
+        self._texts: dict[int, Text] = {}
+        """By hash. A text never changes, so it need be read only once."""
 
     def refresh(self) -> None:
         """Forgets what it has read: items may have come since."""
@@ -108,16 +111,26 @@ class TextReader:
 
     def texts(self, app: str, impression: Impression, positions: Sequence[int]) -> dict[int, Text]:
         """The text at these positions: the list's own, or else the catalogue's."""
+        found = {}
         addresses = {}
         for position in positions:
-            if (text_hash := impression.texts[position]) != NO_TEXT:
+            text_hash = impression.texts[position]
+            if text_hash in self._texts:
+                found[position] = self._texts[text_hash]
+            elif text_hash != NO_TEXT:
                 addresses[position] = text_address(text_hash)
             elif self._catalogued(app):
                 addresses[position] = item_address(app, impression.results[position])
-        stored = self._store.fetch(list(addresses.values())) if addresses else []
-        return {
-            position: text for position, raw in zip(addresses, stored, strict=True) if (text := TEXT_CODEC.read(raw))
-        }
+        if len(self._texts) > _READ_TEXTS:
+            self._texts.clear()
+        for position, raw in zip(
+            addresses, self._store.fetch(list(addresses.values())) if addresses else (), strict=True
+        ):
+            if raw:
+                found[position] = TEXT_CODEC.decode(raw)
+                if impression.texts[position] != NO_TEXT:
+                    self._texts[impression.texts[position]] = found[position]
+        return found
 
     def _catalogued(self, app: str) -> bool:
         if app not in self._has_catalogue:
