@@ -11,7 +11,7 @@ import msgspec
 from models.ranking.settings import MODES
 from models.records import DriftAlert, Record, Reject, Source
 from streams.background import WorkThread
-from streams.control.switch import set_switch
+from streams.control.operator import set_switch
 from streams.embedded import Pipeline
 from streams.errors import GoalstreamError
 from streams.formats.outputs import OutputFiles

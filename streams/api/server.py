@@ -26,8 +26,7 @@ from streams.api.pages import page_routes
 from streams.api.recorder import Recorder
 from streams.api.routes import ROUTES, Api, Call, ErrorReply, Lags, Route, Switch, as_json
 from streams.background import WorkThread, in_background
-from streams.control.operator import CommandLog, Operator
-from streams.control.switch import report_server_mode, set_switch
+from streams.control.operator import CommandLog, Operator, report_server_mode, set_switch
 from streams.embedded import Pipeline, open_store
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import framing, native
@@ -37,7 +36,7 @@ from streams.kafka.clients import open_consumer
 from streams.kafka.commands import KafkaCommandLog
 from streams.kafka.intake import KafkaIntake
 from streams.kafka.producer import open_producer
-from streams.kafka.reading import lags
+from streams.kafka.send import lags
 from streams.kafka.topics import read_layout
 from streams.serving.insights import Insights
 from streams.serving.service import LoadShedder, Service

@@ -12,12 +12,10 @@ import click
 from models.keys import printable
 from models.ranking.settings import MODES
 from streams.cli.console import out, table
-from streams.cli.deployment import deployment_options, open_deployment
 from streams.cli.options import build, settings_options
-from streams.cli.stores import app_option, open_state, service_on, state_options
+from streams.cli.stores import app_option, deployment_options, open_deployment, open_state, service_on, state_options
 from streams.control import backup
-from streams.control.operator import CommandReply, Operator
-from streams.control.switch import server_modes, set_switch, stored_switch
+from streams.control.operator import CommandReply, Operator, server_modes, set_switch, stored_switch
 from streams.formats.native import DEFAULT_APP
 from streams.serving.insights import Insights
 from streams.settings import PipelineSettings

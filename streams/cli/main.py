@@ -16,10 +16,15 @@ import click
 from streams.errors import GoalstreamError
 
 _COMMANDS: Final = {
-    **{name: name for name in ("demo", "check", "replay", "serve", "goals", "group", "evaluate", "train", "worker")},
+    "demo": "demo",
+    **dict.fromkeys(("check", "replay"), "logs"),
+    **dict.fromkeys(("goals", "group"), "goals"),
+    "evaluate": "evaluate",
+    "train": "train",
+    **dict.fromkeys(("serve", "worker", "schema"), "servers"),
     **dict.fromkeys(("topics", "send", "tail"), "topics"),
     **dict.fromkeys(("ranker", "forget", "freeze", "thaw", "reset", "goal", "merge", "export", "import"), "control"),
-    **{name: name for name in ("status", "schema")},
+    "status": "status",
 }
 """Each with its module."""
 

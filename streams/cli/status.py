@@ -9,12 +9,11 @@ import click
 from models.events import NO_TIME
 from models.keys import printable
 from streams.cli.console import out, print_counts, table
-from streams.cli.deployment import is_embedded
 from streams.cli.options import FOLDER, build, option, settings_options
-from streams.cli.stores import open_state, service_on
+from streams.cli.stores import is_embedded, open_state, service_on
 from streams.formats.times import iso
 from streams.kafka.clients import open_consumer
-from streams.kafka.reading import lags
+from streams.kafka.send import lags
 from streams.kafka.topics import read_layout
 from streams.serving.insights import Insights
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, Retention

@@ -1,17 +1,25 @@
-"""Opens the state that a command's options point to."""
+"""Opens the state, or the whole deployment, that a command's options point to."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Final, NamedTuple
 
 import click
+import msgspec
 
-from streams.cli.options import FOLDER, Decorated, build, given_more_directly, option, settings_options
-from streams.embedded import make_folder
+from streams.cli.options import FOLDER, Decorated, build, given_more_directly, option, require, settings_options
+from streams.control.operator import CommandLog, Operator
+from streams.embedded import InUseError, Pipeline, make_folder, open_store
 from streams.errors import GoalstreamError
 from streams.formats.native import DEFAULT_APP
+from streams.kafka.commands import KafkaCommandLog
+from streams.kafka.producer import open_producer
+from streams.kafka.topics import read_layout
+from streams.serving.insights import Insights
 from streams.serving.service import Service
-from streams.settings import PipelineSettings, RedisSettings, Retention
+from streams.settings import KafkaSettings, PipelineSettings, RedisSettings, Retention
+from streams.state.commands import Command
 from streams.state.redis import RedisStore
 from streams.state.schema import EMBEDDED, Topology
 from streams.state.sqlite import FILE_NAME, SqliteStore
@@ -52,3 +60,66 @@ def service_on(store: Store, topology: Topology, settings: PipelineSettings) -> 
         return store.fetch(addresses)
 
     return Service(fetch, topology, settings, wall_ms)
+
+
+_WAIT_S: Final = 60
+_ALIVE_MS: Final = 30_000
+
+
+class Deployment(NamedTuple):
+    store: Store
+    topology: Topology
+    operator: Operator
+
+
+class _FolderCommandLog:
+    """A server that has the folder finds the command within a second. If none has, it is applied here."""
+
+    def __init__(self, store: SqliteStore, folder: Path, settings: PipelineSettings) -> None:
+        self._store = store
+        self._folder = folder
+        self._settings = settings
+
+    async def submit(self, command: Command) -> tuple[str, int]:
+        number = self._store.add_command(msgspec.json.encode(command))
+        with suppress(InUseError), open_store(self._folder) as store, Pipeline(store, self._settings).transaction():
+            pass
+        return "", number
+
+    async def purge(self) -> bool:
+        return self._store.purge()
+
+
+def deployment_options(command: Decorated) -> Decorated:
+    command = settings_options(KafkaSettings, RedisSettings, PipelineSettings)(command)
+    return option("data", type=FOLDER, help="The folder of an embedded store.")(command)
+
+
+def is_embedded(values: dict[str, Any]) -> bool:
+    if (chosen := given_more_directly(values, "data", "redis")) is None:
+        raise click.UsageError("Give --data DIR, or --kafka HOSTS and --redis URL.")
+    if chosen == "redis":
+        require(values, "kafka")
+    return chosen == "data"
+
+
+@asynccontextmanager
+async def open_deployment(values: dict[str, Any], create: bool = False) -> AsyncIterator[Deployment]:
+    settings = build(PipelineSettings, values)
+
+    async def opened(store: Store, topology: Topology, command_log: CommandLog) -> Deployment:
+        insights = Insights(service_on(store, topology, settings))
+        progress_ms = max(status.progress_ms for status in (await insights.health()).tasks.values())
+        wait_s = _WAIT_S if isinstance(command_log, _FolderCommandLog) or progress_ms > wall_ms() - _ALIVE_MS else 0.1
+        return Deployment(store, topology, Operator(command_log, insights, settings.clock.future_after_ms, wait_s))
+
+    if is_embedded(values):
+        with open_state(values, create=create) as (embedded, topology):
+            assert isinstance(embedded, SqliteStore)
+            yield await opened(embedded, topology, _FolderCommandLog(embedded, values["data"], settings))
+        return
+    kafka = build(KafkaSettings, values)
+    with closing(RedisStore(build(RedisSettings, values), settings.retention.longest_ms)) as store:
+        layout = read_layout(kafka, store)
+        async with open_producer(kafka) as producer:
+            yield await opened(store, layout.topology, KafkaCommandLog(producer, kafka, layout.commands_id))

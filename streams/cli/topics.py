@@ -15,7 +15,7 @@ from streams.cli.stores import service_on
 from streams.errors import UnreachableError
 from streams.formats.files import FileUse
 from streams.formats.native import INPUTS
-from streams.kafka.reading import read_topic
+from streams.kafka.send import read_topic
 from streams.kafka.send import send as publish
 from streams.kafka.topics import create_topics
 from streams.serving.funnel import notice

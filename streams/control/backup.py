@@ -14,7 +14,7 @@ import msgspec
 from models.goals.query import QueryState
 from models.keys import app_scope, name_key, normal_query
 from models.options import DAY
-from streams.control.switch import is_more_cautious, stored_switch, switch_write
+from streams.control.operator import is_more_cautious, stored_switch, switch_write
 from streams.errors import GoalstreamError
 from streams.formats.outputs import explained
 from streams.settings import PipelineSettings

@@ -10,7 +10,7 @@ from pathlib import Path
 import redis
 
 from models.records import OUTPUTS
-from streams.kafka.reading import read_topic
+from streams.kafka.send import read_topic
 from streams.kafka.topics import create_topics, read_topics, topology_of
 from streams.settings import KafkaSettings, RedisSettings
 from streams.state.redis import RedisStore

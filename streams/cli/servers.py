@@ -1,12 +1,34 @@
+"""`goalstream worker` and `serve`, and `schema`, which describes what they take and give."""
+
+import json
 from pathlib import Path
 from typing import Any
 
 import click
 
+from streams.api.openapi import SCHEMAS, json_schema, openapi
 from streams.api.server import Server
 from streams.cli.console import err
 from streams.cli.options import FOLDER, build, given_more_directly, option, require, settings_options
-from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, ServerSettings
+from streams.settings import (
+    AlertSettings,
+    KafkaSettings,
+    PipelineSettings,
+    RedisSettings,
+    ServerSettings,
+    WorkerSettings,
+)
+
+
+@click.command()
+@settings_options(KafkaSettings, RedisSettings, WorkerSettings, AlertSettings, PipelineSettings)
+def worker(**values: Any) -> None:
+    """Run the Faust agents, in a live process and a learning process. Start more workers to scale."""
+    # Faust takes long to import, and the other commands here do not need it.
+    from streams.worker import WorkerConfig, run_worker
+
+    require(values, "kafka", "redis")
+    run_worker(build(WorkerConfig, values))
 
 
 @click.command()
@@ -28,3 +50,10 @@ def serve(out: Path | None, **values: Any) -> None:
     else:
         raise click.UsageError("Give --data DIR, or --kafka HOSTS and --redis URL.")
     server.run(backend, lambda address: err.print(f"Serving on {address} (Ctrl+C stops)"))
+
+
+@click.command()
+@click.argument("name", type=click.Choice([*SCHEMAS, "openapi"]))
+def schema(name: str) -> None:
+    """Print a JSON Schema, or the API's OpenAPI description."""
+    click.echo(json.dumps(openapi() if name == "openapi" else json_schema(name), indent=2))
