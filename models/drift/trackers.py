@@ -60,7 +60,9 @@ class Detection(Struct, array_like=True, gc=False):
     """How many of those have followed its detection."""
 
     def may_be_a_loss(self) -> bool:
-        return any(share > COMMON and self.after[name] < 2 * ABSENT for name, share in self.before.items())
+        """Once it is waiting, a share must be clearly above nothing to end the wait."""
+        least = 2 * ABSENT if self.waited else ABSENT
+        return any(share > COMMON and self.after[name] < least for name, share in self.before.items())
 
 
 class TrackerState(Struct, array_like=True, gc=False):
