@@ -324,7 +324,9 @@ class DriftMonitor:
             old[names[name]] += before.get(name, 0.0)
             new[names[name]] += after.get(name, 0.0)
         is_whole = len(old) == len(before) == len(after)
-        return (old, new) if is_whole or _apart(old, new) >= MIN_CHANGE else None
+        # The evidence is for the whole change, so a small part of it may be chance.
+        least = max(MIN_CHANGE, 2 / 3 * _apart(before, after))
+        return (old, new) if is_whole or _apart(old, new) >= least else None
 
     def _described(self, before: Shares, after: Shares) -> ShareChange:
         labels = {goal.id: self._view.label_of(goal) for goal in self._view.goals if goal.id in after}

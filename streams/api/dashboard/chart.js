@@ -14,7 +14,7 @@ const STEPS = [
 ];
 
 // Returns the chart's element, and a function that draws on it. That function takes:
-//   series  [{ name, colour, isDashed, points: [{ start, end, value, isFaint, remark }] }]
+//   series  [{ name, colour, isDashed, points: [{ start, end, value, isFaint, isApart, remark }] }]
 //   range   { from, to }
 //   marks   [{ time, text }]
 //   bars    whether to draw bars of counts, in the place of lines of shares
@@ -117,7 +117,8 @@ function lineOf({ colour, isDashed, points }, { x, y }) {
     const [cx, cy] = place(point);
     return svg("circle", { cx, cy, r: 2.5, fill: colour, class: point.isFaint && "faint" });
   };
-  const line = svg("polyline", { points: known.map(place).join(" "), "stroke-dasharray": isDashed && "5 4" });
+  const joined = known.filter(({ isApart }) => !isApart);
+  const line = svg("polyline", { points: joined.map(place).join(" "), "stroke-dasharray": isDashed && "5 4" });
   return svg("g", { class: "series", stroke: colour }, line, known.map(marker));
 }
 

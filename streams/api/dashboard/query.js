@@ -76,7 +76,10 @@ function seriesOf(periods, goals, measure, valueIfAbsent) {
       const label = entries[n]?.label ?? lines.at(-1).label;
       if (label !== lines.at(-1)?.label) lines.push({ label, points: [] });
       const value = entries[n]?.[measure] ?? valueIfAbsent;
-      lines.at(-1).points.push({ start, end, value, isFaint: sessions < FEW_SEARCHES, remark: searches(sessions) });
+      const isFaint = sessions < FEW_SEARCHES;
+      // A line to a period that has only just begun would look like a sudden change.
+      const isApart = isFaint && n === periods.length - 1 && 3 * sessions < periods[n - 1]?.sessions;
+      lines.at(-1).points.push({ start, end, value, isFaint, isApart, remark: searches(sessions) });
     }
     return lines.map(({ label, points }, n) => {
       const isDashed = n < lines.length - 1 || label !== current?.label;
