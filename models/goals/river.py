@@ -14,13 +14,14 @@ from models.text.clusters import Micro, MicroClusters
 from models.text.vectors import Vector, dot, strongest, unit
 
 # A session joins a cluster if they have about this many words in common, so short titles need a higher cosine than
-# snippets do. Larger values give more, narrower goals. Both were tuned on every other merged query of the Best Buy log,
-# and on AMBIENT with simulated clicks.
+# snippets do. Larger values give more, narrower goals. The first was tuned on AMBIENT with simulated clicks. The second
+# was tuned on merged queries of the Best Buy log, where anything from 0.15 to 0.33 gives an ARI above 0.9.
 _SHARED_TERMS: Final = 1.3
 _MAX_JOIN_COSINE: Final = 0.28
 # When sampling, River is given this power of each result's sessions: 3 of 10, and 16 of 1,000.
 _SAMPLE_POWER: Final = 0.4
-# These three bound a query's state.
+# These four bound a query's state.
+_MAX_COUNTED: Final = 400
 _MAX_CLUSTERS: Final = 24
 _TERMS_PER_CLUSTER: Final = 60
 _MIN_WEIGHT: Final = 0.1
@@ -70,7 +71,8 @@ class RiverMethod(GoalMethod):
 
     def decay(self, factor: float) -> None:
         state = self._state
-        state.sessions = {slot: n * factor for slot, n in state.sessions.items() if n * factor > _MIN_WEIGHT / 2}
+        counted = sorted(state.sessions.items(), key=lambda pair: -pair[1])[:_MAX_COUNTED]
+        state.sessions = {slot: count * factor for slot, count in counted if count * factor > _MIN_WEIGHT / 2}
         state.later_clicks *= factor
         state.micros = [
             (weight * factor, {term: value * factor for term, value in strongest(terms, _TERMS_PER_CLUSTER).items()})

@@ -1,5 +1,6 @@
-"""The default goal method: a mixture of click models, in which each user has one goal and clicks its results.
+"""The default goal method: River's clusters of sessions, reviewed by a mixture of click models.
 
-Start at `method`. Unless a comment says otherwise, this package's priors and margins were tuned together on every other
-query of AMBIENT and SemEval-2013, with simulated clicks (see docs/measurements.md).
+Start at `method`. Unless a comment says otherwise, this package's priors were tuned together on every other query of
+AMBIENT and SemEval-2013, with simulated clicks (see docs/measurements.md). The last choice among nearly equal settings
+of the text prior looked at all of their queries.
 """

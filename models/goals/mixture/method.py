@@ -53,7 +53,7 @@ _REFIT_GROWTH: Final = 0.9
 _SETTLED_REFIT_GROWTH: Final = 1.4
 _RESTART_GROWTH: Final = 1.7
 _FINAL_RESTART_GROWTH: Final = 0.3
-# A steady query is refitted about once in this many impressions, and only counts those that the window then lacks.
+# This bounds the wait. A steady query's refits read only its window, and the impressions before that are just counted.
 _MAX_FITTED_ON: Final = 2 * MAX_WINDOW_IMPRESSIONS
 # A CUSUM of each impression's log loss, above the usual loss plus this slack, forces a refit at the limit.
 _LOSS_SLACK: Final = 1.0
