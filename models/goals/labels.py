@@ -16,7 +16,7 @@ import regex
 from msgspec import Struct
 
 from models.keys import fold_case
-from models.text.terms import ENGLISH, Token, is_unspaced, plain, terms, tokens
+from models.text.terms import ENGLISH, Token, is_commonplace, is_unspaced, plain, terms, tokens
 from models.text.vectors import FILLER, Vector, strongest, total, unit
 from models.urls import registrable_domain
 
@@ -30,8 +30,8 @@ town university weapon
 """
 _KEYWORDS: Final = 8
 _FALLBACK_CHARS: Final = 48
-# Only a goal's most clicked results are read.
-_RESULTS_READ: Final = 12
+# Only a goal's most clicked results are read for phrases.
+_RESULTS_READ: Final = 20
 # A label must name this share of its goal's clicks. The stricter share holds for one word from snippets, which may be
 # common by chance, and for a query's only goal, which can do without a label.
 _MIN_NAMED: Final = 0.15
@@ -241,23 +241,25 @@ def label_goals(
         centre = unit(total({t: w * member.clicks for t, w in member.vector.items()} for member in members))
         rivals = [other for n, other in enumerate(coverage) if n != number]
         distinctive = _distinctive_terms(centre, coverage[number], rivals)
-        candidates = _candidates(query_terms, members, language)
+        candidates = _candidates(query_terms, members[:_RESULTS_READ], language)
         scored = _scored(query_terms, members, candidates, distinctive, searched, is_alone)
         free = [one for one in scored if one.spelling.casefold() not in taken]
         label = _choose(query_terms, free, earlier[number] if earlier else None, language)
-        if label is None:
-            label = _own_words(query, candidates, language) if is_alone else _fallback(members, taken)
+        keywords = _keywords(members, distinctive, language)
+        if label is None and is_alone:
+            label = _own_words(query, candidates, language)
+        elif label is None:
+            shared = [word for term, word in keywords.items() if coverage[number][term] >= _MIN_NAMED]
+            label = _fallback(members, [word for word in shared if not is_commonplace(word, language)], taken)
         taken.add(label.casefold())
-        names.append(GoalLabel(label, _keywords(members, distinctive, language)))
+        names.append(GoalLabel(label, list(keywords.values())))
     return names
 
 
 def _with_shares(members: Sequence[GoalResult]) -> list[GoalResult]:
-    """The results that are read, with their shares of all the goal's clicks in the place of their counts."""
-    counts = [member.clicks + 0.1 for member in members]
-    # Text alone ranks no result above another, so all of them are then read.
-    kept = members[:_RESULTS_READ] if len(set(counts)) > 1 else members
-    return [member._replace(clicks=count / sum(counts)) for member, count in zip(kept, counts, strict=False)]
+    """The results, with their shares of the goal's clicks in the place of their counts."""
+    clicks = sum(member.clicks + 0.1 for member in members)
+    return [member._replace(clicks=(member.clicks + 0.1) / clicks) for member in members]
 
 
 def _distinctive_terms(centre: Vector, own: dict[str, float], rivals: list[dict[str, float]]) -> Vector:
@@ -281,6 +283,8 @@ def _candidates(
         title = _without_site(member, query, language)
         for in_title, text, weight in ((True, title, 1.0), (False, member.snippet, 0.7)):
             for phrase in phrases(text, language, in_title):
+                if not in_title and is_commonplace(phrase.spelling, language):
+                    continue
                 candidate = candidates[phrase.terms]
                 candidate.seen.append(phrase)
                 candidate.in_titles += in_title
@@ -328,7 +332,9 @@ def _is_piece(candidate: _Candidate, query: frozenset[str]) -> bool:
         return False
     before = {phrase.before for phrase in seen}
     after = {phrase.after for phrase in seen}
-    runs_on = len(after) == 1 and after.isdisjoint(["", *query]) and after.isdisjoint(FILLER)
+    # A name may stop before a word like "online", but not in the middle of such words.
+    may_stop = after <= FILLER and seen[0].terms[-1] not in FILLER
+    runs_on = len(after) == 1 and after.isdisjoint(["", *query]) and not may_stop
     return runs_on or (len(before) == 1 and before.isdisjoint(["", *query]))
 
 
@@ -425,16 +431,11 @@ def _own_words(query: str, candidates: dict[tuple[str, ...], _Candidate], langua
     return next((text for text in spellings if fold_case(text) == query), None) or _shortened(plain(query))
 
 
-def _fallback(members: Sequence[GoalResult], taken: set[str]) -> str:
-    """For a goal that no phrase names: the titles of its most clicked results, or else the first one's id."""
-    titles = [title for member in members if (title := _shortened(member.title)) and title.casefold() not in taken]
-    if (
-        len(titles) > 1
-        and members[0].clicks < _MIN_NAMED_STRICTLY
-        and len(both := ", ".join(titles[:2])) <= _FALLBACK_CHARS
-    ):
-        return both
-    return titles[0] if titles else members[0].id
+def _fallback(members: Sequence[GoalResult], keywords: list[str], taken: set[str]) -> str:
+    """For a goal that no phrase names: its keywords if no result stands out, or else a title, or else an id."""
+    broad = [", ".join(keywords[:3])] if members[0].clicks < _MIN_NAMED else []
+    choices = [*broad, *(_shortened(member.title) for member in members[:_RESULTS_READ])]
+    return next((label for label in choices if label and label.casefold() not in taken), members[0].id)
 
 
 def _shortened(title: str) -> str:
@@ -449,11 +450,12 @@ def _shortened(title: str) -> str:
     return start[: max(ends, default=_FALLBACK_CHARS)]
 
 
-def _keywords(members: Sequence[GoalResult], distinctive: Vector, language: str) -> list[str]:
+def _keywords(members: Sequence[GoalResult], distinctive: Vector, language: str) -> dict[str, str]:
+    """The most distinctive terms, each with its commonest spelling."""
     words = {term: weight for term, weight in distinctive.items() if weight and len(term) > 1 and not term.isdigit()}
     spellings: dict[str, Counter[str]] = {term: Counter() for term in strongest(words, _KEYWORDS)}
     for text in (text for member in members for text in (member.snippet, member.title)):
         for term, start, end in tokens(text, language):
             if term in spellings:
                 spellings[term][text[start:end]] += 1
-    return [counts.most_common(1)[0][0] for counts in spellings.values()]
+    return {term: counts.most_common(1)[0][0] for term, counts in spellings.items()}

@@ -3,7 +3,6 @@
 The default method runs this one inside itself.
 """
 
-import math
 from typing import Final
 
 import msgspec
@@ -15,11 +14,14 @@ from models.text.vectors import Vector, dot, strongest, unit
 
 # A session joins a cluster if they have about this many words in common, so short titles need a higher cosine than
 # snippets do. Larger values give more, narrower goals. The first was tuned on AMBIENT with simulated clicks. The second
-# was tuned on merged queries of the Best Buy log, where anything from 0.15 to 0.33 gives an ARI above 0.9.
+# was tuned on merged queries of the Best Buy log, where the ARI hardly changes between 0.18 and 0.33.
 _SHARED_TERMS: Final = 1.3
 _MAX_JOIN_COSINE: Final = 0.28
 # When sampling, River is given this power of each result's sessions: 3 of 10, and 16 of 1,000.
 _SAMPLE_POWER: Final = 0.4
+# Later clicks are rare while they number less than this share of the sessions, with these few added at the start.
+_RARE_LATER_CLICKS: Final = 0.15
+_PRIOR_SESSIONS: Final = 20
 # These four bound a query's state.
 _MAX_COUNTED: Final = 400
 _MAX_CLUSTERS: Final = 24
@@ -37,6 +39,8 @@ class _State(msgspec.Struct, array_like=True, gc=False):
     """The sessions that River has been given."""
     later_clicks: float = 0.0
     """The decayed number of clicks that were not their session's first."""
+    given: dict[int, float] = {}
+    """By slot: the decayed number of its sessions that River has been given."""
 
 
 class RiverMethod(GoalMethod):
@@ -60,19 +64,24 @@ class RiverMethod(GoalMethod):
 
     def learn_pattern(self, shown: tuple[int, ...], clicked: tuple[int, ...], earlier: Feedback) -> None:
         sessions = self._state.sessions
+        given = self._state.given
         self._state.later_clicks += len(clicked) - 1
-        is_due = not self.samples
+        due = []
         for position in clicked:
-            before = sessions.get(shown[position], 0.0)
-            after = sessions[shown[position]] = before + 1 / len(clicked)
-            is_due = is_due or math.ceil(after**_SAMPLE_POWER) > math.ceil(before**_SAMPLE_POWER)
-        if is_due:
-            self._cluster(self._document(shown, clicked, earlier))
+            slot = shown[position]
+            count = sessions[slot] = sessions.get(slot, 0.0) + 1 / len(clicked)
+            if not self.samples or given.get(slot, 0.0) + 0.5 < count**_SAMPLE_POWER:
+                given[slot] = given.get(slot, 0.0) + 1
+                due.append(position)
+        if due:
+            for positions in [(one,) for one in due] if self._is_comparison(shown, clicked) else [clicked]:
+                self._cluster(self._document(shown, positions, earlier))
 
     def decay(self, factor: float) -> None:
         state = self._state
         counted = sorted(state.sessions.items(), key=lambda pair: -pair[1])[:_MAX_COUNTED]
         state.sessions = {slot: count * factor for slot, count in counted if count * factor > _MIN_WEIGHT / 2}
+        state.given = {slot: count * factor for slot, count in state.given.items() if slot in state.sessions}
         state.later_clicks *= factor
         state.micros = [
             (weight * factor, {term: value * factor for term, value in strongest(terms, _TERMS_PER_CLUSTER).items()})
@@ -104,6 +113,16 @@ class RiverMethod(GoalMethod):
 
     def _micros(self) -> list[Micro]:
         return self._river.micros() if self._river else self._state.micros
+
+    def _is_comparison(self, shown: tuple[int, ...], clicked: tuple[int, ...]) -> bool:
+        """Whether a rare session clicked results that share no word. In a sample, it would tie them for everybody."""
+        state = self._state
+        if not self.samples or state.later_clicks > _RARE_LATER_CLICKS * (
+            sum(state.sessions.values()) + _PRIOR_SESSIONS
+        ):
+            return False
+        vectors = self.context.vectors()
+        return any(vectors.values()) and not set.intersection(*(set(vectors.get(shown[n], ())) for n in clicked))
 
     def _join_cosine(self) -> float:
         """A session with several clicks may span two goals and chain them together, so such sessions must be closer."""

@@ -126,6 +126,11 @@ def _spaced_words(text: str) -> tuple[str, ...]:
     return tuple([word for word in found if not word.isascii() or (len(word) > 1 and word.isalpha())])
 
 
+def is_commonplace(word: str, language: str) -> bool:
+    """Whether a word is on the library's list. In English that holds many words, such as "seems", that are terms."""
+    return fold_case(word) in _listed(language)
+
+
 @cache
 def _listed(language: str) -> frozenset[str]:
     """The library's stop words."""

@@ -118,3 +118,9 @@ def test_a_label_in_another_language_does_not_end_on_a_little_word():
     found = labels("banco", seats, money)
     assert ("jardín" in found[0], "cuenta" in found[1]) == (True, True)
     assert not {label.split()[-1] for label in found} & {"de", "el", "en", "para", "una", "con"}
+
+
+def test_a_broad_goal_is_named_by_a_word_that_runs_through_it_and_not_by_one_of_its_many_titles():
+    plots = ["seems the {0}", "seems a dragon to {0}", "{0} seems over", "{0}"]
+    films = [(f"f{n}", f"Title{n}", plots[n % 4].format(f"place{n}")) for n in range(40)]
+    assert labels("q", films, ["Other"])[0] == "dragon"

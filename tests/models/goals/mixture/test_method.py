@@ -6,6 +6,8 @@ from river.cluster import TextClust
 
 from models.events import NEVER, NO_TEXT, Impression, Text
 from models.goals.learner import GoalLearner
+from models.goals.method import MethodContext
+from models.goals.river import RiverMethod
 from models.goals.settings import GoalSettings
 from models.impressions import ClosedImpression, JudgedClick
 from models.measures.goals import ImpressionWithText, learned_goals, learned_views, score_views, simulate_clicks
@@ -150,3 +152,16 @@ def test_goals_are_found_among_hundreds_of_results():
     (view,) = learned_goals(impressions, GoalSettings()).values()
     assert sorted("".join({name[0] for name in goal.results}) for goal in view.goals) == ["a", "b"]
     assert sum(len(goal.results) for goal in view.goals) > 200
+
+
+def test_one_user_who_compares_two_things_does_not_make_them_one_goal():
+    _, published = learn([[2, 4], [2, 4], *one_click_each(200)])
+    assert {"r4"} in [set(goal.results) for goal in published[-1].goals]
+
+
+def test_a_result_that_is_clicked_seldom_but_steadily_stays_in_rivers_clusters():
+    river = RiverMethod(MethodContext(lambda: {0: {"kart": 1.0}}), samples=True)
+    for _ in range(50):
+        river.learn_one({0: 1})
+        river.decay(0.75)
+    assert river.clusters()[0].members == {0: pytest.approx(3, abs=0.01)}
