@@ -334,7 +334,7 @@ def _is_piece(candidate: _Candidate, query: frozenset[str]) -> bool:
     after = {phrase.after for phrase in seen}
     # A name may stop before a word like "online", but not in the middle of such words.
     may_stop = after <= FILLER and seen[0].terms[-1] not in FILLER
-    runs_on = len(after) == 1 and after.isdisjoint(["", *query]) and not may_stop
+    runs_on = len(after) == 1 and after != {""} and not may_stop
     return runs_on or (len(before) == 1 and before.isdisjoint(["", *query]))
 
 

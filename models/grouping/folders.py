@@ -44,7 +44,10 @@ def assign(view: GoalView, results: dict[str, Text]) -> dict[str, int | None]:
     known: dict[str, int | None] = dict.fromkeys(view.unwanted)
     known.update({result: index for index, goal in enumerate(view.goals) for result in goal.results})
     by_text = _text_classifier(view.query, view.language, tuple([tuple(centre.items()) for centre in view.centres]))
-    return {name: known[name] if name in known else by_text(text) for name, text in results.items()}
+    return {
+        name: known[name] if name in known else by_text(Text(text.title, text.snippet))
+        for name, text in results.items()
+    }
 
 
 def vector_of(text: Text, query: str, language: str) -> Vector:

@@ -136,7 +136,7 @@ class MixtureMethod(GoalMethod):
         trial = state.trial
         shows_pairs = earlier.clicked or len(pattern[1]) > 1
         if trial and shows_pairs and not (trial.is_settled and state.since_fit % _SETTLED_TRIAL_EVERY):
-            trial.update(pattern, earlier.clicked)
+            trial.update(pattern, earlier.clicked, by_few=state.river_stands)
         self._river.learn_pattern(*pattern, earlier)
         self._window.add(pattern, earlier)
         state.since_fit += 1

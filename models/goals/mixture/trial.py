@@ -20,6 +20,8 @@ from models.goals.mixture.click_model import RANKS, MixtureModel
 
 # A split is proven at odds of 50 to 1, and stays so until the odds are even.
 PROOF: Final = math.log(50)
+# Where nearly everybody clicks once, the few who click again speak for all the rest, so their case must be stronger.
+_PROOF_BY_FEW: Final = 2 * PROOF
 # The bounds stop an old verdict from outweighing what users do now.
 _MIN_EVIDENCE: Final = -5.0
 _MAX_EVIDENCE: Final = 20.0
@@ -42,7 +44,7 @@ class Trial(Struct, array_like=True, gc=False):
     def is_settled(self) -> bool:
         return self.evidence > _MAX_EVIDENCE - _MAX_STEP
 
-    def update(self, pattern: ClickPattern, earlier: Sequence[int]) -> None:
+    def update(self, pattern: ClickPattern, earlier: Sequence[int], by_few: bool) -> None:
         """`earlier` holds the slots that the session clicked on earlier lists."""
         shown, clicked = pattern
         # A result that is in no goal says nothing of how the others are grouped.
@@ -55,7 +57,8 @@ class Trial(Struct, array_like=True, gc=False):
             step += self._log_ratio(earlier[-1], shown[placed[0]], on_offer)
         step = min(max(step, -_MAX_STEP), _MAX_STEP)
         self.evidence = min(max(self.evidence + step, _MIN_EVIDENCE), _MAX_EVIDENCE)
-        self.is_proven = self.evidence > (0.0 if self.is_proven else PROOF)
+        needed = _PROOF_BY_FEW if by_few else PROOF
+        self.is_proven = self.evidence > (0.0 if self.is_proven else needed)
 
     def _log_ratio(self, before: int, chosen: int, on_offer: Iterable[tuple[int, int]]) -> float:
         """`on_offer` gives the position and slot of each result that could have been chosen."""

@@ -150,3 +150,11 @@ def test_check_names_each_problem_with_a_line_and_what_to_change(tmp_path):
         "results shown without text": 1,
         "queries with too little traffic for goals": 1,
     }
+
+
+def test_goals_are_evaluated_on_a_log_whose_items_have_fields(tmp_path):
+    items = [{"type": "item", "id": name, "title": f"Title {name}", "fields": {"tags": ["x"]}} for name in "abc"]
+    searches = [event for n in range(40) for event in (show(n, session=f"s{n}"), click(n + 1, "a", session=f"s{n}"))]
+    log = write_log(tmp_path / "log", items + searches)
+    (row,) = json.loads(goalstream("evaluate", "goals", log, "--json").stdout)
+    assert (row["queries"], row["split"], row["misnamed"]) == (1, 0, 0)
