@@ -134,7 +134,7 @@ def export(store: Reader, topology: Topology, path: Path, app: str | None, setti
 
 
 class Staging:
-    """Puts an export where its new owners will find it. Nothing changes until its orders are given."""
+    """Puts an export where its new owners will find it. Nothing changes until its commands are given."""
 
     def __init__(self, store: Store, topology: Topology, path: Path, merge: bool, settings: PipelineSettings) -> None:
         self._store = store
@@ -259,7 +259,7 @@ def _switches(store: Reader, apps: list[str], is_whole: bool) -> Iterator[Entry]
 
 def _entries(store: Reader, topology: Topology, app: str) -> Iterator[Entry]:
     tasks, ranker = list(map(str, topology.query_tasks())), topology.weights_address(app)
-    # Each partition has learned the app's habits for itself.
+    # Each partition has its own estimate of how the app's users examine lists.
     if stats := [raw for raw in store.fetch([Address("owned", task, click_stats_key(app)) for task in tasks]) if raw]:
         yield Entry(click_stats_key(app), max(stats, key=lambda raw: CLICK_STATS_CODEC.decode(raw).sessions))
     keys = [key(app) for key in (ranker_key, weights_key, app_rates_key)]

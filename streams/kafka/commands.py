@@ -39,10 +39,10 @@ class KafkaCommandLog:
 
 
 class CommandReader:
-    def __init__(self, consumer: Any, kafka: KafkaSettings, orders: Commands) -> None:
+    def __init__(self, consumer: Any, kafka: KafkaSettings, commands: Commands) -> None:
         self._consumer = consumer
         self._kafka = kafka
-        self._commands = orders
+        self._commands = commands
         self._partition = TopicPartition(kafka.topic("orders"), 0)
         consumer.assign([self._partition])
 

@@ -39,7 +39,7 @@ _COMPRESSED: Final = {"compression.type": "gzip"}
 _UNLIMITED: Final = "-1"
 _RETENTION_MS: Final = 7 * DAY
 _ORDERS_RETENTION_MS: Final = 400 * DAY
-"""An order to forget must outlive the events that it is about."""
+"""A command to forget must outlive the events that it is about."""
 
 
 class TopicReport(NamedTuple):

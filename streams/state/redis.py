@@ -80,7 +80,7 @@ class Memory(NamedTuple):
 class _Journal(msgspec.Struct, array_like=True):
     """A commit's writes to keys other than the head."""
 
-    residents: dict[str, bytes | None]
+    open_state: dict[str, bytes | None]
     owned: dict[str, tuple[bytes, int]]
     """Each key's value and life."""
 
@@ -282,8 +282,8 @@ class RedisStore:
     def _commit_command(self, task: str, header: list[Any], journal: _Journal) -> tuple[Any, ...]:
         start = self._keys.of(task, "")
         names = [start + name for name in ("head", "residents", *journal.owned)]
-        values = [*header, len(journal.residents)]
-        for key, value in journal.residents.items():
+        values = [*header, len(journal.open_state)]
+        for key, value in journal.open_state.items():
             values += (key, value or b"")
         for value_and_life in journal.owned.values():
             values += value_and_life
@@ -315,8 +315,8 @@ class RedisStore:
     def _commit_journal(self, task: str, header: list[Any], journal: _Journal) -> None:
         """Commits to the head alone. If this worker dies before applying the journal, the next owner applies it."""
         name = self._keys.of(task, "residents")
-        before, *existing = self._pipelined([("HLEN", name), *[("HEXISTS", name, key) for key in journal.residents]])
-        after = before - sum(existing) + sum(map(bool, journal.residents.values()))
+        before, *existing = self._pipelined([("HLEN", name), *[("HEXISTS", name, key) for key in journal.open_state]])
+        after = before - sum(existing) + sum(map(bool, journal.open_state.values()))
         values = [*header, 0, before, after, msgspec.msgpack.encode(journal)]
         if not self._script(_COMMIT, [self._keys.of(task, "head")], *values):
             raise _fenced(task)
@@ -330,7 +330,7 @@ class RedisStore:
         task = lease.task
         unwritten: dict[Address, tuple[Any, ...]] = {
             Address("open", task, key): (self._keys.of(task, "residents"), value or b"", self._life_ms, key)
-            for key, value in journal.residents.items()
+            for key, value in journal.open_state.items()
         }
         for key, (value, keep_ms) in journal.owned.items():
             unwritten[Address("owned", task, key)] = (self._keys.of(task, key), value, keep_ms)
