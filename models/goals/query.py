@@ -167,7 +167,7 @@ class QueryModel:
         """Counts an impression, and says whether its client may teach this query any more."""
         state = self.state
         state.sessions += bool(closed.clicks)
-        # A bucket that has been used since would look empty to an earlier time.
+        # The rate limit gets the later time, or it would wrongly refuse this late impression.
         time_ms = max(time_ms, state.last_ms) if closed.is_behind else time_ms
         return (state.quota if closed.clicks else state.unclicked).admits(
             (closed.session, closed.user, closed.client), time_ms

@@ -53,7 +53,7 @@ class SessionHeader(Struct, array_like=True, gc=False):
     """How many bytes of signals it may still publish."""
     owes_signal: bool = False
     log: int | None = None
-    """The `send --close` that its latest event came from."""
+    """The id of the log, sent with `goalstream send --close`, that held its latest event."""
     counted_strays_ms: tuple[int, ...] = ()
     """The times of its clicks that the traffic counts hold as stray."""
     held_until_ms: int = NO_TIME

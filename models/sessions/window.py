@@ -334,7 +334,7 @@ class SessionWindow:
         return history
 
     def counters(self, is_final: bool = False) -> tuple[Counters, bool]:
-        """The window's table of judged clicks, brought up to date in place, and whether that has added to it."""
+        """The counters of judged clicks, brought up to date in place, and whether that has added to them."""
         if self._counters is None:
             self._counters = Counters(self.impressions[0].impression.time_ms, {}, {})
         clicks = self.clicks

@@ -25,7 +25,7 @@ from streams.wall import wall_ms
 _REFRESH_MS: Final = 500
 _BEHIND_MS: Final = 2000
 _BACKLOG_INTERVAL_MS: Final = 3000
-# A worker can be killed at any moment, so one death does not convict a record.
+# A worker can be killed at any moment, so a record is set aside only after two crashes on it.
 _DEATHS_TO_SET_ASIDE: Final = 2
 # Models are written whole, so learning commits rarely, and spends about a hundredth of its time on that.
 _LEAST_LEARNING_INTERVAL_MS: Final = 3000
@@ -159,7 +159,7 @@ class TaskRunner(ABC):
             self.task.store.clear_outbox(self.task.lease)
 
     async def catch_up(self) -> None:
-        """Does what `needs_attention` is about. Under load, each commit has struck off the outbox before it."""
+        """Applies commands, commits if that is due, and clears the delivered outbox, as a busy task's commits do."""
         async with self._guarded():
             await self._apply_commands()
             if self.commit_is_due:

@@ -404,7 +404,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
     def _close_overflow(self) -> Iterator[None]:
         for name, session in self._table.overflow(self._watermarks.late_progress_ms()):
             self._close(name, session, session.due_ms(), log_end_ms=session.timeline.latest_ms)
-            # Only an event that is looked for among those seen can do without its closed session.
+            # The session is dropped only once its events are old enough for `SeenEvents` to catch their repeats.
             if name in self._sessions and session.header.closed_ms < self.clock_ms - self._keep_closed_ms:
                 self._expire(name, session)
             if self._unsignalled_bytes > self._commit_bytes:
@@ -466,7 +466,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         if 0 < self._watermarks.clock_ms < time_ms:
             time_ms = self._watermarks.clock_ms
         if closed.is_behind and (app := self._apps.get(closed.app)):
-            # A bucket that has been used since would look empty to an earlier time.
+            # The rate limit gets the later time, or it would wrongly refuse this late impression.
             time_ms = max(time_ms, app.clock.time_ms)
         every_ms = self._settings.ranking.example_every_ms
         return self._checkpoint.sampler.choose(closed, time_ms, every_ms, self._topology.sessions)
