@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from functools import cache
 from typing import Any, Final
 
@@ -61,9 +61,14 @@ def explained(settings: KafkaSettings) -> Iterator[None]:
 
 
 async def stopped(stopping: Awaitable[None]) -> None:
-    """A client that cannot reach Kafka may never finish stopping."""
-    with suppress(TimeoutError):
-        await asyncio.wait_for(stopping, _STOP_TIMEOUT_S)
+    """A client that cannot reach Kafka may never finish stopping, or may end as cancelled while it retries a fetch."""
+    task = asyncio.ensure_future(stopping)
+    try:
+        await asyncio.wait([task], timeout=_STOP_TIMEOUT_S)
+    finally:
+        task.cancel()
+    if task.done() and not task.cancelled():
+        task.result()
 
 
 @asynccontextmanager

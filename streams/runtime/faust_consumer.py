@@ -19,7 +19,7 @@ from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 from mode.threads import WorkerThread
 
-from streams.kafka.clients import tls_context
+from streams.kafka.clients import stopped, tls_context
 from streams.runtime.task_runner import Batch
 from streams.settings import KafkaSettings
 
@@ -54,6 +54,9 @@ class _Thread(driver.AIOKafkaConsumerThread):
     async def rewind(self, partition: TP, offset: int) -> None:
         self._ensure_consumer().seek(driver.ensure_aiokafka_TP(partition), offset)
         self.fetched_to[partition] = offset
+
+    async def on_thread_stop(self) -> None:
+        await stopped(super().on_thread_stop())
 
     async def on_partitions_revoked(self, revoked: set[TP]) -> None:
         await super().on_partitions_revoked(revoked)
