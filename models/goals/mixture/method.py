@@ -241,8 +241,7 @@ class MixtureMethod(GoalMethod):
         last = state.trial.split if state.trial else state.model
         climbs = [hill_climb(resumed(terms, last), prior)] if last else []
         for groups in (rivers, _first_guess(terms)) if restart else ():
-            # Once two starting points have led to the same grouping, a third seldom finds a better one.
-            if groups.any() and not (len(climbs) == 2 and _is_same_grouping(climbs[0][0], climbs[1][0])):
+            if groups.any():
                 climbs.append(hill_climb(start_from(terms, groups), prior))
         fit = _without_unwanted_goals(max(climbs, key=lambda climb: climb[1])[0]) if climbs else None
         if not (fit and fit.groups.any()):
@@ -289,10 +288,6 @@ class MixtureMethod(GoalMethod):
         if self._text is None or self._text.vectors is not vectors:
             self._text = TextPrior(vectors, self.context.embeddings())
         return self._text
-
-
-def _is_same_grouping(one: Fit, other: Fit) -> bool:
-    return bool(np.array_equal(one.members @ one.members.T, other.members @ other.members.T))
 
 
 def _best_single(split: Fit, prior: Prior) -> tuple[Fit, float]:
