@@ -79,7 +79,8 @@ class GoalLearner:
 
     def _model(self, name: QueryName, closed: ClosedImpression, time_ms: int, look_up: TextLookup) -> QueryModel | None:
         # A store drops expired state in its own time. What is learned must not depend on when.
-        oldest_ms, model = time_ms - self._retention_ms, self.models.get(name)
+        oldest_ms = time_ms - self._retention_ms
+        model = self.models.get(name)
         if model and model.state.last_ms > oldest_ms:
             return model
         if not closed.clicks:

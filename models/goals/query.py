@@ -103,7 +103,8 @@ class QueryState(Struct, tag=1, array_like=True):
         if (count := len(self.results.by_id)) <= 2:
             return False
         self.results.evict(count)
-        known, view = self.results.by_id, self.view
+        known = self.results.by_id
+        view = self.view
         view.goals = [replace(goal, results=[name for name in goal.results if name in known]) for goal in view.goals]
         view.unwanted = [name for name in view.unwanted if name in known]
         return True

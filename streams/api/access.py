@@ -161,7 +161,8 @@ def origin_guard(allowed: Collection[str], has_keys: bool, event_paths: Collecti
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        origin, path = request.headers.get("Origin"), _KEY_IN_PATH.sub("/key/{key}/", request.path)
+        origin = request.headers.get("Origin")
+        path = _KEY_IN_PATH.sub("/key/{key}/", request.path)
         host_is_safe = has_keys or _OWN_HOST.fullmatch(request.host)
         if path == SCRIPT or (origin is None and path in event_paths):
             return await handler(request)

@@ -86,7 +86,8 @@ class Metrics:
 
     @web.middleware
     async def timed(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        started, resource = time.perf_counter(), request.match_info.route.resource
+        started = time.perf_counter()
+        resource = request.match_info.route.resource
         reply = await handler(request)
         self._latency.labels(resource.canonical if resource else "", reply.status).observe(
             time.perf_counter() - started

@@ -50,7 +50,8 @@ async def _of_workers(values: dict[str, Any]) -> Report:
     kafka = build(KafkaSettings, values)
     with closing(RedisStore(build(RedisSettings, values), Retention().longest_ms)) as store:
         topology = read_layout(kafka, store).topology
-        health, memory = await Insights(service_on(store, topology, PipelineSettings())).health(), store.memory()
+        health = await Insights(service_on(store, topology, PipelineSettings())).health()
+        memory = store.memory()
     async with open_consumer(kafka) as consumer:
         report = _report(health, await lags(consumer, kafka, health.tasks))
     stalled = health.progress_ms < wall_ms() - build(AlertSettings, values).stall_after_ms

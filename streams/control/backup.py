@@ -197,7 +197,8 @@ class Staging:
         self._store.put(*(Write(key, b"", 0, 0) for key in reversed(self._keys)))
 
     def _add(self, entry: Entry) -> None:
-        topology, app = self._topology, self._imports[-1].app
+        topology = self._topology
+        app = self._imports[-1].app
         if entry.key.startswith(QUERY_PREFIX) and isinstance(state := QUERY_CODEC.decode(entry.value), QueryState):
             # Format version 1 folded case in fewer scripts, so its key for a query may be out of date.
             entry.key = QUERY_PREFIX + name_key(app, normal_query(state.view.query))
@@ -258,7 +259,8 @@ def _switches(store: Reader, apps: list[str], is_whole: bool) -> Iterator[Entry]
 
 
 def _entries(store: Reader, topology: Topology, app: str) -> Iterator[Entry]:
-    tasks, ranker = list(map(str, topology.query_tasks())), topology.weights_address(app)
+    tasks = list(map(str, topology.query_tasks()))
+    ranker = topology.weights_address(app)
     # Each partition has its own estimate of how the app's users examine lists.
     if stats := [raw for raw in store.fetch([Address("owned", task, click_stats_key(app)) for task in tasks]) if raw]:
         yield Entry(click_stats_key(app), max(stats, key=lambda raw: CLICK_STATS_CODEC.decode(raw).sessions))

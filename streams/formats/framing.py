@@ -129,11 +129,14 @@ def records(text: bytes, most: int | None = None) -> Iterator[tuple[int, bytes]]
         mended = without_nan(text)
         yield from records(mended, most) if mended else islice(_filled_lines(text), most)
         return
-    line, start, end = 1, 0, 0
+    line = 1
+    start = 0
+    end = 0
     for record in whole:
         found = text.index(record, end)
         line += text.count(b"\n", start, found)
-        start, end = found, found + len(record)
+        start = found
+        end = found + len(record)
         yield line, record
 
 

@@ -277,7 +277,9 @@ class _Table:
 
     def _surveyed(self, rows: Iterator[_Row]) -> Iterator[_Row]:
         at = self._at
-        rank, page, clicked = at["rank"], at["page"], at["clicked"]
+        rank = at["rank"]
+        page = at["page"]
+        clicked = at["clicked"]
         numeric = {*self._fields, at["dwell_s"], at["dwell_ms"], at["score"], at["value"]} - {-1}
         is_log = self._is_log
         identity = itemgetter(*(at[name] for name in _LIST_COLUMNS))

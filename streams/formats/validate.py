@@ -262,7 +262,9 @@ def _identified(results: list[R]) -> tuple[list[R], list[str], list[str] | None]
     ids = _normal_ids(sent)
     if len(set(ids)) < len(ids):
         firsts = sorted({name: index for index, name in reversed(list(enumerate(ids)))}.values())
-        results, ids, sent = [results[n] for n in firsts], [ids[n] for n in firsts], [sent[n] for n in firsts]
+        results = [results[n] for n in firsts]
+        ids = [ids[n] for n in firsts]
+        sent = [sent[n] for n in firsts]
     return results, ids, None if sent == ids else sent
 
 

@@ -23,7 +23,8 @@ log: Final = logging.getLogger(__name__)
 
 async def forward_alerts(kafka: KafkaSettings, webhook: Webhook) -> None:
     """Runs until it is cancelled. An alert's offset is committed once it has been delivered or given up."""
-    topic, group = kafka.topic("drift-alerts"), f"{kafka.group}-webhook"
+    topic = kafka.topic("drift-alerts")
+    group = f"{kafka.group}-webhook"
     while True:
         try:
             async with open_consumer(kafka, topic, group_id=group, max_poll_interval_ms=2 * GIVE_UP_MS) as consumer:

@@ -44,7 +44,8 @@ class DataLossGuard:
             raise _recounted(min(unknown).topic)
 
     def check_resumable(self, partition: TP, task: Task[Any], first: int, end: int) -> None:
-        status, topic_id = task.stage.status, self._topics[partition.topic].id
+        status = task.stage.status
+        topic_id = self._topics[partition.topic].id
         if status.topic_id not in ("", topic_id) or task.offset > end:
             self._lose(f"{_where(partition)} has been recreated or truncated since {task.offset:,} offsets were read")
             if isinstance(task.stage, RouteStage):

@@ -54,7 +54,8 @@ def group(
     texts = texts_of(listed, inputs.catalogue)
     if inputs.facet:
         urls = {name: result.url or "" for name, result in listed.items()}
-        basis, folders = "categories", category_folders(inputs.facet, texts, urls, bool(request.tree))
+        basis = "categories"
+        folders = category_folders(inputs.facet, texts, urls, bool(request.tree))
     else:
         basis = view.basis if view.goals else "text"
         goals = view if view.goals else text_view(view.query, texts, method_class(settings.goal_method).text_clusters)
@@ -91,7 +92,8 @@ def _merit(within: str | None, names: list[str], inputs: GroupInputs) -> dict[st
 
 def _session_clicks(folders: list[Folder], inputs: GroupInputs) -> dict[str, tuple[int, int]]:
     """A goal's results count even if this list does not show them."""
-    of_goal, found = {goal.id: goal.results for goal in inputs.view.goals}, {}
+    of_goal = {goal.id: goal.results for goal in inputs.view.goals}
+    found = {}
     for folder in _with_children(folders) if inputs.session_clicks else ():
         counts = [inputs.session_clicks.get(name, Count()) for name in {*folder.results, *of_goal.get(folder.id, ())}]
         found[folder.id] = sum(count.sat for count in counts), sum(count.unsat for count in counts)

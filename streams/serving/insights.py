@@ -39,7 +39,8 @@ from streams.state.store import Address, Store
 class Insights:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._fetch, self._topology = service.fetch, service.topology
+        self._fetch = service.fetch
+        self._topology = service.topology
 
     async def health(self) -> Health:
         tasks = self._topology.tasks()

@@ -69,7 +69,8 @@ class LoadShedder:
         if len(self._running) >= _IN_FLIGHT:
             reading.close()
             raise UnreachableError("too many requests are waiting")
-        loop, read_at = asyncio.get_running_loop(), 0.0
+        loop = asyncio.get_running_loop()
+        read_at = 0.0
 
         async def timed() -> T:
             nonlocal read_at
@@ -223,7 +224,9 @@ class Service:
         return inputs
 
     async def _for_grouping(self, request: GroupRequest, listed: dict[str, ResultIn]) -> GroupInputs:
-        app, query, facet = app_of(request.app), normal_query(str(request.query)), facet_name(text_of(request.facet))
+        app = app_of(request.app)
+        query = normal_query(str(request.query))
+        facet = facet_name(text_of(request.facet))
         items = [name for name, r in listed.items() if request.within == "pagerank" or not (r.title or r.snippet)]
         addresses = [self.topology.goals_address(app, query), version_address("facet", app, facet)]
         addresses += self._session_addresses(app, text_of(request.session))

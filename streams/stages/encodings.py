@@ -55,7 +55,8 @@ class EncodingWriter:
         self._encode(wanted_encodings(app, self.encoders, "", [item]), 0, wall_ms, keep_ms)
 
     def take_writes(self) -> list[Write]:
-        writes, self._writes = self._writes, {}
+        writes = self._writes
+        self._writes = {}
         return list(writes.values())
 
     def _encode(

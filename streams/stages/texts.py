@@ -30,11 +30,13 @@ class TextWriter:
     def note_wall(self, wall_ms: int) -> None:
         # Redis expires by the wall clock, however slowly event time moves.
         if wall_ms - self._since_wall_ms > self._refresh_ms or len(self._written_ms) > _REMEMBERED_TEXTS:
-            self._written_ms, self._since_wall_ms = {}, wall_ms
+            self._written_ms = {}
+            self._since_wall_ms = wall_ms
 
     def add_texts(self, impression: Impression, listed: list[ResultIn], clock_ms: int) -> None:
         time_ms = max(impression.time_ms, clock_ms)
-        stale_ms, written_ms = time_ms - self._refresh_ms, self._written_ms
+        stale_ms = time_ms - self._refresh_ms
+        written_ms = self._written_ms
         if min(map(written_ms.get, impression.texts, repeat(stale_ms))) > stale_ms:
             return
         for text_hash, result in zip(impression.texts, listed, strict=True):

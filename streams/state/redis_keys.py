@@ -23,7 +23,8 @@ class Keys:
     """A task's keys share a Redis Cluster hash tag, so that one script can write them all."""
 
     def __init__(self, settings: RedisSettings) -> None:
-        self._prefix, self._cluster = settings.redis_prefix, settings.redis_cluster
+        self._prefix = settings.redis_prefix
+        self._cluster = settings.redis_cluster
         self.spread_tags = self._cluster
         """Whether hash tags are chosen to spread tasks evenly over the slots. Otherwise a task's name is its tag."""
         if "{" in self._prefix:
@@ -66,7 +67,8 @@ class Keys:
     def in_order(self, addresses: Sequence[Address], replies: list[Any]) -> list[bytes | None]:
         if not (replies and isinstance(replies[-1], list)):
             return replies
-        fields, plain = iter(replies), iter(replies[-1])
+        fields = iter(replies)
+        plain = iter(replies[-1])
         return [next(fields if space in ("open", "status") else plain) for space, _, _ in addresses]
 
     @contextmanager

@@ -105,7 +105,8 @@ class SqliteStore:
         return not is_busy
 
     def commit(self, lease: Lease, offset: int, changes: Changes, outbox: bytes) -> None:
-        task, db = lease.task, self._db
+        task = lease.task
+        db = self._db
         with self.transaction():
             moved = db.execute(
                 'UPDATE tasks SET serial = serial + 1, "offset" = ?, state = ?, status = ?, outbox = ? '
@@ -121,7 +122,8 @@ class SqliteStore:
                 db.executemany("DELETE FROM residents WHERE task = ? AND key = ?", gone)
             self._write(task, changes.owned)
             self._write("", changes.shared)
-        lease.serial, lease.offset = lease.serial + 1, offset
+        lease.serial = lease.serial + 1
+        lease.offset = offset
 
     def put(self, *writes: Write) -> None:
         with self.transaction():
