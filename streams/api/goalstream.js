@@ -24,6 +24,7 @@
   const CLOCK_FRESH_MS = 300_000;
   const CLOCK_JUMP_MS = 60_000;
   const REPLY_TIMEOUT_MS = 15_000;
+  const OTHER_TAB_MS = 3000;
   const LONGEST_RETRY_MS = 30_000;
   const MAX_RESULTS = 1000;
   const MAX_REMEMBERED = 40;
@@ -183,6 +184,14 @@
     }
     if (batch.length) post(batch);
   });
+
+  /** Another tab has changed the queue. If that tab closes before it has a reply, this one must send what is left. */
+  function onQueueChange() {
+    // While the server is failing, a retry is already due.
+    if (failures) return;
+    clearTimeout(retryTimer);
+    retryTimer = setTimeout(flush, OTHER_TAB_MS);
+  }
 
   /** Posts queued events, and tries again later if they were not taken. An empty batch only asks for the time. */
   async function post(batch) {
@@ -787,6 +796,7 @@
     // A ticked box can hide rows through CSS alone.
     for (const type of ["change", "popstate"]) addEventListener(type, scanSoon, true);
     addEventListener("pagehide", guarded(onPageHide));
+    addEventListener("storage", ({ key, newValue }) => newValue && key.includes(".event.") && onQueueChange());
     const onRestored = guarded((event) => event.persisted && onPageShow());
     addEventListener("pageshow", onRestored);
     document.addEventListener("visibilitychange", guarded(onVisibilityChange));

@@ -149,3 +149,15 @@ def test_debug_mode_says_what_was_sent_and_what_was_refused(site):
     assert sent == ["goalstream: sent conversion:", "goalstream: sent impression:"]
     assert refused.startswith("goalstream: refused conversion (")
     assert "$.result" in refused
+
+
+def test_what_a_closed_tab_left_unsent_is_sent_by_an_open_one(site):
+    tab = site.open(results("abc"))
+    site.expect(tab, "boots")
+    product = site.loaded(site.window.open(f"{site.address}/p/b"))
+    # Each tab hears of being shown or hidden, and would send the queue then.
+    tab.run("addEventListener('visibilitychange', (event) => event.stopPropagation(), true)")
+    product.run("fetch = () => new Promise(() => {})")
+    product.run("goalstream.convert('b')")
+    product.close()
+    wait_until(lambda: site.sent("conversion"), "the other tab to send it", 20)
