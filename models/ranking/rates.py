@@ -39,6 +39,7 @@ MAX_APP_ROWS: Final = 60_000
 # Decaying touches every row, so it is done in steps. They are small beside any sensible half-life.
 _DECAY_STEP: Final = 0.02
 _ROWS_AN_UNMERGED_ADD: Final = 2000
+_LONGEST_UNMERGED_MS: Final = MINUTE
 
 
 @lru_cache(maxsize=100_000)
@@ -81,6 +82,7 @@ class RateTable:
         self._decayed_ms = stored.decayed_ms
         self._unmerged: list[tuple[Keys, Floats]] = []
         self._most_rows = 0
+        self._latest_ms = self._merged_ms = NO_TIME
         self.first_ms = stored.first_ms
 
     def __len__(self) -> int:
@@ -116,6 +118,7 @@ class RateTable:
         """Decays the table up to this time, and gives the weight that counts from this time have in it."""
         if self.first_ms == NO_TIME:
             self.first_ms = self._decayed_ms = time_ms
+        self._latest_ms = time_ms
         half_lives = (time_ms - self._decayed_ms) / half_life_ms
         if half_lives <= _DECAY_STEP:
             return float(2**half_lives)
@@ -125,10 +128,11 @@ class RateTable:
         return 1.0
 
     def add(self, keys: Keys, counts: Floats, most_rows: int) -> None:
-        """A key may come more than once. Adding a key copies the table, so a large one gathers several calls first."""
+        """A key may come more than once. Adding a key copies the table, so a large, busy one gathers several calls."""
         self._unmerged.append((keys, counts))
         self._most_rows = most_rows
-        if len(self._unmerged) * _ROWS_AN_UNMERGED_ADD > len(self._keys):
+        is_due = abs(self._latest_ms - self._merged_ms) >= _LONGEST_UNMERGED_MS
+        if is_due or len(self._unmerged) * _ROWS_AN_UNMERGED_ADD > len(self._keys):
             self._merge()
 
     def _merge(self) -> None:
@@ -136,6 +140,7 @@ class RateTable:
             return
         keys, counts = map(np.concatenate, zip(*self._unmerged, strict=True))
         self._unmerged = []
+        self._merged_ms = self._latest_ms
         rows = self._keys.searchsorted(keys, "right") - 1
         is_new = self._keys[rows] != keys
         if is_new.any():

@@ -47,3 +47,13 @@ def test_a_burst_is_held_back_and_a_lasting_rise_is_let_through():
     limiter.admits(["other"], 0, 0)
     admitted = [limiter.admits(["a"], 5 * HOUR + number * 10 * SECOND, 0) for number in range(1080)]
     assert (sum(admitted[:18]) < 10, all(admitted[-200:])) == (True, True)
+
+
+def test_a_large_table_is_up_to_date_at_once_when_traffic_is_light():
+    table = RateTable()
+    table.add(keys(*range(1, 10_001)), np.ones((10_000, 3)), 60_000)
+    for minute in range(1, 4):
+        new = keys(20_000 + minute)
+        table.weight_at(minute * MINUTE, 1000 * HOUR)
+        table.add(new, np.ones((1, 3)), 60_000)
+        assert table.get(new).tolist() == [[1, 1, 1]]
