@@ -12,7 +12,7 @@ from models.keys import normal_query, record_id
 from models.ranking.fields import MAX_FIELDS
 from models.records import Reject, Source
 from models.sessions.ubi import UbiRecord
-from models.urls import are_normal, normal_id, registrable_domain
+from models.urls import are_normal, normal_id, registrable_domain, without_tracking
 from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.native import app_of, text_of
@@ -261,10 +261,15 @@ def _identified(results: list[R]) -> tuple[list[R], list[str], list[str] | None]
     sent = native.sent_ids(results)
     ids = _normal_ids(sent)
     if len(set(ids)) < len(ids):
-        firsts = sorted({name: index for index, name in reversed(list(enumerate(ids)))}.values())
-        results = [results[n] for n in firsts]
-        ids = [ids[n] for n in firsts]
-        sent = [sent[n] for n in firsts]
+        # To the engine, two encodings of a URL are two results, so a reply must hold both. The first takes the clicks.
+        first_spellings: dict[str, str] = {}
+        places: dict[str, int] = {}
+        for place, (name, spelling) in enumerate(zip(ids, map(without_tracking, sent), strict=True)):
+            is_first = first_spellings.setdefault(name, spelling) == spelling
+            places.setdefault(name if is_first else f"{spelling}#again", place)
+        results = [results[place] for place in places.values()]
+        sent = [sent[place] for place in places.values()]
+        ids = list(places)
     return results, ids, None if sent == ids else sent
 
 

@@ -52,3 +52,12 @@ def test_a_url_is_one_result_however_it_is_encoded_and_goals_give_it_as_sent(liv
     plain, encoded = ({"id": f"https://a.example/{name}?_sid=1"} for name in ("café", "caf%C3%A9"))
     live.send(*searches(0, [[plain]] * 10, [plain]), *searches(900, [[encoded]] * 10, [encoded])).finish()
     assert members(live.goals("jaguar")) == [["https://a.example/café"]]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_two_encodings_in_one_list_both_stay_and_the_first_takes_the_clicks(live, step):
+    first, second = ["https://a.example/%7Eann", "https://a.example/~ann"][::step]
+    urls = [first, "https://b.example/", second]
+    results = [{"url": url} for url in [*urls, f"{second}?gclid=1"]]
+    assert [result["id"] for result in live.rerank(session="s", query="q", results=results)["results"]] == urls
+    assert live.send(show(0, results=results), click(3, second)).finish().urls() == {first: (1, 0)}
