@@ -217,6 +217,8 @@ def new_app(kafka: KafkaSettings, group: str, takeover_after_ms: int, datadir: s
         broker_session_timeout=session_s,
         broker_heartbeat_interval=min(session_s / 4, 1),
         broker_request_timeout=max(90, session_s),
+        # aiokafka makes its first fetch unasked, and Faust's default size would bring a backlog's clicks all at once.
+        consumer_max_fetch_size=_FIRST_FETCH_BYTES,
         datadir=datadir,
         key_serializer="raw",
         value_serializer="raw",

@@ -59,6 +59,8 @@ class Punctuator:
         self._broadcast_ms = 0
         self._has_backlog = False
         self._probes: dict[TP, _Probe] = {}
+        self._probed: set[TP] = set()
+        """The partitions that the latest probe asked about. Any other is newly assigned."""
         self._waiting_since: dict[TP, tuple[int, int]] = {}
 
     async def punctuate(self) -> None:
@@ -70,7 +72,7 @@ class Punctuator:
                 runner.task.stage.status.owner_bytes = size
             await self._commit_group_offsets()
         # The clock waits for idle partitions to report. In a backlog, sessions would pile up between two broadcasts.
-        if has_probed := is_due or self._has_backlog:
+        if has_probed := is_due or self._has_backlog or runners.keys() != self._probed:
             await self._probe()
         broadcasting = defaultdict[str, list[TP]](list)
         for partition, runner in runners.items():
@@ -90,14 +92,18 @@ class Punctuator:
         """Clicks are small, and are read far faster than impressions. Unchecked, a backlog's would fill the memory."""
         behind = {
             partition: runner.task.stage.position_ms
-            for partition, probe in self._probes.items()
-            if (runner := self._assignment.runners.get(partition))
-            and runner.stage_name == "route"
-            and self._consumer.fetched_to(partition) < probe.offset
+            for partition, runner in self._assignment.runners.items()
+            if runner.stage_name == "route"
+            and self._may_be_behind(partition)
             and runner.task.stage.position_ms != NO_TIME
         }
         limit_ms = min(behind.values(), default=0) + _MAX_LEAD_MS
         return {partition for partition, at_ms in behind.items() if at_ms > limit_ms}
+
+    def _may_be_behind(self, partition: TP) -> bool:
+        if probe := self._probes.get(partition):
+            return self._consumer.fetched_to(partition) < probe.offset
+        return partition not in self._probed
 
     async def _broadcast(self, partitions: list[TP]) -> None:
         """The partitions are of one stage, and their watermarks go in one request."""
@@ -170,5 +176,6 @@ class Punctuator:
                         self._probes[name] = probe._replace(records_end=consumer.fetched_to(name))
         except (TimeoutError, KafkaError, IllegalStateError):
             return  # The clock holds until the broker answers.
+        self._probed = set(runners)
         self._has_backlog = lags["route"] > _BACKLOG_RECORDS
         self._metrics.note_lags(lags, len(runners))
