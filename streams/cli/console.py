@@ -1,6 +1,7 @@
 """Terminal output: results on standard output, progress on standard error."""
 
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -33,9 +34,10 @@ _ALWAYS_SHOWN: Final = (
 _DETAILS: Final = {"skipped": "skipped_by_action", "rejected": "rejected_by_kind", "orphan_clicks": "orphans_by_cause"}
 _LOG_LINE_EVERY_S: Final = 10
 _WARNINGS_SHOWN: Final = 8
+_FILE_COLUMNS: Final = 120
 
 # Users' text is printed as it is, never read as Rich's markup.
-out: Final = Console(markup=False, highlight=False, emoji=False)
+out: Final = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _FILE_COLUMNS)
 err: Final = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
 
@@ -107,7 +109,7 @@ def table(rows: Sequence[Mapping[str, object]]) -> Table:
     """Rows with the same keys, which become the headings."""
     shown = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
     for number, name in enumerate(rows[0]):
-        shown.add_column(name.replace("_", " "), justify="right" if number else "left")
+        shown.add_column(name.replace("_", " "), justify="right" if number else "left", overflow="fold")
     for row in rows:
         shown.add_row(*(Text(_cell(value)) for value in row.values()))
     return shown

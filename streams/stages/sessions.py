@@ -55,6 +55,8 @@ _SHORT_SESSION_EVENTS: Final = 32
 # A commit is asked for once the sessions that have changed are this large, each counted with some overhead.
 _COMMIT_BYTES: Final = 8_000_000
 _SESSION_OVERHEAD_BYTES: Final = 2000
+# At the end of a log, the timelines of any more sessions than this would only be made to be evicted.
+_LAST_TIMELINES: Final = 2000
 _DOWNTIME_MS: Final = 5 * MINUTE
 
 # Names of apps are users' text, so a task keeps the progress of only this many.
@@ -413,15 +415,17 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
     def _close_log(self) -> Iterator[None]:
         end = self._watermarks.end
         of_log = (pair for pair in self._sessions.items() if not end.log or pair[1].header.log == end.log)
-        for due_ms, name in sorted((session.due_ms(), name) for name, session in of_log if session.is_open()):
+        still_open = sorted((session.due_ms(), name) for name, session in of_log if session.is_open())
+        for number, (due_ms, name) in enumerate(still_open):
             if session := self._sessions.get(name):
+                self._effects.timelines.evicts = len(still_open) - number <= _LAST_TIMELINES
                 self._close(name, session, due_ms, end.through_ms)
                 self._table.release(name)
             if self._unsignalled_bytes > self._commit_bytes:
                 yield
         if not end.log:
             self._send_traffic(self._traffic.unfinished())
-        self._checkpoint.is_closing = False
+        self._checkpoint.is_closing = self._effects.timelines.evicts = False
 
     def _expire(self, name: SessionName, session: SessionKeyState) -> None:
         self._send_signal(session)
@@ -430,7 +434,6 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
     def _close(self, name: SessionName, session: SessionKeyState, due_ms: int, log_end_ms: int | None = None) -> None:
         self._uncommitted.add(name)
         self._unsignalled_bytes += session.timeline.size + _SESSION_OVERHEAD_BYTES
-        self._effects.timelines.evicts = self._checkpoint.is_closing
         try:
             session.lay_out()
             if self._encodes:
