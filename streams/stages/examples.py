@@ -23,7 +23,9 @@ from streams.state.schema import RATES_CODEC, RATES_PREFIX, buyer_key, pack
 from streams.state.store import Address, Reader, Write
 
 # A query's first clicked impression is only held in memory, because half of all queries never come again.
+# One worker may own every task, so the tasks share the first of these numbers.
 _IN_MEMORY: Final = 20_000
+_LEAST_IN_MEMORY: Final = 1000
 _NO_TEXT: Final = Text()
 
 _Name = tuple[str, str]
@@ -34,6 +36,7 @@ class ExampleMaker:
     def __init__(
         self,
         task: str,
+        tasks: int,
         store: Reader,
         settings: PipelineSettings,
         texts: TextReader,
@@ -41,6 +44,7 @@ class ExampleMaker:
         propensity: Callable[[str], list[float]],
     ) -> None:
         self._task = task
+        self._in_memory = max(_IN_MEMORY // tasks, _LEAST_IN_MEMORY)
         self._store = store
         self._settings = settings
         self._texts = texts
@@ -141,7 +145,7 @@ class ExampleMaker:
         writes = list(self._writes.values())
         self._writes.clear()
         self._changed_ms.clear()
-        while len(self._rates) > _IN_MEMORY:
+        while len(self._rates) > self._in_memory:
             self._rates.popitem(last=False)
         return writes
 

@@ -67,7 +67,13 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         if context.checkpoint and self.status.format == 1:
             self.status.moves = "sending"
         self.examples = ExampleMaker(
-            self._name, self._store, settings, self._texts, self._published_goals, self.propensity
+            self._name,
+            self._topology.queries,
+            self._store,
+            settings,
+            self._texts,
+            self._published_goals,
+            self.propensity,
         )
         if context.checkpoint and self.status.format == 1:
             self._cache.index_stored_queries()
