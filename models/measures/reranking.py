@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import add
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -90,18 +91,18 @@ def compare(
     sessions: defaultdict[tuple[str, str], list[ClosedImpression]] = defaultdict(list)
     for closed in sorted(impressions, key=lambda closed: closed.impression.time_ms):
         sessions[closed.app, closed.session].append(closed)
-    totals: defaultdict[str, list[Floats]] = defaultdict(list)
+    rows = []
     for session in sessions.values():
-        sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(3))
-        engine = [np.argsort(engine_ranks(closed.impression), kind="stable").tolist() for closed in session]
+        ranks = (engine_ranks(closed.impression) for closed in session)
+        engine = [sorted(range(len(some)), key=some.__getitem__) for some in ranks]
         ours = [served.get(impression_key(closed), order) for closed, order in zip(session, engine, strict=True)]
-        before = _measures(session, engine)
-        after = _measures(session, ours)
-        for (measure, theirs), (_, mine) in zip(before, after, strict=True):
-            sums[measure] += (1, theirs, mine - theirs)
-        for measure, row in sums.items():
-            totals[measure].append(row)
-    return {measure: _bootstrap(np.array(totals[measure])) for measure in MEASURES if measure in totals}
+        if before := list(_measures(session, engine)):
+            after = before if ours == engine else _measures(session, ours)
+            sums = {measure: [0.0, 0.0, 0.0] for measure in MEASURES}
+            for (measure, theirs), (_, mine) in zip(before, after, strict=True):
+                sums[measure] = list(map(add, sums[measure], (1, theirs, mine - theirs)))
+            rows.append(list(sums.values()))
+    return dict(zip(MEASURES, _bootstrap(np.array(rows)), strict=True)) if rows else {}
 
 
 def _measures(session: list[ClosedImpression], shown_as: list[list[int]]) -> Iterator[tuple[str, float]]:
@@ -129,14 +130,13 @@ def _measures(session: list[ClosedImpression], shown_as: list[list[int]]) -> Ite
             yield "time_to_success_s", (searching_ms + wasted_ms) / 1000 + _SECONDS_PER_RESULT * (len(above) + 1)
 
 
-def _bootstrap(rows: Floats) -> Comparison:
+def _bootstrap(sums: Floats) -> Iterator[Comparison]:
+    """`sums` holds, for each session and measure, a count, the engine's total and our gain."""
     random = np.random.default_rng(0)
-    count, engine, gain = rows.sum(0)
-    draws = np.array(
-        [
-            np.bincount(random.integers(len(rows), size=len(rows)), minlength=len(rows)) @ rows
-            for _ in range(_BOOTSTRAP_DRAWS)
-        ]
-    )
-    low, high = np.quantile(draws[:, 2] / draws[:, 0], [0.025, 0.975]).tolist()
-    return Comparison(float(engine / count), float(gain / count), low, high, int(count))
+    sessions = len(sums)
+    rows = sums.reshape(sessions, -1)
+    picks = (random.integers(sessions, size=sessions) for _ in range(_BOOTSTRAP_DRAWS))
+    draws = np.array([np.bincount(picked, minlength=sessions) @ rows for picked in picks]).reshape(-1, *sums.shape[1:])
+    intervals = np.quantile(draws[..., 2] / draws[..., 0], [0.025, 0.975], axis=0).T.tolist()
+    for (count, engine, gain), (low, high) in zip(sums.sum(0).tolist(), intervals, strict=True):
+        yield Comparison(engine / count, gain / count, low, high, int(count))
