@@ -14,7 +14,7 @@ from models.impressions import ClosedImpression
 from models.measures.metrics import average_precision, ndcg, reciprocal_rank
 from models.ranking.examples import Example
 from models.ranking.features import FIELD_FEATURE, Columns, Feature, engine_ranks
-from models.ranking.ordering import Bounce, from_engine_order, scores_for
+from models.ranking.ordering import Bounce, engine_order, from_engine_order, scores_for
 from models.ranking.ranker import Ranker, RankerState
 from models.ranking.rates import RateTable
 
@@ -93,8 +93,7 @@ def compare(
         sessions[closed.app, closed.session].append(closed)
     rows = []
     for session in sessions.values():
-        ranks = (engine_ranks(closed.impression) for closed in session)
-        engine = [sorted(range(len(some)), key=some.__getitem__) for some in ranks]
+        engine = [engine_order(engine_ranks(closed.impression)) for closed in session]
         ours = [served.get(impression_key(closed), order) for closed, order in zip(session, engine, strict=True)]
         if before := list(_measures(session, engine)):
             after = before if ours == engine else _measures(session, ours)

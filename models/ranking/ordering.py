@@ -116,9 +116,14 @@ def covering(scores: list[float], situation: Situation, places: int) -> list[flo
     return covered
 
 
+def engine_order(engine_ranks: Sequence[int]) -> list[int]:
+    """The positions of a list as it was shown, in the order that the engine gave them."""
+    return sorted(range(len(engine_ranks)), key=engine_ranks.__getitem__)
+
+
 def from_engine_order(scores: Sequence[float], engine_ranks: Sequence[int], max_move: int) -> list[int]:
     """As `limited_order`, for a list that may have been shown in another order than the engine's."""
-    engine = sorted(range(len(engine_ranks)), key=engine_ranks.__getitem__)
+    engine = engine_order(engine_ranks)
     return [engine[place] for place in limited_order([scores[row] for row in engine], max_move)]
 
 

@@ -24,7 +24,7 @@ from models.ranking.features import (
     string_keys,
 )
 from models.ranking.fields import MAX_FIELDS, PREFIX
-from models.ranking.ordering import from_engine_order, weighted
+from models.ranking.ordering import engine_order, from_engine_order, weighted
 from models.ranking.rates import (
     CONVERSIONS,
     EXAMINATIONS,
@@ -279,7 +279,7 @@ class Ranker:
         scores = weighted(columns, sensible(self._model.weights()))
         ours = from_engine_order(scores.tolist(), example.engine_ranks, self._max_move)
         if example.engine_ranks != sorted(example.engine_ranks):
-            engine = np.argsort(example.engine_ranks, kind="stable")
+            engine = engine_order(example.engine_ranks)
             propensity = np.array(example.propensity)
             debiased = gains / propensity
             return float((debiased[ours] - debiased[engine]) @ propensity / (2 * np.count_nonzero(gains)))

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from models.events import Click, Conversion, Dwell, End, Event, Impression, Text
 from models.ranking.features import engine_ranks
+from models.ranking.ordering import engine_order
 from models.records import RerankSignal
 from models.sessions.closed import decode_timeline
 from models.sessions.key_state import SessionHeader, SessionKeyState
@@ -106,7 +107,7 @@ def request_again(session: SessionKeyState, shown: Impression, texts: list[Text]
             score=shown.scores[n] if shown.scores else None,
             fields=shown.fields[n] if shown.fields else None,
         )
-        for n in sorted(range(len(ranks)), key=ranks.__getitem__)
+        for n in engine_order(ranks)
     ]
     header = session.header
     request = RerankRequest(shown.query, results, header.id, header.app, offset=shown.offset, explain=True)
