@@ -64,8 +64,6 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         self._learner = GoalLearner(settings.goals, keep_ms, self.counts, self._goal_encoder, self._run_length)
         self._cache = QueryCache(self._name, self._store, self._learner, keep_ms, self.status)
         self._shared: list[Write] = []
-        if context.checkpoint and self.status.format == 1:
-            self.status.moves = "sending"
         self.examples = ExampleMaker(
             self._name,
             self._topology.queries,
@@ -76,6 +74,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             self.propensity,
         )
         if context.checkpoint and self.status.format == 1:
+            self.status.moves = "sending"
             self._cache.index_stored_queries()
 
     @property
@@ -142,20 +141,27 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
     def _take_impression(self, routed: RoutedImpression) -> None:
         closed = routed.impression
         shown = closed.impression
-        if closed.teaches_ranking():
-            self._take_for_ranker(routed)
-        if not closed.is_trainable():
+        is_trainable = closed.is_trainable()
+        teaches_ranking = closed.teaches_ranking()
+        if not is_trainable:
             self._count_unused(closed, closed.why_untrainable())
-            return
+            if not teaches_ranking:
+                return
         app = self._cache.app(closed.app)
         if not self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms, closed.timing):
-            is_paused = app.is_paused(shown.time_ms, closed.timing)
-            self.counts["paused_pages"] += is_paused
-            self._count_unused(closed, "paused" if is_paused else "erased")
+            if is_trainable:
+                is_paused = app.is_paused(shown.time_ms, closed.timing)
+                self.counts["paused_pages"] += is_paused
+                self._count_unused(closed, "paused" if is_paused else "erased")
             return
         # It is learned at its own time, so that a backlog decays as it would have live. A wrong clock must age nothing.
         now_ms = routed.clock_ms or NEVER
         time_ms = shown.time_ms if shown.time_ms < now_ms else now_ms
+        if teaches_ranking and (made := self.examples.take(closed, time_ms, routed.clock_ms)):
+            self._send_to_ranker(closed.app, RoutedExample(self._next_seq(), made))
+        if not is_trainable:
+            app.seen_ms = max(app.seen_ms, time_ms)
+            return
         last_ms = max(closed.clicks[-1].time_ms, shown.time_ms) if closed.clicks else shown.time_ms
         # An import skips events up to `seen_ms`, so a time far ahead of the clock must not set it.
         if app.seen_ms < last_ms <= now_ms + self._settings.session.session_timeout_ms:
@@ -217,18 +223,6 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         self._records.append(view.update())
 
     # The ranker's part
-
-    def _take_for_ranker(self, routed: RoutedImpression) -> None:
-        closed = routed.impression
-        shown = closed.impression
-        app = self._cache.app(closed.app)
-        if self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms, closed.timing):
-            now_ms = routed.clock_ms or NEVER
-            time_ms = shown.time_ms if shown.time_ms < now_ms else now_ms
-            if not closed.is_trainable():
-                app.seen_ms = max(app.seen_ms, time_ms)
-            if made := self.examples.take(closed, time_ms, routed.clock_ms):
-                self._send_to_ranker(closed.app, RoutedExample(self._next_seq(), made))
 
     def _take_outcome(self, outcome: SessionOutcome) -> None:
         if self._may_learn(self._cache.app(outcome.app), "", outcome.session, outcome.user, outcome.time_ms):
