@@ -179,7 +179,7 @@ def _of_splits(scores: list[QueryScore]) -> Row:
 
 
 def _print_known_answers(rows: list[Row]) -> None:
-    out.print(table([{name.replace("_", " "): value for name, value in row.items()} for row in rows]))
+    out.print(table(rows))
     out.print("\nMerged queries should come apart, with an ARI near 1. Redrawn clicks should give no split by clicks.")
 
 

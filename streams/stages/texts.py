@@ -95,10 +95,7 @@ class TextReader:
 
     def domains_of(self, app: str) -> Callable[[str], str] | None:
         """A `DomainLookup`."""
-        has_catalogue = self._has_catalogue.get(app)
-        if has_catalogue is False or not self._catalogued(app):
-            return None
-        return partial(self._domain_of, app)
+        return partial(self._domain_of, app) if self._catalogued(app) else None
 
     def _domain_of(self, app: str, item: str) -> str:
         if (app, item) not in self._domains:
