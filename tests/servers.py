@@ -1,4 +1,4 @@
-"""Real Apache Kafka and Redis servers on loopback."""
+"""Servers on loopback: real Apache Kafka and Redis, and HTTP servers that a test scripts."""
 
 import hashlib
 import os
@@ -6,9 +6,11 @@ import re
 import shutil
 import socket
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -270,3 +272,17 @@ def _kafka_jars():
             assert not done.returncode, f"Maven could not fetch Kafka:\n{done.stdout[-2000:]}"
             draft.rename(jars)
     return jars
+
+
+class QuietHandler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def http_server(handler):
+    """Serves from a thread, and yields its host and port."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()

@@ -7,11 +7,10 @@ import threading
 import urllib.error
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tests.running import serving
-from tests.servers import wait_until
+from tests.servers import QuietHandler, http_server, wait_until
 
 SNIPPET = re.search(
     r"```html\n(<script data-src.*?)```", (Path(__file__).parents[2] / "docs/tracker.md").read_text(), re.S
@@ -38,10 +37,10 @@ def results(names, query="boots", link="", path="/p/", **attributes):
 
 
 @contextmanager
-def _http_server(answer):
+def _answering(answer):
     """`answer` takes the request's handler, and gives a status, headers and a body, or None to hang up."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self):
             if reply := answer(self):
                 status, headers, body = reply
@@ -55,13 +54,8 @@ def _http_server(answer):
         def do_POST(self):
             self.do_GET()
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    with http_server(Handler) as address:
+        yield f"http://{address}"
 
 
 class Site(ExitStack):
@@ -72,8 +66,8 @@ class Site(ExitStack):
         self._folder = folder
         self._clock_lock = threading.Lock()
         self._set_ahead(0)
-        self.address = self.enter_context(_http_server(self._page))
-        self.proxy = self.enter_context(_http_server(self._forward))
+        self.address = self.enter_context(_answering(self._page))
+        self.proxy = self.enter_context(_answering(self._forward))
         program = (sys.executable, "-c", _SERVER_WITH_CLOCK)
         self.call = self.enter_context(serving(folder, *options, "--allow-origin", self.address, program=program))
 

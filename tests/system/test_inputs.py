@@ -2,9 +2,7 @@
 
 import io
 import json
-import threading
 from contextlib import closing, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import fastavro
@@ -14,6 +12,7 @@ from streams.stages.texts import TextReader
 from tests.events import at, show
 from tests.rewrites import ubi_event, ubi_query
 from tests.running import serving
+from tests.servers import QuietHandler, http_server
 from tests.streams.stages.test_join import interaction, ranking
 
 MAP = ["--map", "session=visit,time=ts,query=q,results=hits,result=sku,impression=search"]
@@ -40,7 +39,7 @@ def registry():
     """Answers as a schema registry does, with 503 while it `is_down`."""
     state = SimpleNamespace(is_down=False, credentials=None)
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self):
             state.credentials = self.headers["Authorization"]
             schema = SCHEMAS.get(int(self.path.partition("?")[0].rpartition("/")[2]))
@@ -49,14 +48,9 @@ def registry():
             self.end_headers()
             self.wfile.write(b"" if state.is_down else json.dumps(reply).encode())
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        state.url = f"http://user:pass@127.0.0.1:{server.server_port}"
+    with http_server(Handler) as address:
+        state.url = f"http://user:pass@{address}"
         yield state
-        server.shutdown()
 
 
 def avro(value, schema_id=1):

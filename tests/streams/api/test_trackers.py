@@ -1,9 +1,8 @@
 """Other trackers' routes, pages from other origins, and the generated descriptions."""
 
 import json
-import threading
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
 
 import jsonschema
 import pytest
@@ -13,6 +12,7 @@ from streams.api.openapi import json_schema
 from tests.events import at, click, show
 from tests.rewrites import ubi_event, ubi_query
 from tests.running import serving
+from tests.servers import http_server
 from tests.traffic import untidy_traffic
 
 
@@ -20,10 +20,8 @@ from tests.traffic import untidy_traffic
 def site(tmp_path):
     """The address of a site of our own, which serves the test's folder."""
     (tmp_path / "result.html").write_text("<p>A result</p>")
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    with http_server(partial(SimpleHTTPRequestHandler, directory=tmp_path)) as address:
+        yield f"http://{address}"
 
 
 def test_a_page_may_send_only_if_its_origin_is_allowed_and_may_never_read(browser, site, tmp_path):
