@@ -7,6 +7,7 @@ from models.drift.monitor import ImpressionRate
 from models.drift.rhythm import AppRhythm
 from models.events import NEVER, NO_TEXT, Impression
 from models.goals.learner import GoalLearner
+from models.goals.query import Arrival
 from models.goals.settings import GoalSettings
 from models.impressions import ClosedImpression, JudgedClick
 from models.options import DAY
@@ -35,7 +36,7 @@ def _alerts(topics, queries, pages):
         pace.add(time_ms)
         learner.learn(
             ClosedImpression("", str(number), "", shown, [JudgedClick(n, time_ms, True) for n in clicked]),
-            time_ms,
+            Arrival.at(time_ms),
             lambda _: {},
         )
     alerts = sum(len(model.monitor.take_changes(AppRhythm())) for model in learner.models.values())

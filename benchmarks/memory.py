@@ -31,6 +31,7 @@ def measure(bench):
         )
         return found | {
             "sessions_left_once_expired": sum(b"early" in value for values in left for value in values),
+            "bytes_a_closed_search": sum(usage("*sessions*:[yz]:*")) // (2 * _SESSIONS),
             "bytes_a_query_seen_once": sizes[-2],
             "bytes_of_the_largest_query": sum(usage(f"*:{name_key('default', 'largest')}")),
         }

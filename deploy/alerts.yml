@@ -36,6 +36,10 @@ groups:
         for: 5m
         labels: {severity: ticket}
         annotations: {summary: "An app's clicks have vanished, run late or turned orphan."}
+      - alert: GoalstreamClicksTooLate
+        expr: max(increase(goalstream_orphans_by_cause_total{cause="too_late"}[1h])) > 0
+        labels: {severity: ticket}
+        annotations: {summary: Clicks have come after their sessions were no longer kept.}
       - alert: GoalstreamRejecting
         expr: max(rate(goalstream_rejected_total[10m])) > 0.05 * max(rate(goalstream_records_total[10m]))
         for: 10m

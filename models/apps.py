@@ -11,11 +11,11 @@ from models.drift.rhythm import AppRhythm
 from models.events import NO_TIME
 from models.goals.history import ServedGoal
 from models.goals.view import GoalView
-from models.impressions import Timing
 from models.keys import record_id
 from models.options import DAY, HOUR, MINUTE
 from models.records import DriftAlert
 from models.sessions.traffic import Traffic
+from models.spans import Spans
 
 LINES: Final = 50
 # How many of the latest minutes, hours and days with any traffic are kept.
@@ -75,8 +75,7 @@ class AppSummary(Struct, array_like=True, gc=False):
     def add_alert(self, alert: DriftAlert) -> None:
         self.alerts = [alert, *self.alerts[: LINES - 1]]
 
-    def trim(self, clock_ms: int, retention_ms: int) -> None:
-        oldest_ms = clock_ms - retention_ms
+    def trim(self, clock_ms: int, oldest_ms: int) -> None:
         lines = [line for line in self.lines.values() if line.last > oldest_ms]
         lines.sort(key=lambda line: (-line.sessions, line.query))
         badly_served = [line for line in lines[LINES:] if line.bad_share()]
@@ -107,22 +106,20 @@ class AppState(Struct, tag=2, array_like=True, gc=False):
     seen_ms: int = NO_TIME
     """The latest event of any closed impression, leaving out those that a wrong clock stamped."""
     imported_ms: int = NO_TIME
-    """Impressions shown up to this time were learned elsewhere."""
+    """Impressions shown from `imported_from_ms` up to this time were learned elsewhere."""
     rhythm: AppRhythm = field(default_factory=AppRhythm)
-
-    def is_paused(self, time_ms: int, timing: Timing) -> bool:
-        """Whether an impression must not be learned from. In an outage, that holds only if its clicks are missing."""
-        if self.frozen or not self.quality.outages or timing is Timing.LATE:
-            return self.frozen
-        return (self.quality.in_outage if timing is Timing.MISSING_CLICKS else self.quality.lacks_clicks)(time_ms)
+    active: Spans = field(default_factory=Spans)
+    """When it has had traffic. Only that time fades or expires what it has taught."""
+    clicked_ms: int = NO_TIME
+    """The latest time at which a clicked impression was due to close."""
+    swept_ms: int = NO_TIME
+    """The queries that were last used by this time have been deleted."""
+    imported_from_ms: int = 0
 
 
 def quality_alert(app: str, alarm: Alarm, clock_ms: int) -> DriftAlert:
     trouble = alarm.outage.trouble
-    detail = (
-        _TROUBLES[trouble].format(usual=alarm.usual, now=alarm.now)
-        + " Impressions whose clicks never come are not learned from."
-    )
+    detail = _TROUBLES[trouble].format(usual=alarm.usual, now=alarm.now) + " Drift alerts are silenced meanwhile."
     alert_id = record_id("quality", app, alarm.outage.from_ms)
     return DriftAlert(alert_id, app, clock_ms, "", "data_quality", [], [], trouble, detail)
 

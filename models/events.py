@@ -104,10 +104,15 @@ class End(Struct, tag=4, array_like=True, gc=False):
 
 @final
 class Revision(Struct, tag=5, array_like=True, gc=False):
-    """All of a session's lists under one id, in the place of those that it was sent before."""
+    """A session's lists under one id, in the place of those that it was sent before."""
 
     id: str
     impressions: list[Impression]
+    time_ms: int = NO_TIME
+    last_ms: int = NEVER
+    """These two are the times of the first and last list that it brings or replaces."""
+    was_shown: bool = False
+    """Its lists have closed without a click in the session that they were provisionally in."""
 
 
 @final

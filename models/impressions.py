@@ -1,8 +1,8 @@
 """Closed impressions: result lists that take no more clicks, with the clicks that they took."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -53,16 +53,6 @@ class RankerUse(IntEnum):
     EXAMPLE = 2
 
 
-class Timing(IntEnum):
-    """How a session's events arrived."""
-
-    PUNCTUAL = 0
-    LATE = 1
-    """Its searches came late, so the state of the app's live feeds says nothing of its clicks."""
-    MISSING_CLICKS = 2
-    """It waited for stalled clicks, which never came."""
-
-
 class ClosedImpression(Struct, array_like=True, gc=False):
     app: str
     session: str
@@ -72,19 +62,17 @@ class ClosedImpression(Struct, array_like=True, gc=False):
     history: Sequence[PastImpression] = ()
     """The session's earlier impressions, oldest first, as they stood when this one was shown.
 
-    Only the ranker's examples carry them whole. The rest carry what `SessionWindow.click_history` gives.
+    Only the ranker's examples carry them whole. The rest carry only the clicked ones, down to their lowest click.
     """
     encodings: dict[int, bytes] | None = None
-    _unused: bool = False
-    """Format version 1 has a flag in this place."""
     client: str = ""
     ranker_use: RankerUse = RankerUse.NOTHING
     counters: Counters | None = None
     """In an example, the session's counters as they stood when this impression was shown."""
-
-    timing: Timing = Timing.PUNCTUAL
-    is_behind: bool = False
-    """It came well after later searches of its own app, and so must feed no drift test."""
+    is_late: bool = False
+    """It closed later than its own events would have had it close."""
+    was_shown: bool = False
+    """It has closed before, without a click, and its showing was counted then."""
     is_followed: bool = False
     """Its session searched again, and so may go on after this has closed."""
 
@@ -93,16 +81,7 @@ class ClosedImpression(Struct, array_like=True, gc=False):
         return bool(self.clicks) and not self.impression.is_sorted()
 
     def is_trainable(self) -> bool:
-        shown = self.impression
-        return bool(shown.query and shown.results and not shown.sorted_or_filtered)
-
-    def why_untrainable(self) -> str:
-        shown = self.impression
-        if not shown.results:
-            return "no_results"
-        if not shown.query:
-            return "no_query"
-        return "sorted" if shown.is_sorted() else "filtered"
+        return not why_untrainable(self.impression)
 
     def clicked_positions(self) -> list[int]:
         """Each clicked position once, in the order of first clicks."""
@@ -135,30 +114,34 @@ class SessionOutcome(Struct, array_like=True, gc=False):
     user: str
     time_ms: int
     arms: dict[str, ArmTotals]
-    """Conversions in a session with no arm are under "", for the ranker to give to the user's last arm."""
+    """Negative totals take earlier ones back. Conversions with no arm are under "", for the user's last arm."""
     late_conversions: dict[str, str]
     """The results whose conversion no closed impression carries, each with its cause if it counts as an orphan."""
 
 
-class _Clicked(Protocol):
-    @property
-    def impression(self) -> Impression: ...
+def why_untrainable(shown: Impression) -> str:
+    """The name under which the funnel counts a list that can teach no goals, or "" if it can."""
+    if not shown.results:
+        return "unused_pages.no_results"
+    if not shown.query:
+        return "unused_pages.no_query"
+    if shown.sorted_or_filtered:
+        return "unused_pages.sorted" if shown.is_sorted() else "unused_pages.filtered"
+    return ""
 
-    @property
-    def clicks(self) -> Sized: ...
 
-
-def has_clicked_for(query: str, earlier: Sequence[_Clicked]) -> bool:
+def has_clicked_for(query: str, earlier: Sequence[PastImpression]) -> bool:
     """Whether a session has already shown what it wants from a query."""
-    return any(closed.clicks and closed.impression.query == query for closed in earlier)
+    return any(past.clicks and past.impression.query == query for past in earlier)
 
 
-def feedback_session(closed: ClosedImpression, clock_ms: int) -> FeedbackSession:
-    """The results of a clicked impression, down to the lowest one clicked."""
-    shown = closed.impression
+def feedback_session(
+    app: str, session: str, shown: Impression, clicks: list[JudgedClick], version: int, clock_ms: int
+) -> FeedbackSession:
+    """The results of an impression, down to the lowest one clicked."""
     order = 0
     results: list[FeedbackResult] = []
-    for click in closed.clicks:
+    for click in clicks:
         if click.position >= len(results):
             results += map(FeedbackResult, (shown.as_sent or shown.results)[len(results) : click.position + 1])
         result = results[click.position]
@@ -171,14 +154,15 @@ def feedback_session(closed: ClosedImpression, clock_ms: int) -> FeedbackSession
         if click.converted:
             result.converted = True
     return FeedbackSession(
-        record_id("feedback", closed.app, closed.session, shown.id, shown.time_ms),
-        closed.app,
+        record_id("feedback", app, session, shown.id, shown.time_ms),
+        app,
         clock_ms,
         shown.id,
-        closed.session,
+        session,
         shown.query,
         shown.offset,
         shown.sorted_or_filtered,
         results,
         shown.arm or None,
+        version,
     )

@@ -1,4 +1,4 @@
-"""Token buckets in event time, which limit how much one session, user, client or app is learned from."""
+"""Rate limits, which bound how much one session, user, client or app is learned from."""
 
 from typing import Final
 
@@ -19,24 +19,21 @@ _NAME_BITS: Final = 20
 
 
 class Quota(Struct, array_like=True, gc=False):
-    """A token bucket for each recent name, kept as the time at which it will be full again."""
+    """Counts each recent name in fixed periods of event time, so that history is limited as it would have been live."""
 
-    full_at_ms: dict[int, int] = {}
+    taken: dict[int, int] = {}
 
-    def has_token(self, name: str, burst: int, every_ms: int, time_ms: int) -> bool:
-        return self.full_at_ms.get(_key(name), 0) - time_ms <= (burst - 1) * every_ms
+    def has_room(self, name: str, burst: int, every_ms: int, time_ms: int) -> bool:
+        return self.taken.get(_key(name, burst * every_ms, time_ms), 0) < burst
 
     def take(self, name: str, burst: int, every_ms: int, time_ms: int) -> bool:
-        """Takes a token from a bucket that holds `burst`, and gains one every `every_ms`. False if it is empty."""
-        buckets = self.full_at_ms
-        key = _key(name)
-        if (full_at_ms := buckets.pop(key, 0)) < time_ms:
-            full_at_ms = time_ms
-        admitted = full_at_ms - time_ms <= (burst - 1) * every_ms
-        buckets[key] = full_at_ms + admitted * every_ms
-        if len(buckets) > _REMEMBERED:
-            del buckets[next(iter(buckets))]
-        return admitted
+        """Whether the name is within its limit: `burst` in a period, which comes to one every `every_ms`."""
+        taken = self.taken
+        key = _key(name, burst * every_ms, time_ms)
+        count = taken[key] = taken.pop(key, 0) + 1
+        if len(taken) > _REMEMBERED:
+            del taken[next(iter(taken))]
+        return count <= burst
 
     def admits(self, who: Who, time_ms: int) -> bool:
         """Whether a query may learn from one more impression of this sender."""
@@ -48,10 +45,10 @@ class Quota(Struct, array_like=True, gc=False):
         )
 
     def is_returning(self, who: Who, time_ms: int) -> bool:
-        """Whether the user or client of an impression that has just been admitted had another lately."""
+        """Whether the user or client of an impression that has just been admitted had another in the same period."""
         names = (f"{kind}{name}" for kind, name in zip("uc", who[1:], strict=True) if name)
-        return any(self.full_at_ms.get(_key(name), 0) > time_ms + REFILL_MS for name in names)
+        return any(self.taken.get(_key(name, USER_BURST * REFILL_MS, time_ms), 0) > 1 for name in names)
 
 
-def _key(name: str) -> int:
-    return xxh3_64_intdigest(name.encode()) >> 64 - _NAME_BITS
+def _key(name: str, period_ms: int, time_ms: int) -> int:
+    return xxh3_64_intdigest(name.encode(), time_ms // period_ms) >> 64 - _NAME_BITS

@@ -44,7 +44,9 @@ class FeedbackSession(Record, gc=False):
     offset: int
     sorted_or_filtered: bool
     results: list[FeedbackResult]
+    """It is empty only in a later version, if late events have shown that the list had no click of its own."""
     arm: str | None = None
+    version: int = 1
 
     def key(self) -> tuple[str, str]:
         return self.app, self.query

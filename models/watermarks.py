@@ -39,8 +39,6 @@ class Watermark(Struct, array_like=True, frozen=True, gc=False):
     """It has sent records to the join stage, which must therefore be waited for too."""
     sender: int = 0
     """A hash of the sender of its latest event."""
-    oldest_ms: int = NEVER
-    """The earliest time in its latest batch, which tells how far a stream of late events has got."""
 
 
 class PartitionClock(Struct, array_like=True, gc=False):
@@ -88,10 +86,6 @@ class WatermarkTracker(Struct, array_like=True, gc=False):
 
     def expect(self, sources: list[str]) -> None:
         self.sources = {source: self.sources.get(source, Watermark()) for source in sources}
-
-    def late_progress_ms(self) -> int:
-        """How far the active sources' late events have got."""
-        return min((one.oldest_ms for one in self.sources.values() if not one.idle_as_of_ms), default=NEVER)
 
     def wall_ms(self) -> int:
         """The latest wall time that any source has reported."""

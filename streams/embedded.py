@@ -9,10 +9,10 @@ from typing import Final
 
 from filelock import FileLock, Timeout
 
-from models.events import NO_TIME
+from models.events import Impression, Revision
 from models.impressions import ClosedImpression
-from models.options import HOUR
 from models.records import Record, Source
+from models.spans import SILENCE_MS
 from models.watermarks import EndOfInput
 from streams.errors import GoalstreamError
 from streams.serving.service import Service
@@ -23,17 +23,21 @@ from streams.stages.queries import QueriesStage
 from streams.stages.ranker import RankerStage
 from streams.stages.route import RouteStage
 from streams.stages.sessions import SessionsStage
+from streams.stages.texts import drop_used_texts
 from streams.state.commands import Commands
-from streams.state.messages import RoutedImpression
+from streams.state.messages import Envelope, RoutedEvent, RoutedImpression
+from streams.state.migrations import upgrade
 from streams.state.schema import EMBEDDED
 from streams.state.sqlite import SqliteStore
 from streams.state.status import added_up
 from streams.state.store import Address
+from streams.state.versions import FORMAT_VERSION
 from streams.wall import wall_ms
 
 _RECORDS_BETWEEN_WEIGHTS: Final = 2000
 _UNCOMMITTED: Final = 5000
 """How many changed queries or searches a replay keeps in memory before it writes them."""
+_UNWRITTEN_BYTES: Final = 32_000_000
 
 
 class InUseError(GoalstreamError):
@@ -48,8 +52,11 @@ def make_folder(folder: Path) -> None:
 
 
 @contextmanager
-def open_store(folder: Path | None) -> Iterator[SqliteStore]:
-    """The store in a folder, for one writer at a time. With no folder, a temporary store."""
+def open_store(folder: Path | None, settings: PipelineSettings | None = None) -> Iterator[SqliteStore]:
+    """The store in a folder, for one writer at a time. With no folder, a temporary store.
+
+    A store of an earlier format is upgraded, and its open sessions are then read by these `settings`.
+    """
     with ExitStack() as cleanup:
         if folder:
             make_folder(folder)
@@ -61,6 +68,9 @@ def open_store(folder: Path | None) -> Iterator[SqliteStore]:
                 raise GoalstreamError(f"cannot use {folder}: {error.strerror}") from None
         store = SqliteStore(folder)
         cleanup.callback(store.close)
+        if store.format < FORMAT_VERSION:
+            with store.transaction():
+                upgrade(store, EMBEDDED, settings or PipelineSettings())
         yield store
 
 
@@ -79,17 +89,12 @@ class Pipeline:
         self.needs_purge = True
         """A reader may have kept erased data in the files, even during an earlier run."""
         self._learns = learns
-        self._learned_early: list[Record] = []
-        """The outputs of what was learned in the middle of a batch."""
         self._weights_due = 0
-        self._swept_ms = NO_TIME
+        self._on_search: Callable[[ClosedImpression], None] | None = None
         self._commands = Commands()
         self._factory = TaskFactory(store, EMBEDDED, settings, self._commands)
         self._is_ahead_of_store = False
         self._load()
-        if self.queries.stage.counts and self.queries.stage.status.format == 1:
-            # Loading has indexed the stored queries, and readers must find them before any event comes.
-            self.queries.commit()
 
     @property
     def counts(self) -> Counter[str]:
@@ -100,27 +105,24 @@ class Pipeline:
         if self._is_ahead_of_store:
             self._load()
         self._is_ahead_of_store = True
+        heard_ms = self.route.stage.heard_ms
         with self.store.transaction():
             self._apply_commands()
             yield
             self.join.commit()
             self.sessions.commit()
             self.ranker.commit()
-            self._commit_queries()
+            self.queries.commit()
+            if (silence_ms := self.route.stage.heard_ms - heard_ms) > 0:
+                self.store.expire(silence_ms if heard_ms and silence_ms > SILENCE_MS else 0)
+                drop_used_texts(self.store, EMBEDDED, self.settings, self.store.wall_ms())
         self._is_ahead_of_store = False
         if self.needs_purge:
             self.needs_purge = not self.store.purge()
 
     def watch_searches(self, on_search: Callable[[ClosedImpression], None]) -> None:
         """Calls back for each new impression, once all that closed before it has been learned from."""
-        sessions = self.sessions.stage
-
-        def learn_first(search: ClosedImpression) -> None:
-            if sessions.has_sent_impressions:
-                self._learned_early = self._learn()
-            on_search(search)
-
-        sessions.on_search = learn_first
+        self._on_search = on_search
 
     def has_commands(self) -> bool:
         """Whether the next transaction has new ones to apply."""
@@ -150,7 +152,7 @@ class Pipeline:
     def _all_output(self) -> list[Record]:
         records = list(chain.from_iterable(self._pass_on()))
         if self.queries.stage.uncommitted > _UNCOMMITTED:
-            self._commit_queries()
+            self.queries.commit()
         return records
 
     def _pass_on(self) -> Iterator[list[Record]]:
@@ -162,15 +164,30 @@ class Pipeline:
         if len(self.join.stage.changed) > _UNCOMMITTED:
             self.join.commit()
         yield of_route.records + of_join.records
-        self.sessions.stage.refresh()
-        for _ in self.sessions.stage.process([*of_join.to("sessions"), *of_route.to("sessions")]):
-            yield self._learn()
+        sessions = self.sessions.stage
+        sessions.refresh()
+        for envelope in (*of_join.to("sessions"), *of_route.to("sessions")):
+            for part in _up_to_each_search(envelope) if self._on_search else (envelope,):
+                for _ in sessions.process([part]):
+                    yield self._learn()
+                if self._on_search and part.watermark is None:
+                    yield self._learn() if sessions.has_sent_impressions else []
+                    self._report_searches(part.records[-1], self._on_search)
         yield self._learn()
+
+    def _report_searches(self, routed: RoutedEvent, on_search: Callable[[ClosedImpression], None]) -> None:
+        for shown in routed.event.impressions if type(routed.event) is Revision else [routed.event]:
+            if type(shown) is Impression and (
+                search := self.sessions.stage.as_requested(routed.app, routed.session, shown)
+            ):
+                on_search(search)
 
     def _learn(self) -> list[Record]:
         """Runs the sessions stage's output through the learning stages."""
         of_sessions = self.sessions.stage.take_output(broadcast=True)
         envelopes = of_sessions.to("queries")
+        if self.sessions.stage.table.unwritten_bytes > _UNWRITTEN_BYTES:
+            self.sessions.commit()
         if self.on_closed:
             for routed in (routed for envelope in envelopes for routed in envelope.records):
                 if isinstance(routed, RoutedImpression):
@@ -183,9 +200,7 @@ class Pipeline:
         if self.ranker.stage.changed and self.route.offset >= self._weights_due:
             self.ranker.commit()  # The sessions stage reads the weights for its boosts from the store.
             self._weights_due = self.route.offset + _RECORDS_BETWEEN_WEIGHTS
-        records = self._learned_early + of_sessions.records + of_queries.records
-        self._learned_early = []
-        return records + self.ranker.stage.take_output().records
+        return of_sessions.records + of_queries.records + self.ranker.stage.take_output().records
 
     def _apply_commands(self) -> None:
         for number, raw in self.store.commands(self._commands.end):
@@ -194,15 +209,6 @@ class Pipeline:
             for _ in task.stage.apply_commands():
                 task.commit()
                 self.needs_purge = True
-
-    def _commit_queries(self) -> None:
-        self.queries.commit()
-        clock_ms = self.queries.stage.clock_ms
-        app_clocks = self.sessions.stage.app_clocks()
-        # Each sweep must pass over the values of apps that are behind, so it is then made less often.
-        if clock_ms >= self._swept_ms + (HOUR if app_clocks else 0):
-            self._swept_ms = clock_ms
-            self.store.expire(clock_ms, app_clocks)
 
     def tasks(self) -> list[Task[Stage]]:
         return [self.route, self.join, self.sessions, self.queries, self.ranker]
@@ -218,6 +224,16 @@ class Pipeline:
 
     async def _fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
         return self.store.fetch(addresses)
+
+
+def _up_to_each_search(envelope: Envelope[RoutedEvent]) -> Iterator[Envelope[RoutedEvent]]:
+    """Each part ends with a search, but for the last, which has the watermark."""
+    first = 0
+    for end, routed in enumerate(envelope.records, 1):
+        if type(routed.event) in (Impression, Revision):
+            yield Envelope(envelope.source, None, envelope.records[first:end])
+            first = end
+    yield Envelope(envelope.source, envelope.watermark, envelope.records[first:])
 
 
 def _exhaust(steps: Iterator[None]) -> None:

@@ -19,13 +19,11 @@ class ClockSettings:
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    query_retention_ms: int = setting(90 * DAY, "A query's goals are kept this long after its last click.")
+    query_retention_ms: int = setting(
+        90 * DAY, "A query is kept for this much of its app's traffic after its last use."
+    )
     item_retention_ms: int = setting(365 * DAY, "A catalogue item is kept this long after it was last sent.")
-    text_retention_ms: int = setting(6 * HOUR, "An impression's titles and snippets wait this long to be learned.")
-
-    @property
-    def longest_ms(self) -> int:
-        return max(self.query_retention_ms, self.item_retention_ms, 30 * DAY)
+    text_retention_ms: int = setting(6 * HOUR, "Titles and snippets stay this long after they can last be needed.")
 
 
 @dataclass(frozen=True)

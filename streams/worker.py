@@ -44,7 +44,9 @@ from streams.runtime.punctuator import PUNCTUATE_EVERY_S, Punctuator
 from streams.runtime.task_runner import Batch, RunnerContext, TaskRunner
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, WorkerSettings
 from streams.stages.base import TaskFactory, describe_fault
+from streams.stages.texts import drop_used_texts
 from streams.state.commands import Commands
+from streams.state.migrations import upgrade_redis
 from streams.state.redis import RedisStore
 from streams.state.schema import STAGES
 from streams.wall import wall_ms
@@ -53,6 +55,7 @@ from streams.webhook import Webhook
 _STOP_TIMEOUT_S: Final = 15
 _DELIVERY_TIMEOUT_S: Final = 120
 _REPORT_EVERY_S: Final = 1
+_DROP_TEXTS_EVERY_S: Final = 5
 # This was tuned on `python -m benchmarks freshness`. A longer turn saves CPU, and delays a click by as much.
 _LIVE_FETCH_EVERY_S: Final = 0.04
 # No search waits for learning, so it takes larger batches, and gives way when the cores are busy.
@@ -145,8 +148,9 @@ class _Process:
         Encoders([*pipeline.ranking.encoder, *filter(None, [pipeline.goals.goal_encoder])])
         if not self._is_live:
             import_module("river.cluster")
-        store = RedisStore(config.redis, pipeline.retention.longest_ms, config.worker.accept_loss)
+        store = RedisStore(config.redis, config.worker.accept_loss)
         with closing(store), ThreadPoolExecutor(1, "redis") as redis_thread:
+            upgrade_redis(store, pipeline, is_worker=True)
             layout = read_layout(config.kafka, store, record=True)
             store.check_sound(layout.epoch)
             # The stages read the store from plain functions. greenback suspends such a function while a thread
@@ -184,6 +188,8 @@ class _Process:
             await reader.catch_up()
             await beside(reader.follow())
             await beside(guard.watch())
+            if not self._is_live:
+                await beside(self._drop_used_texts(store, layout))
             if webhook:
                 await beside(forward_alerts(kafka, webhook))
 
@@ -258,6 +264,11 @@ class _Process:
                 with self._stopping_on_error():
                     await self._drain(assignment)
                 await app.stop()
+
+    async def _drop_used_texts(self, store: RedisStore, layout: Layout) -> None:
+        while True:
+            await asyncio.sleep(_DROP_TEXTS_EVERY_S)
+            drop_used_texts(store, layout.topology, self._config.pipeline, wall_ms())
 
     async def _drain(self, assignment: Assignment) -> None:
         """Lets the batches in hand finish, and commits them."""

@@ -38,6 +38,12 @@ def clock_to(seconds):
     return [end(seconds, f"bystander-{n}") for n in range(2)]
 
 
+def other_traffic(first_day, last_day, **more):
+    """Two searches a day for something else, so that these days count as time in which the app had traffic."""
+    halves = range(2 * first_day, 2 * last_day + 1)
+    return [show(half * DAY / 2, query="something else", session=f"other-{half}", **more) for half in halves]
+
+
 def write_log(path, events):
     path.write_text("".join(json.dumps(event, ensure_ascii=False) + "\n" for event in events), encoding="utf-8")
     return path

@@ -21,11 +21,13 @@ from tests.running import Outputs
 TOPOLOGY = Topology({"impressions": 2, "clicks": 3}, sessions=3, queries=2)
 
 
-def as_a_backlog(events, random, most=20, store=None, sent=None, close=True, restarts=0.05):
+def as_a_backlog(
+    events, random, most=20, store=None, sent=None, close=True, restarts=0.05, unread=None, first_offset=0
+):
     """Gives the outputs and the counts. A batch has at most `most` records, and envelopes are added to `sent`."""
-    queues, outputs = {task: deque() for task in TOPOLOGY.tasks()}, Outputs()
+    queues, outputs = {task: deque((unread or {}).get(task, ())) for task in TOPOLOGY.tasks()}, Outputs()
     codec = EnvelopeCodec(KafkaSettings(), "00")
-    for offset, event in enumerate(events):
+    for offset, event in enumerate(events, first_offset):
         topic = "impressions" if "results" in event or "user_query" in event else "clicks"
         task = TaskId("route", random.randrange(TOPOLOGY.inputs[topic]), topic)
         queues[task].append((offset, Source(), json.dumps(event).encode()))

@@ -42,8 +42,10 @@ class Outputs(defaultdict):
             self[record.output].append(msgspec.to_builtins(record))
 
     def feedback(self):
-        """Feedback sessions by id, without the clock, which may differ between runs."""
-        return {record["id"]: {**record, "time": None} for record in self["feedback-sessions"]}
+        """Each feedback session's highest version, without that number or the clock, which may differ between runs."""
+        records = sorted(self["feedback-sessions"], key=lambda record: record["version"])
+        latest = {record["id"]: {**record, "time": None, "version": None} for record in records}
+        return {name: record for name, record in latest.items() if record["results"]}
 
     def counters(self):
         """Each session's highest version."""
@@ -54,10 +56,13 @@ class Outputs(defaultdict):
 class Embedded(ExitStack):
     def __init__(self, settings=None, folder=None, learns=True):
         super().__init__()
-        self.pipeline = Pipeline(self.enter_context(open_store(folder)), settings or PipelineSettings(), learns)
+        self.pipeline = Pipeline(
+            self.enter_context(open_store(folder, settings)), settings or PipelineSettings(), learns
+        )
         self.insights = Insights(self.pipeline.service)
         self.outputs = Outputs()
         self.wall_ms = at(3650 * DAY)
+        self.pipeline.store.wall_ms = lambda: self.wall_ms
 
     @property
     def counts(self):
@@ -66,6 +71,10 @@ class Embedded(ExitStack):
     @property
     def clock_ms(self):
         return self.pipeline.sessions.stage.clock_ms
+
+    @property
+    def open_sessions(self):
+        return self.pipeline.sessions.stage.table.open
 
     def send(self, *events, source=None):
         raws = [event if isinstance(event, bytes) else json.dumps(event).encode() for event in events]

@@ -8,10 +8,10 @@ import json
 import pytest
 
 from models.keys import normal_query
-from models.sessions.key_state import SessionKeyState
+from models.sessions.session import Session
 from models.text.clusters import MicroClusters
 from models.text.vectors import term_weights
-from tests.events import DAY, HOUR, MIN, at, click, clock_to, convert, show, write_log
+from tests.events import DAY, HOUR, MIN, at, click, clock_to, convert, other_traffic, show, write_log
 from tests.rewrites import ubi_event, ubi_query
 from tests.running import Embedded, goalstream
 from tests.streams.stages.test_goals import CARS, CATS, GUITARS, ids, members, searches
@@ -27,7 +27,7 @@ def test_a_click_before_its_list(live):
 def test_an_orphan_click_leaves_nothing_behind(live):
     live.send(click(0, "b", "r9", "lost"), show(10), click(12, "a"), *clock_to(2 * HOUR))
     assert (feedback(live), orphans(live)) == ([("i1", "S")], {"impression_unknown": 1})
-    assert live.pipeline.sessions.stage.session("default", "lost") is None
+    assert ("default", "lost") not in live.open_sessions
 
 
 def test_impressions_of_each_result_are_not_counted_on_top_of_the_list(live):
@@ -149,8 +149,11 @@ def test_state_does_not_only_grow(live):
     ]
     live.send(*(record for pair in searched for record in pair)).wait(3 * HOUR)
     assert rows() > 2000
-    live.wait(366 * DAY)
-    assert rows() <= 8  # what is kept of the app as a whole, which has a fixed bound
+    for day in range(1, 120):
+        live.wait(DAY - MIN - 2).wait(2).send(
+            *(ubi_query(at(day * (DAY - MIN)), f"{day}-{n}", client_id=f"c{n}") for n in range(2))
+        )
+    assert rows() < 250
 
 
 @pytest.mark.parametrize("command", ["replay", "check"])
@@ -187,6 +190,7 @@ def test_a_faded_goal_retires_and_its_id_is_not_reused(live):
     boats = [{"id": f"boat{n}", "title": "Speed boat"} for n in range(2)]
 
     def goals_after(day, wishes):
+        live.send(*other_traffic(max(day - 79, 0), day))
         live.send(*searches(day * DAY, wishes * 30, [*CARS, *CATS, *GUITARS, *boats])).finish()
         return {goal["results"][0][:3]: goal["id"] for goal in live.goals("jaguar")["goals"]}
 
@@ -204,12 +208,8 @@ def test_noise_is_not_shown_as_goals(live):
 
 
 def test_an_event_that_makes_a_handler_raise_is_set_aside(live, monkeypatch):
-    add = SessionKeyState.add
-    monkeypatch.setattr(
-        SessionKeyState,
-        "add",
-        lambda self, event, effects: add(self, event, effects) if event.time_ms != at(1) else 1 / 0,
-    )
+    add = Session.add
+    monkeypatch.setattr(Session, "add", lambda self, event: add(self, event) if event.time_ms != at(1) else 1 / 0)
     live.send(show(0), b"not JSON", click(1, "a"), click(2, "b")).finish()
     assert [reject["source"]["line"] for reject in live.outputs["rejects"]] == [2, 3]
     assert "ZeroDivisionError" in live.outputs["rejects"][1]["reason"]

@@ -29,7 +29,7 @@ _WARNING: Final = 2.0
 _MIN_SPAN_MS: Final = MINUTE
 # An alarm this soon after an outage continues that outage.
 _RELAPSE_MS: Final = 30 * MINUTE
-# Rates that have lasted this long become the usual ones, or learning would stay paused for good.
+# Rates that have lasted this long become the usual ones, or drift alerts would stay silenced for good.
 _NEW_NORMAL_MS: Final = DAY
 _REMEMBERED_OUTAGES: Final = 8
 _TROUBLES: Final[tuple[Trouble, ...]] = ("clicks_vanished", "clicks_orphaned", "clicks_late")
@@ -41,7 +41,6 @@ class _Sums(Struct, array_like=True, gc=False):
     orphans: float = 0.0
     late: float = 0.0
     ms: float = 0.0
-    late_joined: float = 0.0
 
     def plus(self, other: "_Sums", keep: float = 1.0) -> "_Sums":
         return _Sums(
@@ -50,7 +49,6 @@ class _Sums(Struct, array_like=True, gc=False):
             self.orphans * keep + other.orphans,
             self.late * keep + other.late,
             self.ms * keep + other.ms,
-            self.late_joined * keep + other.late_joined,
         )
 
     def rates(self) -> tuple[float, float, float]:
@@ -66,17 +64,6 @@ class Outage(Struct, array_like=True, gc=False):
     trouble: Trouble
     from_ms: int
     until_ms: int = NEVER
-    lost_clicks: bool = True
-    """If not, the clicks were only delayed, and their impressions waited for them."""
-    strays: float = 0.0
-    adopted: int = 0
-
-    def note_strays(self, strays: float, adopted: int) -> None:
-        """Clicks look like orphans for as long as their impressions are delayed."""
-        self.strays += strays
-        self.adopted += adopted
-        if self.trouble == "clicks_orphaned":
-            self.lost_clicks = self.adopted < self.strays / 2
 
 
 class Alarm(NamedTuple):
@@ -105,26 +92,16 @@ class QualityMonitor(Struct, array_like=True, gc=False):
     def in_outage(self, time_ms: int) -> bool:
         return any(outage.from_ms <= time_ms < outage.until_ms for outage in self.outages)
 
-    def lacks_clicks(self, time_ms: int) -> bool:
-        return any(one.lost_clicks and one.from_ms <= time_ms < one.until_ms for one in self.outages)
-
-    def note_refilled(self, from_ms: int, until_ms: int) -> None:
-        for outage in self.outages:
-            if outage.trouble != "clicks_orphaned" and outage.from_ms <= until_ms and from_ms < outage.until_ms:
-                outage.lost_clicks = False
-
     def update(self, traffic: Traffic) -> Alarm | None:
         end_ms = traffic.time_ms + PERIOD_MS
         outage = self.outage()
-        if self.outages and (outage or traffic.adopted):
-            self.outages[-1].note_strays(traffic.strays if outage else 0, traffic.adopted)
         # In a backlog, partitions report the same outage one after another.
         if self.outages and end_ms <= (
             min(self.pending_since_ms, self.latest_ms) if outage else self.outages[-1].until_ms
         ):
             return None
         elapsed_ms = max(end_ms - (self.latest_ms or traffic.time_ms), 0)
-        new = _Sums(traffic.searches, traffic.clicks, traffic.strays, traffic.late, elapsed_ms, traffic.late_joined)
+        new = _Sums(traffic.searches, traffic.clicks, traffic.strays, traffic.late, elapsed_ms)
         self.latest_ms = max(self.latest_ms, end_ms)
         self.pending_since_ms = min(self.pending_since_ms, traffic.time_ms)
         self.pending = self.pending.plus(new)
@@ -154,14 +131,11 @@ class QualityMonitor(Struct, array_like=True, gc=False):
         usual = self.usual
         pending = self.pending
         outage = Outage(_TROUBLES[test], self.pending_since_ms - _MIN_SPAN_MS)
-        outage.lost_clicks = outage.trouble != "clicks_late" or pending.late_joined < pending.late / 2
-        outage.strays = pending.orphans
         self._reset()
         if not test and self._clicks_keep_pace(pending):
             return None
         if self.outages and outage.from_ms < self.outages[-1].until_ms + _RELAPSE_MS:
             self.outages[-1].until_ms = NEVER
-            self.outages[-1].lost_clicks |= outage.lost_clicks
             return None
         self.outages = [*self.outages, outage][-_REMEMBERED_OUTAGES:]
         return Alarm(outage, usual.rates()[test], pending.rates()[test])

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from models.goals.app import AppStats
-from models.goals.query import AppWide, QueryModel, QueryState, RareQuery
+from models.goals.query import AppWide, Arrival, QueryModel, QueryState, RareQuery
 from models.goals.results import TextLookup
 from models.goals.settings import GoalSettings
 from models.impressions import ClosedImpression
 from models.options import DAY
 from models.ranking.encoders.base import Encoder
+from models.spans import ALWAYS, Spans
 
 QueryName = tuple[str, str]
 """An app and a query."""
@@ -38,6 +39,8 @@ class GoalLearner:
         self.models: OrderedDict[QueryName, QueryModel] = OrderedDict()
         self.rare: dict[QueryName, RareQuery] = {}
         self.click_stats: defaultdict[str, AppStats] = defaultdict(AppStats)
+        self.active: dict[str, Spans] = {}
+        """When each app has had traffic, if that is not always."""
         self.changed: set[QueryName] = set()
         self.only_counts = False
         """For `check`, which needs to know what each query would learn from, and not its goals."""
@@ -48,24 +51,23 @@ class GoalLearner:
         else:
             self.models[name] = QueryModel(self._settings, self._app(name[0]), stored)
 
-    def learn(
-        self, closed: ClosedImpression, time_ms: int, look_up: TextLookup, closed_ms: int = 0
-    ) -> QueryModel | None:
+    def learn(self, closed: ClosedImpression, arrival: Arrival, look_up: TextLookup) -> QueryModel | None:
         """Takes a trainable impression. Returns its query's model if the published goals have changed."""
         name = closed.app, closed.impression.query
+        time_ms = arrival.time_ms
         model = self._model(name, closed, time_ms, look_up)
         if model is None:
             return None
         self.changed.add(name)
         self.models.move_to_end(name)
-        if not model.admits(closed, time_ms):
+        if not model.admits(closed, arrival.paced_ms):
             self._counts["capped_pages"] += 1
             return None
         if self.only_counts:
             model.state.learned += bool(closed.clicks)
             model.state.last_ms = max(model.state.last_ms, time_ms)
             return None
-        return model if model.learn(closed, time_ms, look_up, closed_ms or time_ms) else None
+        return model if model.learn(closed, arrival, look_up) else None
 
     def finish(self) -> Iterator[QueryModel]:
         """A log has ended: brings every query up to date, and yields those whose published goals have changed."""
@@ -75,19 +77,21 @@ class GoalLearner:
                 yield model
 
     def _app(self, app: str) -> AppWide:
-        return AppWide(self.click_stats[app], lambda: self._encoder_of(app), self._run_length)
+        return AppWide(
+            self.click_stats[app], lambda: self._encoder_of(app), self._run_length, self.active.get(app, ALWAYS)
+        )
 
     def _model(self, name: QueryName, closed: ClosedImpression, time_ms: int, look_up: TextLookup) -> QueryModel | None:
         # A store drops expired state in its own time. What is learned must not depend on when.
-        oldest_ms = time_ms - self._retention_ms
+        elapsed_ms = self.active.get(closed.app, ALWAYS).elapsed_ms
         model = self.models.get(name)
-        if model and model.state.last_ms > oldest_ms:
+        if model and elapsed_ms(model.state.last_ms, time_ms) < self._retention_ms:
             return model
         if not closed.clicks:
             return None
         self.models.pop(name, None)
         rare = self.rare.get(name)
-        if rare is None or rare.last_ms <= max(oldest_ms, time_ms - RARE_QUERY_MS):
+        if rare is None or elapsed_ms(rare.last_ms, time_ms) >= min(self._retention_ms, RARE_QUERY_MS):
             self.rare[name] = RareQuery.of(closed, time_ms)
         elif rare.is_shared_with(closed):
             self.models[name] = QueryModel.start(self._settings, self._app(closed.app), rare, closed, look_up)

@@ -21,6 +21,7 @@ from models.keys import digest, fingerprint, next_version
 from models.quota import SESSION_BURST, USER_BURST, Quota
 from models.ranking.encoders.base import Encoder
 from models.records import Basis, Goal
+from models.spans import ALWAYS, Spans
 from models.text.terms import terms
 
 _REMEMBERED_SESSIONS: Final = 2000
@@ -124,12 +125,31 @@ class AppWide(NamedTuple):
     encoder: Callable[[], Encoder | None]
     run_length: Callable[[], float] = lambda: math.inf
     """The clicked impressions that should pass between false drift alerts."""
+    active: Spans = ALWAYS
+
+
+class Arrival(NamedTuple):
+    """How an impression has reached its query."""
+
+    time_ms: int
+    """When it was shown, unless a wrong clock has stamped it."""
+    closed_ms: int
+    paced_ms: int
+    """The time by which its sender's quota counts it."""
+    is_behind: bool = False
+    """It came well after later impressions of its app."""
+    feeds_drift: bool = True
+
+    @classmethod
+    def at(cls, time_ms: int) -> "Arrival":
+        return cls(time_ms, time_ms, time_ms)
 
 
 class QueryModel:
     def __init__(self, settings: GoalSettings, app: AppWide, state: QueryState) -> None:
         self._settings = settings
         self._app_stats = app.click_stats
+        self._elapsed_ms = app.active.elapsed_ms
         self.state = state
         results = state.results
         query = state.view.query
@@ -156,7 +176,7 @@ class QueryModel:
         shown = list(map(_short, closed.impression.results))
         for hashes in (rare.clicked, *rare.clicked_later):
             clicked = [position for position, result in enumerate(shown) if result in hashes]
-            model._learn(closed, clicked, look_up, rare.last_ms, rare.last_ms)
+            model._learn(closed, clicked, look_up, Arrival.at(rare.last_ms))
         return model
 
     def snapshot(self) -> QueryState:
@@ -168,28 +188,27 @@ class QueryModel:
         """Counts an impression, and says whether its client may teach this query any more."""
         state = self.state
         state.sessions += bool(closed.clicks)
-        # The rate limit gets the later time, or it would wrongly refuse this late impression.
-        time_ms = max(time_ms, state.last_ms) if closed.is_behind else time_ms
         return (state.quota if closed.clicks else state.unclicked).admits(
             (closed.session, closed.user, closed.client), time_ms
         )
 
-    def learn(self, closed: ClosedImpression, time_ms: int, look_up: TextLookup, closed_ms: int) -> bool:
-        """Takes an impression that was shown at `time_ms`. Returns whether the published goals have changed."""
+    def learn(self, closed: ClosedImpression, arrival: Arrival, look_up: TextLookup) -> bool:
+        """Returns whether the published goals have changed."""
         state = self.state
+        time_ms = arrival.time_ms
         if time_ms > state.last_ms:
             state.last_ms = time_ms
-        elif closed.is_behind and self._has_decayed_away(closed, time_ms):
+        elif arrival.is_behind and self._has_decayed_away(closed, time_ms):
             if closed.clicks and state.view.goals:
                 self._add_to_history(closed, closed.clicked_positions(), time_ms)
             return False
-        if state.last_ms - state.decayed_ms > self._settings.goal_half_life_ms / _DECAYS_A_HALF_LIFE:
+        if self._elapsed_ms(state.decayed_ms, state.last_ms) > self._settings.goal_half_life_ms / _DECAYS_A_HALF_LIFE:
             before = state.recent
             self._decay()
             if state.recent < before / 4:
                 # After a long pause the first few sessions outweigh the past, but are too few to overrule it.
                 state.checked = max(state.checked, state.learned + min(int(before), _RESUME_SESSIONS))
-        self._learn(closed, closed.clicked_positions(), look_up, time_ms, closed_ms)
+        self._learn(closed, closed.clicked_positions(), look_up, arrival)
         # Checks get rarer as evidence grows, so that a busy query costs little.
         since = state.learned - state.checked
         due = since > 0 and (since >= state.recent / _CHECKS_A_MEMORY or self.method.needs_refit)
@@ -224,19 +243,18 @@ class QueryModel:
         self.monitor.follow(view.goals)
         return changed
 
-    def _learn(
-        self, closed: ClosedImpression, clicked: list[int], look_up: TextLookup, time_ms: int, closed_ms: int
-    ) -> None:
+    def _learn(self, closed: ClosedImpression, clicked: list[int], look_up: TextLookup, arrival: Arrival) -> None:
         state = self.state
-        search = state.results.record(closed.impression, clicked, look_up, self.method.context.click_stats.propensity())
+        propensity = self._app_stats.propensity()
+        search = state.results.record(closed.impression, clicked, look_up, propensity, closed.was_shown)
         self.method.learn_one(search, self._earlier(closed.history) if clicked and closed.history else NO_FEEDBACK)
         if clicked:
             names = closed.impression.results
             state.results.credit({names[c.position] for c in closed.clicks if c.satisfied and c.position in clicked})
             if state.view.goals:
-                self._add_to_history(closed, clicked, time_ms)
-            if not closed.is_behind and (pattern := pattern_of(search))[1]:
-                self.monitor.update(pattern, closed_ms, self._is_repeat(closed, time_ms))
+                self._add_to_history(closed, clicked, arrival.time_ms)
+            if arrival.feeds_drift and (pattern := pattern_of(search))[1]:
+                self.monitor.update(pattern, arrival.closed_ms, self._is_repeat(closed, arrival.paced_ms))
             state.learned += 1
             state.recent += 1
 
@@ -248,7 +266,7 @@ class QueryModel:
 
     def _has_decayed_away(self, closed: ClosedImpression, time_ms: int) -> bool:
         """Methods take no weights, so a late impression is learned with the chance that its weight would be by now."""
-        weight = 0.5 ** ((self.state.decayed_ms - time_ms) / self._settings.goal_half_life_ms)
+        weight = 0.5 ** (self._elapsed_ms(time_ms, self.state.decayed_ms) / self._settings.goal_half_life_ms)
         return bool(fingerprint(closed.session, closed.impression.id, time_ms) / 2**64 >= weight)
 
     def _add_to_history(self, closed: ClosedImpression, clicked: list[int], time_ms: int) -> None:
@@ -274,7 +292,7 @@ class QueryModel:
 
     def _decay(self) -> None:
         state = self.state
-        factor = 0.5 ** ((state.last_ms - state.decayed_ms) / self._settings.goal_half_life_ms)
+        factor = 0.5 ** (self._elapsed_ms(state.decayed_ms, state.last_ms) / self._settings.goal_half_life_ms)
         # A busy query need not remember as long as a quiet one.
         factor = min(factor, _REMEMBERED_SESSIONS / max(state.recent, 1))
         state.decayed_ms = state.last_ms

@@ -88,9 +88,14 @@ class ResultTable(Struct, array_like=True, dict=True):
         self._unclicked: dict[int, int] = {}
 
     def record(
-        self, impression: Impression, clicked: list[int], look_up: TextLookup, propensity: list[float]
+        self,
+        impression: Impression,
+        clicked: list[int],
+        look_up: TextLookup,
+        propensity: list[float],
+        was_shown: bool = False,
     ) -> dict[int, int]:
-        """Counts an impression, and returns it as a goal method's `ClickVector`."""
+        """Counts an impression, or only its clicks if it `was_shown`, and returns it as a `ClickVector`."""
         names = impression.results
         deep = []
         need_text: list[int] = []
@@ -112,9 +117,11 @@ class ResultTable(Struct, array_like=True, dict=True):
         rank = float(impression.offset)
         for position, known in enumerate(shown):
             rank += 1.0
-            known.shown += 1.0
-            known.examinations += propensity[position]
-            known.ranks += rank
+            # A result that was not known when the list was shown has not been counted.
+            if not (was_shown and known.shown):
+                known.shown += 1.0
+                known.examinations += propensity[position]
+                known.ranks += rank
         last = None
         for position in clicked:
             if position < _MAX_DEPTH or position in deep:

@@ -53,7 +53,7 @@ class RiverMethod(GoalMethod):
     def __init__(self, context: MethodContext | None = None, state: bytes = b"", samples: bool = False) -> None:
         super().__init__(context, state)
         self.samples = samples
-        self._state = _decode(state) if state else _State()
+        self._state = msgspec.msgpack.decode(state, type=_State) if state else _State()
         self._river: MicroClusters | None = None
         self._vectors: dict[int, Vector] | None = None
         self._documents: dict[int, Vector] = {}
@@ -151,16 +151,3 @@ class RiverMethod(GoalMethod):
         state.learned += 1
         if len(self._river) > 2 * _MAX_CLUSTERS:
             self.decay(1.0)
-
-
-def _decode(raw: bytes) -> _State:
-    try:
-        return msgspec.msgpack.decode(raw, type=_State)
-    except msgspec.ValidationError:
-        # Format version 1 holds only the clusters, in which every session added to its results' own terms.
-        state = _State(msgspec.msgpack.decode(raw, type=list[Micro]))
-    for weight, terms in state.micros:
-        own = {int(term[1:]): value for term, value in terms.items() if term.startswith("#")}
-        for slot, value in own.items():
-            state.sessions[slot] = state.sessions.get(slot, 0.0) + weight * value / sum(own.values())
-    return state

@@ -21,6 +21,7 @@ from models.goals.mixture.click_model import ClickModelStats, MixtureModel
 from models.goals.mixture.fit import ClickMatrix, LikelihoodTerms
 from models.goals.mixture.method import summarise
 from models.goals.mixture.search import resumed, start_from
+from models.goals.query import Arrival
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
 from models.grouping.folders import assign, goal_folders, text_view
@@ -75,7 +76,7 @@ def learned_goals(
     """Runs the goal learner over impressions that are in memory."""
     learner = GoalLearner(settings, NEVER, encoder_of=lambda _: encoder)
     for one in sorted(impressions, key=lambda one: one.closed.impression.time_ms):
-        learner.learn(one.closed, one.closed.impression.time_ms, one.look_up)
+        learner.learn(one.closed, Arrival.at(one.closed.impression.time_ms), one.look_up)
     list(learner.finish())
     return {name: model.state.for_serving() for name, model in learner.models.items()}
 

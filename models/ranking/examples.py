@@ -8,12 +8,15 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from models.events import NO_TIME
-from models.impressions import ClosedImpression, RankerUse, Who
+from models.impressions import ArmTotals, ClosedImpression, RankerUse
+from models.options import DAY
 from models.quota import REFILL_MS, Quota
 from models.ranking.features import Columns, Described, Lookups, engine_ranks
 from models.ranking.rates import MAX_RESULTS, by_position, name_hash
 
-_APP_BURST: Final = 1000
+_DAILY_BURST: Final = 1000
+# The steady rate is kept over this many examples at a time.
+_STEADY_BURST: Final = 10
 # One sender must not be able to steer the weights. An untrusted client gets fewer examples than a long session has.
 _CLIENT_BURST: Final = 5
 _SESSION_BURST: Final = 12
@@ -24,20 +27,26 @@ class ExampleSampler(Struct, array_like=True, gc=False):
 
     apps: Quota = field(default_factory=Quota)
     senders: Quota = field(default_factory=Quota)
+    bursts: Quota = field(default_factory=Quota)
+    full: tuple[str, int] = ("", 0)
+    """An app, and the period of time in which it was last found to have no room."""
 
     def choose(self, closed: ClosedImpression, time_ms: int, every_ms: int, partitions: int) -> RankerUse:
-        burst = max(_APP_BURST // partitions, 1)
-        if not (closed.teaches_ranking() and self.apps.has_token(closed.app, burst, every_ms, time_ms)):
+        if (period := (closed.app, time_ms // (_STEADY_BURST * every_ms))) == self.full:
             return RankerUse.NOTHING
-        if not self.admits(closed.app, (closed.session, closed.user, closed.client), time_ms):
+        burst = max(_DAILY_BURST // partitions, 1)
+        quota, limit = self.apps, (_STEADY_BURST, every_ms)
+        if not quota.has_room(closed.app, *limit, time_ms):
+            quota, limit = self.bursts, (burst, DAY // burst)
+        if not quota.has_room(closed.app, *limit, time_ms):
+            self.full = period
             return RankerUse.NOTHING
-        self.apps.take(closed.app, burst, every_ms, time_ms)
+        sender = f"{closed.app} {closed.client or closed.user or closed.session}"
+        most = _CLIENT_BURST if closed.client else _SESSION_BURST
+        if not (closed.teaches_ranking() and self.senders.take(sender, most, REFILL_MS, time_ms)):
+            return RankerUse.NOTHING
+        quota.take(closed.app, *limit, time_ms)
         return RankerUse.EXAMPLE
-
-    def admits(self, scope: str, who: Who, time_ms: int) -> bool:
-        session, user, client = who
-        sender = f"{scope} {client or user or session}"
-        return self.senders.take(sender, _CLIENT_BURST if client else _SESSION_BURST, REFILL_MS, time_ms)
 
 
 class Example(Struct, array_like=True, gc=False):
@@ -61,7 +70,9 @@ class Example(Struct, array_like=True, gc=False):
     """Positions whose result has converted."""
     time_ms: int = NO_TIME
     buyer: str = ""
-    """The `buyer_key` of whoever may yet convert on one of its results, if anybody can."""
+    """The `buyer_key` of its session, if a later conversion could be credited to it."""
+    user: str = ""
+    """The `buyer_key` of its user, if it has one."""
 
     def columns(self) -> Columns:
         matrix = np.frombuffer(self.features, "<f4").reshape(len(self.keys), len(self.names))
@@ -77,15 +88,22 @@ class Buyer(Struct, array_like=True, gc=False):
 
     arm: str = ""
     examples: list[Example] = []
-    """The latest first."""
+    """The latest first. They are kept under their session, so that forgetting that leaves none with its user."""
+    sessions: list[str] = []
+    """The keys of a user's latest sessions."""
+    armed_ms: int = 0
+    """When a user was first seen in an arm."""
+    unarmed: dict[int, ArmTotals] = {}
+    """By time: a user's conversions in sessions with no arm, while no earlier session is known to have had one."""
 
-    def find(self, result: str) -> tuple[Example, int] | None:
-        """The example in which a result satisfied, or else the latest that showed it, unless it has been credited."""
-        key = name_hash(result)
-        shown = [(one, one.keys.index(key)) for one in self.examples if key in one.keys]
-        if not shown or any(position in one.converted for one, position in shown):
-            return None
-        return max(shown, key=lambda pair: pair[1] in pair[0].good)
+
+def find_example(examples: Sequence[Example], result: str) -> tuple[Example, int] | None:
+    """The example in which a result satisfied, or else the first that showed it, unless it has been credited."""
+    key = name_hash(result)
+    shown = [(one, one.keys.index(key)) for one in examples if key in one.keys]
+    if not shown or any(position in one.converted for one, position in shown):
+        return None
+    return max(shown, key=lambda pair: pair[1] in pair[0].good)
 
 
 def example(closed: ClosedImpression, described: Described, propensity: Sequence[float], time_ms: int) -> Example:

@@ -43,7 +43,7 @@ class Experiment(Struct, array_like=True, gc=False):
     buckets: dict[str, dict[int, list[float]]] = {}
     """By arm and bucket, the sums of `ArmTotals`."""
     earlier: dict[str, list[float]] = {}
-    """Totals by arm from format version 1, which has no buckets. They are reported, and are in no interval."""
+    """Totals by arm that were stored without buckets. They are reported, and are in no interval."""
 
     def add(self, outcome: SessionOutcome, share: float) -> None:
         # Arms that were filled in other proportions would differ by when their traffic came.

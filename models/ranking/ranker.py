@@ -36,6 +36,7 @@ from models.ranking.rates import (
     paired,
     with_total,
 )
+from models.spans import Spans
 
 # A conversion counts as this many more satisfied clicks. No public log has conversions to tune it on.
 _CONVERSION_GAIN: Final = 4.0
@@ -192,6 +193,8 @@ class RankerState(Struct, array_like=True, gc=False):
     view: RankerView
     model: StoredWeights
     experiment: Experiment
+    active: Spans = field(default_factory=Spans)
+    """When the app has had examples."""
 
     @classmethod
     def empty(cls) -> "RankerState":
@@ -208,10 +211,11 @@ class Ranker:
         self._bursts = BurstLimiter()
         self.view = state.view
         self.experiment = state.experiment
+        self._active = state.active
         self.rates = rates
 
     def snapshot(self) -> RankerState:
-        return RankerState(self.view, self._model.snapshot(), self.experiment)
+        return RankerState(self.view, self._model.snapshot(), self.experiment, self._active)
 
     def take(self, example: Example) -> tuple[Columns, Floats] | None:
         """Learns from an example, and completes its features. Returns what `learn` was given, if it was called."""
@@ -257,7 +261,8 @@ class Ranker:
 
     def _count(self, example: Example, keys: Keys, counts: Floats) -> None:
         lookups = example.lookups
-        counts = counts * self.rates.weight_at(example.time_ms, self._half_life_ms)
+        self._active.add(example.time_ms, example.time_ms)
+        counts = counts * self.rates.weight_at(example.time_ms, self._half_life_ms, self._active)
         parts = [with_total(keys, counts)]
         # Beside results and strings, only what was chosen gets a row, which keeps the table small.
         if len(good := counts[:, SATISFIED].nonzero()[0]) and lookups.grams:

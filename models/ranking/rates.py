@@ -16,6 +16,7 @@ from models.impressions import JudgedClick
 from models.keys import fingerprint
 from models.options import HOUR, MINUTE
 from models.quota import Quota
+from models.spans import Spans
 
 Keys: TypeAlias = NDArray[np.uint64]
 FirstImpression: TypeAlias = tuple[list[str], Sequence[JudgedClick], int]
@@ -114,12 +115,12 @@ class RateTable:
         usual = (total[column] + 0.1) / (total[EXAMINATIONS] + 1)
         return np.asarray(np.log((counts[:, column] + prior) / (counts[:, EXAMINATIONS] * usual + prior)))
 
-    def weight_at(self, time_ms: int, half_life_ms: int) -> float:
-        """Decays the table up to this time, and gives the weight that counts from this time have in it."""
+    def weight_at(self, time_ms: int, half_life_ms: int, active: Spans) -> float:
+        """Decays the table up to this time, while the app was `active`, and gives the weight of counts from then."""
         if self.first_ms == NO_TIME:
             self.first_ms = self._decayed_ms = time_ms
         self._latest_ms = time_ms
-        half_lives = (time_ms - self._decayed_ms) / half_life_ms
+        half_lives = active.elapsed_ms(self._decayed_ms, time_ms) / half_life_ms
         if half_lives <= _DECAY_STEP:
             return float(2**half_lives)
         self._merge()
@@ -191,20 +192,20 @@ class QueryRates:
                 satisfied[click.position] = click.satisfied or satisfied.get(click.position, False)
         self._clicks += [(results[position], good, time_ms) for position, good in satisfied.items()]
 
-    def table(self, propensity: Sequence[float], half_life_ms: int) -> RateTable:
+    def table(self, propensity: Sequence[float], half_life_ms: int, active: Spans) -> RateTable:
         table = self._table = self._table or RateTable()
         if not self._lists:
             return table
-        table.weight_at(self.first_ms, half_life_ms)
+        table.weight_at(self.first_ms, half_life_ms, active)
         latest_ms = max(map(max, self._lists.values()))
-        weight = table.weight_at(latest_ms, half_life_ms)
+        weight = table.weight_at(latest_ms, half_life_ms, active)
         counts: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * 3)
         for names, times_ms in self._lists.items():
-            shown = sum(2 ** ((time_ms - latest_ms) / half_life_ms) for time_ms in times_ms)
+            shown = sum(2 ** (active.elapsed_ms(latest_ms, time_ms) / half_life_ms) for time_ms in times_ms)
             for name, chance in zip(names, by_position(propensity, len(names)), strict=True):
                 counts[name][EXAMINATIONS] += shown * chance
         for name, satisfied, time_ms in self._clicks:
-            clicked = 2 ** ((time_ms - latest_ms) / half_life_ms)
+            clicked = 2 ** (active.elapsed_ms(latest_ms, time_ms) / half_life_ms)
             counts[name][CLICKS] += clicked
             counts[name][SATISFIED] += clicked * satisfied
         table.add(*with_total(hashes(counts), weight * np.array(list(counts.values()))), MAX_QUERY_ROWS)

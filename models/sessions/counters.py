@@ -29,13 +29,10 @@ class Counters(Struct, array_like=True, gc=False):
         if domain := shown.domain(position):
             _count(self.domains, domain, satisfied)
 
-    def copy(self) -> "Counters":
-        return Counters(self.started_ms, self.urls.copy(), self.domains.copy(), self.as_sent and self.as_sent.copy())
-
     def urls_as_sent(self) -> dict[str, Count]:
-        """A copy of `urls`, under the very ids that were sent, because users look results up by those."""
+        """`urls` under the very ids that were sent, because users look results up by those."""
         as_sent = self.as_sent
-        return {as_sent.get(name, name): count for name, count in self.urls.items()} if as_sent else self.urls.copy()
+        return {as_sent.get(name, name): count for name, count in self.urls.items()} if as_sent else self.urls
 
 
 def _count(counts: dict[str, Count], name: str, satisfied: bool) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from models.options import DAY, HOUR, MINUTE, SECOND, setting
+from models.options import DAY, MEGABYTE, MINUTE, SECOND, setting
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,16 +15,11 @@ class SessionRules:
     typing_pause_ms: int = setting(
         3 * SECOND, "An unclicked list replaced this soon, by an edit of its query, was only typing."
     )
-    late_after_ms: int = setting(7 * DAY, "An event further behind its own app is rejected as late.")
-    max_hold_ms: int = setting(3 * HOUR, "The longest that a session waits for a stalled feed, or for the next upload.")
+    late_after_ms: int = setting(7 * DAY, "A closed session is kept this long, for late events to amend.")
+    keep_closed_bytes: int = setting(512 * MEGABYTE, "The room for closed sessions. When it is full, the oldest go.")
     max_session_events: int = setting(2000, "An open session's events past this number are rejected.")
 
     @property
-    def keep_closed_ms(self) -> int:
-        """How long a closed session's counters stay."""
-        return min(self.late_after_ms, 30 * MINUTE)
-
-    @property
-    def punctual_ms(self) -> int:
-        """An event that is further behind the clock is late. By default that is a minute."""
+    def quiet_ms(self) -> int:
+        """An event further behind the clock is late, and its session closes after this much quiet. It is a minute."""
         return self.session_timeout_ms // 30

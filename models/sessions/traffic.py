@@ -1,17 +1,16 @@
 """What drift monitoring must hear of long before impressions close: traffic counts, and busy queries' first clicks."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from typing import Final
 
 from msgspec import Struct, field
 
 from models.events import NEVER, Click, Event, Impression
-from models.impressions import FirstClick, Timing, has_clicked_for
+from models.impressions import FirstClick
 from models.options import MINUTE, SECOND
 from models.quota import Quota
-from models.sessions.key_state import SessionKeyState
-from models.sessions.window import HISTORY
+from models.sessions.session import Session
+from models.sessions.window import HISTORY, Window
 
 PERIOD_MS: Final = 10 * SECOND
 _LATE_MS: Final = 5 * MINUTE
@@ -43,15 +42,9 @@ class Traffic(Struct, array_like=True, gc=False):
     """Clicks that came long after their searches."""
     session: str = ""
     """One of the sessions that clicked."""
-    late_joined: int = 0
-    """Those of the late clicks whose impression had waited for them."""
     late_searches: int = 0
     late_clicks: int = 0
     """These two count sessions that came late as a whole, which say nothing of the live feeds' health."""
-    adopted: int = 0
-    """Clicks that an earlier period counted as stray, and whose impressions have come since."""
-    refilled: tuple[int, int] | None = None
-    """A span of event time whose clicks had stalled, and have come after all."""
 
 
 class TrafficCounter(Struct, array_like=True, gc=False):
@@ -61,75 +54,65 @@ class TrafficCounter(Struct, array_like=True, gc=False):
     from_ms: int = 0
     """Earlier periods have been reported."""
     due_ms: int = NEVER
+    """When the first period is reported. It waits one more, for the impressions of clicks that were stamped early."""
     quota: Quota = field(default_factory=Quota)
 
     def admits(self, client: str, time_ms: int) -> bool:
         """Whether this client's new session is to be counted."""
         return not client or self.quota.take(client, _SESSIONS_A_CLIENT, _ANOTHER_SESSION_MS, time_ms)
 
-    def count(self, session: SessionKeyState, event: Event, clock_ms: int) -> None:
-        kind = type(event)
-        if kind is not Click and kind is not Impression:
-            return
-        header = session.header
-        if session.timeline.length > _EVENTS_A_SESSION:
-            name = f"{kind.__name__} {header.id}"
+    def count(self, session: Session, event: Click | Impression, clock_ms: int) -> None:
+        is_click = type(event) is Click
+        if len(session.events) > _EVENTS_A_SESSION:
+            name = f"{is_click} {session.id}"
             if not self.quota.take(name, _EVENTS_A_SESSION, _ANOTHER_EVENT_MS, event.time_ms):
                 return
-        if header.timing is Timing.LATE:
-            period = self._period(header.app, clock_ms)
-            period.late_searches += kind is Impression
-            period.late_clicks += kind is Click
-        elif kind is Impression:
-            self._period(header.app, event.time_ms).searches += 1
-        elif type(event) is Click and event.time_ms < clock_ms - _LATE_MS:
-            period = self._period(header.app, clock_ms)
-            period.late += 1
-            period.late_joined += session.expects(event)
+        if session.is_late:
+            period = self._period(session.app, clock_ms)
+            period.late_searches += not is_click
+            period.late_clicks += is_click
+        elif not is_click:
+            self._period(session.app, event.time_ms).searches += 1
+        elif event.time_ms < clock_ms - _LATE_MS:
+            self._period(session.app, clock_ms).late += 1
         else:
-            period = self._period(header.app, event.time_ms)
+            period = self._period(session.app, event.time_ms)
             period.clicks += 1
-            period.session = header.id
+            period.session = session.id
 
-    def recount_searches(self, app: str, removed: Iterable[Impression], added: Iterable[Impression]) -> None:
-        for impressions, sign in ((removed, -1), (added, 1)):
-            for shown in impressions:
-                if shown.time_ms >= self.from_ms:
-                    self._period(app, shown.time_ms).searches += sign
+    def withdraw(self, session: Session, shown: Impression) -> None:
+        if session.counts_as_traffic and (traffic := self._unreported(session.app, shown.time_ms)):
+            traffic.searches -= 1
 
-    def recount_strays(self, session: SessionKeyState, strays: Iterable[Click], clock_ms: int) -> None:
+    def recount_strays(self, session: Session, windows: list[Window]) -> None:
         """Replaces the stray clicks that are counted for a session. One stops being stray when its impression comes."""
-        header = session.header
+        strays = [one for window in windows for one in (*window.strays, *window.unshown) if type(one) is Click]
         times_ms = tuple(sorted(click.time_ms for click in strays)[:_STRAYS_A_SESSION])
-        for some, sign in ((header.counted_strays_ms, -1), (times_ms, 1)):
+        for some, sign in ((session.strays_ms, -1), (times_ms, 1)):
             for time_ms in some:
-                if time_ms >= self.from_ms:
-                    self._period(header.app, time_ms).strays += sign
-        # A click that was reported as stray has found its impression, unless its session has closed on it.
-        if adopted := sum(
-            header.closed_ms < at_ms < self.from_ms for at_ms in header.counted_strays_ms if at_ms not in times_ms
-        ):
-            self._period(header.app, clock_ms).adopted += adopted
-        header.counted_strays_ms = times_ms
+                if traffic := self._unreported(session.app, time_ms):
+                    traffic.strays += sign
+        session.strays_ms = times_ms
 
-    def leave_out(self, session: SessionKeyState, clock_ms: int) -> None:
+    def leave_out(self, session: Session) -> None:
         """The session has been erased."""
-        self.recount_strays(session, (), clock_ms)
+        self.recount_strays(session, [])
         for period in self.periods.values():
-            if (traffic := period.get(session.header.app)) and traffic.session == session.header.id:
+            if (traffic := period.get(session.app)) and traffic.session == session.id:
                 traffic.session = ""
 
-    def finished(self, clock_ms: int) -> Iterator[Traffic]:
-        """A period waits one more, for the impressions of clicks that were stamped early."""
-        self.from_ms = max(self.from_ms, clock_ms - clock_ms % PERIOD_MS - PERIOD_MS)
-        for start_ms in sorted(start_ms for start_ms in self.periods if start_ms < self.from_ms):
-            yield from self.periods.pop(start_ms).values()
-        self.due_ms = min(self.periods, default=NEVER) + 2 * PERIOD_MS
+    def take_first(self) -> list[Traffic]:
+        """The counts of the first period."""
+        start_ms = self.due_ms - 2 * PERIOD_MS
+        reports = list(self.periods.pop(start_ms).values())
+        self.due_ms = min(self.periods) + 2 * PERIOD_MS if self.periods else NEVER
+        return reports
 
-    def unfinished(self) -> Iterator[Traffic]:
-        """The input has ended, so no clock will come to finish these periods."""
-        for start_ms in sorted(self.periods):
-            yield from self.periods.pop(start_ms).values()
+    def note_clock(self, clock_ms: int) -> None:
+        self.from_ms = max(self.from_ms, clock_ms - clock_ms % PERIOD_MS - PERIOD_MS)
+
+    def _unreported(self, app: str, time_ms: int) -> Traffic | None:
+        return self.periods.get(time_ms - time_ms % PERIOD_MS, {}).get(app)
 
     def _period(self, app: str, time_ms: int) -> Traffic:
         if (start_ms := time_ms - time_ms % PERIOD_MS) < self.from_ms:
@@ -150,18 +133,26 @@ class FirstClickSampler:
         self._now = Counter[tuple[str, str]]()
         self._before = Counter[tuple[str, str]]()
 
-    def sample(self, session: SessionKeyState, clock_ms: int) -> FirstClick | None:
-        """The first click on the session's latest impression, if it is worth reporting."""
-        *earlier, latest = session.timeline.windows[-1].impressions[-HISTORY - 1 :]
-        shown = latest.impression
-        first = latest.clicks[0]
+    def sample(self, session: Session, event: Event, clock_ms: int) -> tuple[str, FirstClick] | None:
+        """The query and the report, if this event has made the session end in a list and its first click."""
+        events = session.events
+        if len(events) < 2 or type(shown := events[-2]) is not Impression or type(click := events[-1]) is not Click:
+            return None
+        if not (click.impression == shown.id and (event is click or event is shown)):
+            return None
         # In a backlog, clicks that run far ahead of the clock come in no useful order.
-        if first.click.time_ms >= clock_ms + 2 * MINUTE or shown.offset or shown.sorted_or_filtered:
+        if click.time_ms >= clock_ms + 2 * MINUTE or shown.offset or shown.sorted_or_filtered:
             return None
-        if (earlier and has_clicked_for(shown.query, earlier)) or not self._takes(session.header.app, shown, clock_ms):
+        if not self._takes(session.app, shown, clock_ms) or click.result not in shown.results:
             return None
-        time_ms = min(first.click.time_ms, clock_ms + MINUTE)
-        return FirstClick(session.header.who(), time_ms, shown.results[:_REPORTED_RESULTS], first.position)
+        # One person's searches for a query all have the same goal, so only the first is reported.
+        if any(type(one) is Impression and one.query == shown.query for one in events[-4 * HISTORY : -2]):
+            return None
+        who = session.id, session.user_before(), session.client
+        time_ms = min(click.time_ms, clock_ms + MINUTE)
+        return shown.query, FirstClick(
+            who, time_ms, shown.results[:_REPORTED_RESULTS], shown.results.index(click.result)
+        )
 
     def _takes(self, app: str, shown: Impression, clock_ms: int) -> bool:
         if clock_ms >= self._until_ms or len(self._now) > _MAX_QUERIES:

@@ -86,7 +86,9 @@ class HeldEvent(Struct, array_like=True, gc=False):
     source: Source
     raw: bytes
     until_ms: int
-    """When it goes on by what it says itself."""
+    """When it goes on by what it says itself. It is `NEVER` for a click that names no session."""
+    is_orphan: bool = False
+    """It has been counted as one, and still joins if its list comes."""
 
 
 class UbiSearch(Struct, array_like=True, gc=False):
@@ -114,6 +116,11 @@ class UbiSearch(Struct, array_like=True, gc=False):
 
     def records(self) -> list[UbiRecord]:
         return [*self.queries, *self.events, *self.lists, *(held.record for held in self.held)]
+
+    def names(self) -> list[str]:
+        """Those by which it can be forgotten."""
+        people = [name for record in self.records() for name in (record.session, record.user, record.client)]
+        return [self.user, *people, *(query.query for query in self.queries)]
 
     def could_own(self, record: UbiRecord) -> bool:
         """Whether a record with this id is surely of this search, though only one of them names an app."""
@@ -179,9 +186,15 @@ class UbiSearch(Struct, array_like=True, gc=False):
                 sessions = {query.client or self.id}
             for session in sessions:
                 lists.setdefault(session, []).append(impression)
-        changed = sorted(session for session, impressions in lists.items() if impressions != self.sent.get(session))
+        has_closed = clock_ms - self.arrived_ms > rules.session_timeout_ms
+        was_shown = has_closed and any(shown.provisional for sent in self.sent.values() for shown in sent)
+        revisions = []
+        for session, impressions in sorted(lists.items()):
+            if impressions != (sent := self.sent.get(session, [])):
+                times_ms = [shown.time_ms for shown in (*impressions, *sent)]
+                revisions.append((session, Revision(self.id, impressions, min(times_ms), max(times_ms), was_shown)))
         self.sent = {session: impressions for session, impressions in lists.items() if impressions}
-        return [(session, Revision(self.id, lists[session])) for session in changed]
+        return revisions
 
     def _fans_out_too_far(self, queries: int, record: UbiRecord) -> bool:
         sessions = {event.session for event in self.events}
@@ -206,9 +219,9 @@ class UbiSearch(Struct, array_like=True, gc=False):
         return list(found.values())
 
     def _events_of(self, query: UbiQuery, time_ms: int, rules: SessionRules) -> list[UbiEvent]:
-        """The events near a query's time. Where clients share an id, one client's query is not shown to another."""
+        """Where queries share an id, each has the events near its time, and none of another client's."""
         others = {one.client for one in self.queries} - {query.client, ""} if query.client else ()
-        timeout_ms = rules.session_timeout_ms
+        timeout_ms = rules.session_timeout_ms if len(self.queries) > 1 else NEVER
         return [one for one in self.events if abs(one.time_ms - time_ms) < timeout_ms and one.client not in others]
 
 

@@ -1,13 +1,14 @@
-"""A session window: one use of a session id, from its first event to its end or timeout."""
+"""Turns a session id's events into windows. A window is one use of the id, from its first event to its close."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Final
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from models.events import NEVER, Click, Conversion, Dwell, Event, Impression
-from models.impressions import ArmTotals, JudgedClick, PastImpression
+from models.events import NEVER, NO_TIME, Click, Conversion, Dwell, End, Event, Impression
+from models.impressions import JudgedClick, PastImpression
 from models.sessions.counters import Counters
 from models.sessions.rules import SessionRules
 from models.urls import Respellings
@@ -16,42 +17,52 @@ HISTORY: Final = 8
 """How many of a window's earlier impressions the models look back on."""
 # Some trackers give every list the same id. A click searches only this many of them, which bounds its cost.
 _IMPRESSIONS_SEARCHED: Final = 20
-# Most windows are shorter than this, and an index would cost them more than it saves.
-_UNINDEXED_IMPRESSIONS: Final = 8
 # A double click, or a tracker that fires twice, logs one action again within this time.
 _REPEAT_MS: Final = 1000
 
-DomainLookup = Callable[[str], Callable[[str], str] | None]
-"""From an app, if it has a catalogue, to a function that gives a result's domain there, or ""."""
-_Target = tuple[str, str]
-"""An impression id and a result id."""
+Reaction = Click | Dwell | Conversion
 
 
 class JoinedClick(Struct, gc=False):
-    click: Click
+    event: Click | Conversion
+    """A conversion that had no click before it stands for one."""
+    time_ms: int
     impression: Impression
     position: int
+    result: str
+    """As the list spells it."""
+    dwell_ms: int | None = None
     next_ms: int = NEVER
     """When the user next searched or clicked."""
     reports: tuple[Dwell, ...] = ()
-    is_implied: bool = False
-    """It stands for a conversion that had no click before it."""
+
+    def dwell_before(self, before_ms: int) -> int | None:
+        """The dwell, from the events before a time. It is None if nothing had ended it by then."""
+        dwell_ms = self.dwell_ms
+        for report in self.reports:
+            if report.time_ms < before_ms:
+                dwell_ms = max(report.dwell_ms, dwell_ms or 0)
+        return self.next_ms - self.time_ms if dwell_ms is None and self.next_ms < before_ms else dwell_ms
 
 
-class OpenImpression(Struct, gc=False):
-    """An impression in a window, and the clicks that it has taken so far."""
+class Search(Struct, gc=False):
+    """An impression, and the clicks that have joined it."""
 
     impression: Impression
     clicks: list[JoinedClick]
     number: int
-    """How many impressions came before it."""
-    namesake: "OpenImpression | None" = None
-    """The previous impression with the same id."""
+    """How many searches of its window came before it."""
+    namesake: "Search | None" = None
+    """The previous search with the same id."""
     closes_ms: int = NEVER
+    """When it is first published, unless its window closes sooner."""
     next: Impression | None = None
-    is_closed: bool = False
-    """It has been sent on, and stays only as history."""
+    twins: tuple[Impression, ...] = ()
+    """The impressions that logged it again."""
     respellings: Respellings | None = None
+
+    def name(self) -> tuple[str, int]:
+        return self.impression.id, self.impression.time_ms
 
     def position_of(self, result: str) -> int | None:
         """Where the list shows a result, even if its id has been rewritten on the way."""
@@ -65,399 +76,276 @@ class OpenImpression(Struct, gc=False):
         shown = self.impression
         return self.next is not None and self.next.query == shown.query and self.next.offset > shown.offset
 
-    def is_typing(self, pause_ms: int) -> bool:
-        if self.next is None or self.next.time_ms - self.impression.time_ms > pause_ms or self.clicks:
+    def is_edited(self, pause_ms: int) -> bool:
+        """Whether an edit of its query soon replaced it. If it also has no click, it was only typing."""
+        if self.next is None or self.next.time_ms - self.impression.time_ms > pause_ms:
             return False
         query = self.impression.query
         later = self.next.query
         return query != later and (later.startswith(query[:-1]) or query.startswith(later))
 
 
-class _Outcomes:
-    """Dwell reports and conversions. Most windows have none, so a window makes this only when it needs it."""
+class Window(Struct, gc=False):
+    """`assemble` gives it events in time order. Every closing time is the first moment that no longer belongs."""
 
-    __slots__ = ("clicked", "conversions", "converted_ms", "indexed", "latest_clicks", "unmatched")
-
-    def __init__(self) -> None:
-        self.conversions: list[Conversion] = []
-        """Each names its result as the list that showed it does."""
-        self.converted_ms: dict[str, int] = {}
-        """The time of each result's first conversion."""
-        self.clicked: set[str] = set()
-        self.unmatched: dict[_Target, list[Dwell]] = {}
-        """Reports that wait for their click."""
-        self.latest_clicks: dict[_Target, JoinedClick] = {}
-        self.indexed = 0
-        """How many of the window's clicks `latest_clicks` and `clicked` cover."""
-
-
-class SessionWindow:
-    """Takes events in time order. Every `closes_ms` is the first moment that no longer belongs."""
-
-    __slots__ = (
-        "_by_id",
-        "_counted",
-        "_counters",
-        "_outcomes",
-        "_with_domains",
-        "clicks",
-        "closed",
-        "closes_ms",
-        "events",
-        "impressions",
-        "orphans",
-        "repeats",
-        "rules",
-    )
-
-    def __init__(self, rules: SessionRules) -> None:
-        self.rules = rules
-        self.closes_ms = 0
-        self.events: list[Event] = []
-        self.impressions: list[OpenImpression] = []
-        self.clicks: list[JoinedClick] = []
-        self.orphans: tuple[tuple[str, Click], ...] = ()
-        self.repeats: tuple[Event, ...] = ()
-        """Events that logged an action a second time."""
-        self._by_id: dict[str, OpenImpression] | None = None
-        self._outcomes: _Outcomes | None = None
-        self._counters: Counters | None = None
-        self._counted = 0
-        self._with_domains = 0
-        self.closed = 0
-        """All of the first so many impressions are closed."""
-
-    def find(self, impression_id: str, result: str | None = None) -> OpenImpression | None:
-        """The latest impression under this id that shows the result, or else the latest under this id."""
-        latest = None
-        if self._by_id is not None:
-            latest = self._by_id.get(impression_id)
-        else:
-            for opened in reversed(self.impressions):
-                if opened.impression.id == impression_id:
-                    latest = opened
-                    break
-        if latest is None or latest.namesake is None or result is None:
-            return latest
-        candidate: OpenImpression | None = latest
-        for _ in range(_IMPRESSIONS_SEARCHED):
-            if candidate is None or result in candidate.impression.results:
-                return candidate or latest
-            candidate = candidate.namesake
-        return latest
-
-    def next_closing_ms(self) -> int:
-        """When the window, or one of its impressions, next closes."""
-        due_ms = self.closes_ms
-        impressions = self.impressions
-        # The latest impression closes with the window, and none closes sooner than a timeout after it was followed.
-        for opened in impressions[self.closed : -1] if len(impressions) > self.closed + 1 else ():
-            if opened.closes_ms < due_ms and not opened.is_closed:
-                due_ms = opened.closes_ms
-            if opened.next and opened.next.time_ms + self.rules.impression_timeout_ms >= due_ms:
-                break
-        return due_ms
-
-    def due_impressions(self, time_ms: int) -> Iterator[OpenImpression]:
-        """The open impressions that a clock at this time has passed. The caller closes them."""
-        for opened in self.impressions[self.closed : -1]:
-            if opened.impression.time_ms + self.rules.impression_timeout_ms > time_ms:
-                break
-            if opened.closes_ms <= time_ms and not opened.is_closed:
-                yield opened
-            self.closed += opened.is_closed and opened.number == self.closed
+    rules: SessionRules
+    started_ms: int
+    closes_ms: int
+    """No later search belongs to it."""
+    searches: list[Search] = []
+    clicks: list[JoinedClick] = []
+    by_id: dict[str, Search] = {}
+    converted_ms: dict[str, int] = {}
+    """The time of each result's first conversion."""
+    conversions: tuple[Conversion, ...] = ()
+    """Each names its result as the list that showed it does."""
+    closes_again_ms: tuple[int, ...] = ()
+    """Its later closings, for the events that name its lists and are stamped after `closes_ms`."""
+    strays: tuple[Reaction, ...] = ()
+    """The events that name a list which the session does not have."""
+    unshown: tuple[Click, ...] = ()
+    """The clicks on a result that their list did not show."""
+    repeats: tuple[Click | Conversion, ...] = ()
+    """The events that logged an action a second time."""
+    early_dwells: dict[tuple[int, int | None], tuple[Dwell, ...]] | None = None
+    """The reports that have no click yet, by the number of their search and their position."""
+    previous: Event | None = None
 
     def show(self, impression: Impression) -> None:
         time_ms = impression.time_ms
-        impressions = self.impressions
-        namesake = None
-        if impressions:
-            namesake = self.find(impression.id)
-            if namesake and _is_resend(impression, namesake):
-                # It may be a reload, which shows that the user is still there.
-                self.closes_ms = time_ms + self.rules.session_timeout_ms
-                self.repeats += (impression,)
+        searches = self.searches
+        namesake = self.by_id.get(impression.id)
+        self.previous = impression
+        if searches:
+            latest = searches[-1]
+            is_twin = time_ms - latest.impression.time_ms < _REPEAT_MS and _is_twin(impression, latest)
+            if original := (namesake if namesake and _is_resend(impression, namesake) else is_twin and latest):
+                original.twins += (impression,)
+                self.by_id[impression.id] = original
+                # A resend may be a reload, which shows that the user is still there.
+                self._keep_open(time_ms)
                 return
-            if time_ms - impressions[-1].impression.time_ms < _REPEAT_MS and _is_twin(impression, impressions[-1]):
-                self.repeats += (impression,)
-                # Clicks may name either of its ids.
-                self._by_id = self._by_id or {opened.impression.id: opened for opened in impressions}
-                self._by_id[impression.id] = impressions[-1]
+            latest.next = impression
+            latest.closes_ms = time_ms + self.rules.impression_timeout_ms
+        self._move_on(time_ms)
+        searches.append(search := Search(impression, [], len(searches), namesake))
+        self.by_id[impression.id] = search
+
+    def react(self, event: Reaction) -> None:
+        """A click or dwell must name one of the window's lists."""
+        search = self.by_id.get(event.impression)
+        if search and search.namesake:
+            search = _showing(search, event.result)
+        position = search.position_of(event.result) if search else None
+        if type(event) is Click:
+            if search is None or position is None:
+                self.unshown += (event,)
                 return
-            impressions[-1].next = impression
-            impressions[-1].closes_ms = time_ms + self.rules.impression_timeout_ms
-        self._move_on(time_ms, time_ms)
-        impressions.append(OpenImpression(impression, [], len(impressions), namesake))
-        if self._by_id is not None:
-            self._by_id[impression.id] = impressions[-1]
-        elif len(impressions) > _UNINDEXED_IMPRESSIONS:
-            self._by_id = {opened.impression.id: opened for opened in impressions}
+            self._click(event, search, position)
+        elif type(event) is Conversion:
+            self._convert(event, (search, position) if search and position is not None else None)
+        elif search and type(event) is Dwell:
+            self._report(event, search, position)
+        self.previous = event
 
-    def click(self, click: Click, opened: OpenImpression) -> bool:
-        """Returns whether the click has joined the impression."""
-        self.events.append(click)
-        shown = opened.impression
-        # A browser's clock can stamp a click before the impression that it was made on.
-        time_ms = click.time_ms if click.time_ms > shown.time_ms else shown.time_ms
-        if time_ms >= opened.closes_ms:
-            self.orphans += (("impression_closed", click),)
-            return False
-        if (position := opened.position_of(click.result)) is None:
-            self.orphans += (("result_not_shown", click),)
-            return False
-        if self.clicks and self.clicks[-1].position == position and self._absorb_repeat(click, shown):
-            return True
-        result = shown.results[position]
-        if click.result == result and click.impression == shown.id:
-            # The click drops its own copies of the ids, to save memory.
-            click.impression = shown.id
-            click.result = result
-        else:
-            # The event itself stays as it was sent, so that a second delivery of it is still recognised.
-            click = Click(click.time_ms, shown.id, result, click.dwell_ms)
-        joined = JoinedClick(click, shown, position)
-        self._move_on(click.time_ms, time_ms)
-        if opened.closes_ms != NEVER:
-            opened.closes_ms = time_ms + self.rules.impression_timeout_ms
-        opened.clicks.append(joined)
-        self.clicks.append(joined)
-        if self._outcomes:
-            joined.reports = tuple(self._outcomes.unmatched.pop((shown.id, click.result), ()))
-        return True
+    def close_again(self, time_ms: int, after_ms: int) -> None:
+        """An event at this time has it close once more, so much later, unless it is open until then anyway."""
+        if time_ms + after_ms > max((self.closes_ms, *self.closes_again_ms[-1:])):
+            self.closes_again_ms = (*(at_ms for at_ms in self.closes_again_ms if at_ms <= time_ms), time_ms + after_ms)
 
-    def report_dwell(self, dwell: Dwell) -> None:
-        """A report belongs to the latest click on its result, or waits for the first."""
-        outcomes = self._note_outcome(dwell.time_ms)
-        opened = self.find(dwell.impression, dwell.result)
-        position = opened.position_of(dwell.result) if opened else None
-        target = dwell.impression, dwell.result
-        if opened and position is not None:
-            target = opened.impression.id, opened.impression.results[position]
-        if latest := outcomes.latest_clicks.get(target):
-            latest.reports += (dwell,)
-        else:
-            outcomes.unmatched.setdefault(target, []).append(dwell)
+    def judged(self, clicks: Iterable[JoinedClick], before_ms: int, is_search: bool = False) -> list[JudgedClick]:
+        """The clicks as they stood at a time. A search then ends a running dwell; otherwise the user has stayed."""
+        enough_ms = self.rules.satisfied_dwell_ms
+        converted_ms = self.converted_ms
+        judged = []
+        for click in clicks:
+            if click.time_ms < before_ms:
+                if (dwell_ms := click.dwell_before(before_ms)) is None:
+                    dwell_ms = before_ms - click.time_ms if is_search else enough_ms
+                converted = converted_ms.get(click.result, NEVER) < before_ms
+                satisfied = converted or dwell_ms >= enough_ms
+                judged.append(
+                    JudgedClick(click.position, click.time_ms, satisfied, dwell_ms * (dwell_ms > 0), converted)
+                )
+        return judged
 
-    def convert(self, conversion: Conversion) -> None:
-        earlier = self.events[-2] if len(self.events) > 1 else None
-        is_same = type(earlier) is Conversion and replace(earlier, time_ms=conversion.time_ms) == conversion
-        if earlier and is_same and conversion.time_ms - earlier.time_ms < _REPEAT_MS:
-            self.repeats += (conversion,)
-            return
-        named = self.find(conversion.impression, conversion.result) if conversion.impression else None
-        position = named.position_of(conversion.result) if named else None
-        found = (named, position) if named and position is not None else self.latest_showing(conversion.result)
-        if found:
-            conversion = replace(conversion, result=found[0].impression.results[found[1]])
-        outcomes = self._note_outcome(conversion.time_ms)
-        outcomes.conversions.append(conversion)
-        outcomes.converted_ms.setdefault(conversion.result, conversion.time_ms)
-        if found and conversion.result not in outcomes.clicked:
-            self._click_by_converting(conversion, *found)
+    def is_running(self, click: JoinedClick) -> bool:
+        """Whether nothing has given the click its verdict yet. That can be so only of the latest."""
+        return click.dwell_before(NEVER) is None and click.result not in self.converted_ms
 
-    def latest_showing(self, result: str) -> tuple[OpenImpression, int] | None:
-        """The latest of the recent impressions that shows a result, and its position there."""
-        recent = self.impressions[: -_IMPRESSIONS_SEARCHED - 1 : -1]
-        for opened in [opened for opened in recent if result in opened.impression.results] or recent:
-            if (position := opened.position_of(result)) is not None:
-                return opened, position
-        return None
-
-    def conversions(self) -> Iterator[tuple[Conversion, str]]:
-        """Each conversion, and why it is an orphan. The cause is empty if one of the lists showed its result."""
-        if self._outcomes and self._outcomes.conversions:
-            listed = {result for opened in self.impressions for result in opened.impression.results}
-            cause = "result_not_shown" if self.impressions else "no_search"
-            yield from ((one, "" if one.result in listed else cause) for one in self._outcomes.conversions)
-
-    def unmatched_dwells(self) -> list[Dwell]:
-        return [dwell for dwells in self._outcomes.unmatched.values() for dwell in dwells] if self._outcomes else []
-
-    def outcome(self) -> tuple[dict[str, ArmTotals], dict[str, str]]:
-        """The `arms` and `late_conversions` of a `SessionOutcome`, once the window has closed."""
-        arms: dict[str, ArmTotals] = {}
-        late: dict[str, str] = {}
-        values: dict[str, float] = {}
-        for conversion, cause in self.conversions():
-            late[conversion.result] = cause
-            # Adding a result to the cart and then buying it counts once.
-            values[conversion.result] = max(values.get(conversion.result, 0), conversion.value or 0)
-        for opened in self.impressions:
-            shown = opened.impression
-            if not (late or shown.arm):
-                continue
-            clicks = self.final_clicks(opened)
-            for click in clicks:
-                if click.converted:
-                    late.pop(shown.results[click.position], None)
-            first = min((shown.offset + click.position + 1 for click in clicks if click.satisfied), default=0)
-            if shown.arm and (first or not (opened.is_continued() or opened.is_typing(self.rules.typing_pause_ms))):
-                _, pages, clicked, satisfied, ranks, *_ = arms.pop(shown.arm, ArmTotals())
-                ranks += first and 1 / first
-                arms[shown.arm] = ArmTotals(1, pages + 1, clicked + bool(clicks), satisfied + bool(first), ranks)
-        if values:
-            # A list that the user sorted is in the arm `engine`, whichever arm the user is in.
-            arm = max(reversed(arms), key=lambda name: name != "engine", default="")
-            arms[arm] = arms.get(arm, ArmTotals())._replace(conversions=len(values), value=sum(values.values()))
-        return arms, late
-
-    def satisfied(self, joined: JoinedClick, before_ms: int = NEVER) -> bool | None:
-        """The verdict from events before a moment, or None if nothing had ended the dwell by then."""
-        if self._outcomes and self._has_converted(joined.click.result, before_ms):
-            return True
-        dwell_ms = _dwell(joined, before_ms)
-        return None if dwell_ms is None else dwell_ms >= self.rules.satisfied_dwell_ms
-
-    def final_clicks(self, opened: OpenImpression) -> list[JudgedClick]:
-        """The clicks as they stood when the impression closed. Later events may have arrived, and must not count."""
-        if not opened.clicks:
-            return []
-        closed_ms = opened.closes_ms if opened.closes_ms < self.closes_ms else self.closes_ms
-        return [self._judged(joined, closed_ms, self.rules.satisfied_dwell_ms) for joined in opened.clicks]
-
-    def history(self, time_ms: int, count: int) -> list[PastImpression]:
-        """The last of the first `count` impressions, as a search at this time finds them."""
-        return [
-            PastImpression(opened.impression, self._judged_by_search(opened.clicks, time_ms))
-            for opened in self.impressions[max(count - HISTORY, 0) : count]
-            if not opened.is_typing(self.rules.typing_pause_ms)
-        ]
-
-    def click_history(self, time_ms: int, count: int) -> list[PastImpression]:
-        """The part of `history` that goals are learned from: clicked impressions, down to their lowest click."""
-        history = []
-        for opened in self.impressions[max(count - HISTORY, 0) : count]:
-            if opened.clicks and (clicks := self._judged_by_search(opened.clicks, time_ms)):
-                shown = opened.impression
-                results = shown.results[: max([click.position for click in clicks]) + 1]
-                history.append(PastImpression(Impression(shown.time_ms, "", shown.query, results, [], []), clicks))
-        return history
-
-    def counters(self, is_final: bool = False) -> tuple[Counters, bool]:
-        """The counters of judged clicks, brought up to date in place, and whether that has added to them."""
-        if self._counters is None:
-            self._counters = Counters(self.impressions[0].impression.time_ms, {}, {})
+    def counters(self, before_ms: int = NEVER, is_search: bool = False, leaves_running_out: bool = False) -> Counters:
         clicks = self.clicks
-        counted = before = self._counted
-        while counted < len(clicks):
-            satisfied = self.satisfied(joined := clicks[counted])
-            # Only the latest click can be unjudged. If the window closes on it, the user never came back.
-            if satisfied is None and not is_final:
-                break
-            self._counters.add(joined.impression, joined.position, satisfied is not False)
-            counted += 1
-        self._counted = counted
-        return self._counters, counted > before
-
-    def with_running_click(self, counters: Counters, time_ms: int) -> Counters:
-        """The table once an event at this time has ended the latest click's dwell, if that was still running."""
-        if not self.clicks or self.satisfied(last := self.clicks[-1]) is not None:
-            return counters
-        ended = counters.copy()
-        ended.add(last.impression, last.position, time_ms - last.click.time_ms >= self.rules.satisfied_dwell_ms)
-        return ended
-
-    def counters_before(self, time_ms: int) -> Counters:
-        """The table as a search at this time found it. The ranker must not be trained on what came afterwards."""
-        counters = Counters()
-        for joined in self.clicks:
-            if (since_ms := time_ms - joined.click.time_ms) > 0:
-                counters.add(joined.impression, joined.position, self._judged(joined, time_ms, since_ms).satisfied)
+        if before_ms != NEVER:
+            clicks = [click for click in clicks if click.time_ms < before_ms]
+        if leaves_running_out and clicks and self.is_running(clicks[-1]):
+            clicks = clicks[:-1]
+        counters = Counters(self.searches[0].impression.time_ms, {}, {})
+        for click, judged in zip(clicks, self.judged(clicks, before_ms, is_search), strict=True):
+            counters.add(click.impression, click.position, judged.satisfied)
         return counters
 
-    def find_domains(self, domain_of: Callable[[str], str], again: bool = False) -> None:
-        """Fills in the catalogue's domains of clicked results. With `again`, it asks once more for those it lacked."""
-        if self._with_domains == len(self.clicks) and not again:
+    def history(self, time_ms: int, count: int) -> list[PastImpression]:
+        """The last of the first `count` searches, as a search at this time finds them."""
+        history = []
+        for search in self.searches[max(count - HISTORY, 0) : count]:
+            clicks = self.judged(search.clicks, time_ms, is_search=True)
+            if clicks or not search.is_edited(self.rules.typing_pause_ms):
+                history.append(PastImpression(search.impression, clicks))
+        return history
+
+    def conversion_causes(self, before_ms: int) -> Iterator[tuple[Conversion, str]]:
+        """Each conversion, and why it is an orphan. The cause is empty if one of the lists showed its result."""
+        listed = {result for search in self.searches for result in search.impression.results}
+        cause = "result_not_shown" if self.searches else "no_search"
+        return ((one, "" if one.result in listed else cause) for one in self.conversions if one.time_ms < before_ms)
+
+    def find_domains(self, domain_of: Callable[[str], str]) -> None:
+        """Fills in the catalogue's domains of the clicked results that have none."""
+        for click in self.clicks:
+            domains = click.impression.domains
+            if not domains[click.position] and (found := domain_of(click.result)):
+                domains[click.position] = found
+
+    def _click(self, click: Click, search: Search, position: int) -> None:
+        previous = self.previous
+        if type(previous) is Click and click.time_ms - previous.time_ms < _REPEAT_MS:
+            last = self.clicks[-1]
+            if last.position == position and last.impression is search.impression:
+                self.repeats += (click,)
+                if click.dwell_ms is not None:
+                    last.reports += (Dwell(click.time_ms, click.impression, click.result, click.dwell_ms),)
+                return
+        shown = search.impression
+        if click.result == shown.results[position] and click.impression == shown.id:
+            # The click drops its own copies of the ids, to save memory.
+            click.impression = shown.id
+            click.result = shown.results[position]
+        self._join(click, search, position, click.dwell_ms)
+
+    def _join(self, event: Click | Conversion, search: Search, position: int, dwell_ms: int | None) -> None:
+        time_ms = event.time_ms
+        click = JoinedClick(event, time_ms, search.impression, position, search.impression.results[position], dwell_ms)
+        self._move_on(time_ms)
+        if time_ms < search.closes_ms < time_ms + self.rules.impression_timeout_ms:
+            search.closes_ms = time_ms + self.rules.impression_timeout_ms
+        if self.early_dwells:
+            click.reports = self.early_dwells.pop((search.number, position), ())
+        search.clicks.append(click)
+        self.clicks.append(click)
+
+    def _report(self, dwell: Dwell, search: Search, position: int | None) -> None:
+        """A report belongs to the latest click on its result, or waits for the first."""
+        self._keep_open(dwell.time_ms)
+        positions = list(map(attrgetter("position"), reversed(search.clicks)))
+        if position in positions:
+            search.clicks[-1 - positions.index(position)].reports += (dwell,)
+        else:
+            early = self.early_dwells = self.early_dwells or {}
+            early[search.number, position] = (*early.get((search.number, position), ()), dwell)
+
+    def _convert(self, conversion: Conversion, named: tuple[Search, int] | None) -> None:
+        previous = self.previous
+        is_same = type(previous) is Conversion and replace(previous, time_ms=conversion.time_ms) == conversion
+        if previous and is_same and conversion.time_ms - previous.time_ms < _REPEAT_MS:
+            self.repeats += (conversion,)
             return
-        for joined in self.clicks if again else self.clicks[self._with_domains :]:
-            domains = joined.impression.domains
-            if not domains[joined.position] and (found := domain_of(joined.click.result)):
-                domains[joined.position] = found
-                self._count_again()
-        self._with_domains = len(self.clicks)
+        self._keep_open(conversion.time_ms)
+        result = conversion.result
+        if found := named or self._latest_showing(result):
+            search, position = found
+            result = search.impression.results[position]
+            if result not in map(attrgetter("result"), self.clicks):
+                self._join(conversion, search, position, None)
+        self.conversions += (replace(conversion, result=result),)
+        self.converted_ms.setdefault(result, conversion.time_ms)
 
-    def _absorb_repeat(self, click: Click, shown: Impression) -> bool:
-        """Whether a click at the latest one's position is that click again, with nothing between."""
-        last = self.clicks[-1]
-        earlier = self.events[-2]
-        if last.impression is not shown or type(earlier) is not Click:
-            return False
-        is_last = earlier.time_ms == last.click.time_ms or bool(self.repeats and self.repeats[-1] is earlier)
-        if not is_last or last.next_ms != NEVER or click.time_ms - earlier.time_ms >= _REPEAT_MS:
-            return False
-        self.repeats += (click,)
-        if click.dwell_ms is not None:
-            last.reports += (Dwell(click.time_ms, click.impression, click.result, click.dwell_ms),)
-            self._count_again()
-        return True
+    def _latest_showing(self, result: str) -> tuple[Search, int] | None:
+        recent = self.searches[: -_IMPRESSIONS_SEARCHED - 1 : -1]
+        for search in [search for search in recent if result in search.impression.results] or recent:
+            if (position := search.position_of(result)) is not None:
+                return search, position
+        return None
 
-    def _note_outcome(self, time_ms: int) -> _Outcomes:
-        self.closes_ms = time_ms + self.rules.session_timeout_ms
-        self._count_again()
-        outcomes = self._outcomes = self._outcomes or _Outcomes()
-        for joined in self.clicks[outcomes.indexed :]:
-            outcomes.latest_clicks[joined.click.impression, joined.click.result] = joined
-            outcomes.clicked.add(joined.click.result)
-        outcomes.indexed = len(self.clicks)
-        return outcomes
-
-    def _click_by_converting(self, conversion: Conversion, opened: OpenImpression, position: int) -> None:
-        shown = opened.impression
-        joined = JoinedClick(Click(conversion.time_ms, shown.id, conversion.result), shown, position, is_implied=True)
-        self._move_on(conversion.time_ms, conversion.time_ms)
-        self.clicks.append(joined)
-        if conversion.time_ms < opened.closes_ms:
-            opened.clicks.append(joined)
-
-    def _has_converted(self, result: str, before_ms: int) -> bool:
-        return self._outcomes is not None and self._outcomes.converted_ms.get(result, NEVER) < before_ms
-
-    def _count_again(self) -> None:
-        """An earlier click's verdict or domain may have changed."""
-        self._counters = None
-        self._counted = 0
-
-    def _judged_by_search(self, clicks: list[JoinedClick], time_ms: int) -> list[JudgedClick]:
-        """A search ends any dwell that is still running."""
-        return [
-            self._judged(one, time_ms, time_ms - one.click.time_ms) for one in clicks if one.click.time_ms < time_ms
-        ]
-
-    def _judged(self, joined: JoinedClick, before_ms: int, running_ms: int) -> JudgedClick:
-        """`running_ms` stands for a dwell that nothing had ended."""
-        dwell_ms = _dwell(joined, before_ms)
-        dwell_ms = running_ms if dwell_ms is None else dwell_ms
-        satisfied = dwell_ms >= self.rules.satisfied_dwell_ms or bool(
-            self._outcomes and self.satisfied(joined, before_ms)
-        )
-        converted = self._outcomes is not None and self._has_converted(joined.click.result, before_ms)
-        return JudgedClick(joined.position, joined.click.time_ms, satisfied, dwell_ms if dwell_ms > 0 else 0, converted)
-
-    def _move_on(self, stamped_ms: int, time_ms: int) -> None:
-        """The user has searched or clicked, which ends the previous click's dwell and keeps the window open."""
+    def _move_on(self, time_ms: int) -> None:
+        """The user has searched or clicked, which ends the previous click's dwell."""
         if self.clicks and self.clicks[-1].next_ms == NEVER:
-            self.clicks[-1].next_ms = stamped_ms
-        if (closes_ms := time_ms + self.rules.session_timeout_ms) > self.closes_ms:
-            self.closes_ms = closes_ms
+            self.clicks[-1].next_ms = time_ms
+        self._keep_open(time_ms)
+
+    def _keep_open(self, time_ms: int) -> None:
+        if time_ms < self.closes_ms < time_ms + self.rules.session_timeout_ms:
+            self.closes_ms = time_ms + self.rules.session_timeout_ms
 
 
-def _is_resend(impression: Impression, earlier: OpenImpression) -> bool:
+def assemble(events: Sequence[Event], rules: SessionRules) -> list[Window]:
+    """The events must be in the order of their `identity`. The result depends on nothing else.
+
+    An event that names a list belongs to that list's window, even if that has closed. A browser's clock can stamp an
+    event before its list, so a list that comes soon afterwards takes it instead.
+    """
+    windows: list[Window] = []
+    closes_ms = NO_TIME
+    owners: dict[str, Window] = {}
+    unplaced: dict[int, tuple[Reaction, Window, Window | None]] = {}
+    waiting: dict[str, list[int]] = {}
+    for number, event in enumerate(events):
+        if event.time_ms >= closes_ms:
+            windows.append(window := Window(rules, event.time_ms, event.time_ms + rules.session_timeout_ms))
+        if type(event) is Impression:
+            window.show(event)
+            owners[event.id] = window
+            for early in waiting.pop(event.id, ()) if waiting else ():
+                reaction, _, owner = unplaced[early]
+                if event.time_ms - reaction.time_ms < (rules.quiet_ms if owner else rules.session_timeout_ms):
+                    window.react(unplaced.pop(early)[0])
+        elif type(event) is End:
+            window.closes_ms = event.time_ms + 1
+        elif (owner := owners.get(event.impression)) is window:
+            window.react(event)
+        elif type(event) is Conversion and owner is None:
+            window.react(event)
+            window.strays += (event,) * bool(event.impression)
+        else:
+            unplaced[number] = event, window, owner
+            waiting.setdefault(event.impression, []).append(number)
+        closes_ms = window.closes_ms
+    for reaction, window, owner in unplaced.values():
+        if owner:
+            owner.close_again(reaction.time_ms, rules.quiet_ms)
+            owner.react(reaction)
+        else:
+            window.close_again(reaction.time_ms, rules.session_timeout_ms)
+            window.strays += (reaction,)
+    return windows
+
+
+def current(windows: list[Window]) -> Window | None:
+    """The latest window with a search in it."""
+    for window in reversed(windows):
+        if window.searches:
+            return window
+    return None
+
+
+def _showing(latest: Search, result: str) -> Search:
+    """The latest of the searches under one id that shows a result, or else the latest of all."""
+    search = latest
+    for _ in range(_IMPRESSIONS_SEARCHED):
+        if result in search.impression.results:
+            return search
+        search = search.namesake or search
+    return latest
+
+
+def _is_resend(impression: Impression, earlier: Search) -> bool:
     """Some trackers stamp an impression again when they retry it."""
     shown = earlier.impression
     is_same = shown.query == impression.query and shown.results == impression.results
     return is_same and impression.time_ms < earlier.closes_ms
 
 
-def _is_twin(impression: Impression, earlier: OpenImpression) -> bool:
+def _is_twin(impression: Impression, earlier: Search) -> bool:
     """A page that renders twice logs its list twice, each time under a new id."""
     shown = earlier.impression
     is_same = (shown.query, shown.offset, shown.filters) == (impression.query, impression.offset, impression.filters)
     return is_same and not earlier.clicks and bool(shown.results) and shown.results == impression.results
-
-
-def _dwell(joined: JoinedClick, before_ms: int) -> int | None:
-    dwell_ms = joined.click.dwell_ms
-    for report in joined.reports:
-        if report.time_ms < before_ms:
-            dwell_ms = max(report.dwell_ms, dwell_ms or 0)
-    return joined.next_ms - joined.click.time_ms if dwell_ms is None and joined.next_ms < before_ms else dwell_ms

@@ -40,7 +40,7 @@ class EmbeddedIntake:
         self._webhook = webhook
         self._started_ms = wall_ms()
         # No other server has this folder, whatever one that was killed last reported.
-        pipeline.store.put(*(Write(server_mode_address(mode).key, b"", 0, 0) for mode in MODES))
+        pipeline.store.put(*(Write(server_mode_address(mode).key, b"") for mode in MODES))
         self.failure: str | None = None
         """Why the last transaction failed, if it did."""
 
@@ -116,4 +116,4 @@ class EmbeddedIntake:
 
     def _keep_unsent(self, alerts: list[DriftAlert]) -> None:
         value = pack(alerts) if alerts else b""
-        self._pipeline.store.put(Write(UNSENT_ALERTS.key, value, wall_ms(), GIVE_UP_MS))
+        self._pipeline.store.put(Write(UNSENT_ALERTS.key, value, GIVE_UP_MS))

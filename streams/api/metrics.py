@@ -21,7 +21,7 @@ _SECONDS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 2.5)
 # Skipped actions are left out: their names are users' text, and have no bound.
 _LABELS: Final = {"rejected_by_kind": "kind", "orphans_by_cause": "cause"}
 # A series that first appears at 1 has no rate.
-_KNOWN_DETAILS: Final = [f"rejected.{kind}" for kind in get_args(RejectKind)]
+_KNOWN_DETAILS: Final = [f"rejected.{kind}" for kind in get_args(RejectKind)] + ["orphan_clicks.too_late"]
 
 
 @dataclass

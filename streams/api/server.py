@@ -41,6 +41,7 @@ from streams.kafka.topics import read_layout
 from streams.serving.insights import Insights
 from streams.serving.service import LoadShedder, Service
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, ServerSettings
+from streams.state.migrations import upgrade_redis
 from streams.state.redis import RedisStore
 from streams.state.redis_reader import RedisReader
 from streams.state.schema import EMBEDDED
@@ -84,7 +85,7 @@ class Server:
         opened_on_thread = ExitStack()
 
         def open_pipeline(folder: Path) -> EmbeddedIntake:
-            store = opened_on_thread.enter_context(open_store(folder))
+            store = opened_on_thread.enter_context(open_store(folder, self.pipeline))
             files = opened_on_thread.enter_context(output_files(out, OUTPUTS, append=True))
             return EmbeddedIntake(thread, Pipeline(store, self.pipeline), files, webhook)
 
@@ -107,11 +108,12 @@ class Server:
 
     @asynccontextmanager
     async def in_front(self, kafka: KafkaSettings, redis: RedisSettings) -> AsyncIterator[Backend]:
-        with closing(RedisStore(redis, self.pipeline.retention.longest_ms)) as store:
+        with closing(RedisStore(redis)) as store:
+            upgrade_redis(store, self.pipeline)
             layout = read_layout(kafka, store)
 
         def write_switch(app: str, mode: str) -> None:
-            with closing(RedisStore(redis, self.pipeline.retention.longest_ms)) as store:
+            with closing(RedisStore(redis)) as store:
                 set_switch(store, app, mode)
 
         async def switch(app: str, mode: str) -> None:

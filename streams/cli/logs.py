@@ -7,7 +7,6 @@ from typing import Any, Final
 
 import click
 import msgspec
-from click.core import ParameterSource
 
 from models.keys import printable
 from streams.cli.console import (
@@ -85,14 +84,16 @@ def replay(
 
     FILE is JSON (our events, UBI, Metarank or your own), CSV, TSV or Parquet, plain or gzipped; - is standard input.
     """
-    if click.get_current_context().get_parameter_source("late_after") is ParameterSource.DEFAULT:
-        values["late_after"] = max(values["late_after"], values["query_retention"])
     settings = build(PipelineSettings, values)
     folder = values["out"]
     if shadow and not folder:
         raise click.UsageError("--shadow needs --out, the folder to write its rankings to.")
     gc.set_threshold(5_000_000)  # Nobody waits on a replay, so collections can be rarer and longer still.
-    with open_log(files, settings) as log, open_store(data) as store, progress("Replaying", len(log)) as report:
+    with (
+        open_log(files, settings) as log,
+        open_store(data, settings) as store,
+        progress("Replaying", len(log)) as report,
+    ):
         pipeline = Pipeline(store, settings)
         watcher = Watcher(log, pipeline)
         result = run(log, pipeline, folder, keep_open=keep_open, shadow=shadow, progress=report)

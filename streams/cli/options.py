@@ -10,7 +10,7 @@ from typing import Any, Final, TypeVar
 
 import click
 
-from models.options import DAY, HOUR, MINUTE, SECOND
+from models.options import DAY, HOUR, MEGABYTE, MINUTE, SECOND, name_of
 from streams.settings import (
     AlertSettings,
     KafkaSettings,
@@ -25,19 +25,35 @@ Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 GROUPS: Final = (PipelineSettings, KafkaSettings, RedisSettings, AlertSettings, WorkerSettings, ServerSettings)
 FOLDER: Final = click.Path(file_okay=False, path_type=Path)
-_UNITS: Final = {"d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 1}
-_DURATION: Final = re.compile(r"(\d{1,12}(?:\.\d+)?) ?(d|h|m|s|ms)?")
 
 
-class Duration(click.ParamType):
-    name = "duration"
+class Quantity(click.ParamType):
+    """A positive number with a unit."""
+
+    def __init__(self, name: str, units: dict[str, int], plain: str, most: int, examples: str) -> None:
+        """A number with no unit is in the `plain` one."""
+        self.name = name
+        self._units = units
+        self._sizes = {unit.lower(): size for unit, size in units.items()} | {"": units[plain]}
+        self._most = most
+        self._examples = examples
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        found = _DURATION.fullmatch(str(value).strip())
-        milliseconds = round(float(found[1]) * _UNITS[found[2] or "s"]) if found else 0
-        if not 0 < milliseconds <= 36500 * DAY:
-            self.fail(f"{value!r} is not a duration such as 250ms, 30s, 5m, 2h or 14d", param, ctx)
-        return milliseconds
+        found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([a-z]*)", str(value).strip().lower())
+        amount = round(float(found[1]) * self._sizes.get(found[2], 0)) if found else 0
+        if not 0 < amount <= self._most:
+            self.fail(f"{value!r} is not a {self.name} such as {self._examples}", param, ctx)
+        return amount
+
+    def spell(self, amount: int) -> str:
+        return next(f"{amount // size}{unit}" for unit, size in self._units.items() if not amount % size)
+
+
+DURATION: Final = Quantity(
+    "duration", {"d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 1}, "s", 36500 * DAY, "250ms, 30s, 5m, 2h or 14d"
+)
+_BYTES: Final = {"GB": 1000 * MEGABYTE, "MB": MEGABYTE, "KB": 1000, "B": 1, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+_QUANTITIES: Final = {"ms": DURATION, "bytes": Quantity("size", _BYTES, "B", 2**60, "200KB, 512MB or 4GB")}
 
 
 def option(name: str, **details: Any) -> Callable[[Decorated], Decorated]:
@@ -91,19 +107,23 @@ def leaves(group: type) -> list[dataclasses.Field[Any]]:
 
 
 def option_name(field: dataclasses.Field[Any]) -> str:
-    return field.name.removesuffix("_ms").replace("_", "-")
+    return name_of(field.name)
 
 
 def shown_default(field: Any) -> Any:
-    if not field.name.endswith("_ms"):
-        return "" if field.default == () or field.default is False else field.default
-    return next(f"{field.default // size}{unit}" for unit, size in _UNITS.items() if not field.default % size)
+    if quantity := _quantity(field):
+        return quantity.spell(field.default)
+    return "" if field.default == () or field.default is False else field.default
+
+
+def _quantity(field: dataclasses.Field[Any]) -> Quantity | None:
+    return _QUANTITIES.get(field.name.rpartition("_")[2])
 
 
 def _typed(field: dataclasses.Field[Any]) -> dict[str, Any]:
     kind: Any = str
-    if field.name.endswith("_ms"):
-        kind = Duration()
+    if quantity := _quantity(field):
+        kind = quantity
     elif field.metadata["choices"]:
         kind = click.Choice(field.metadata["choices"], case_sensitive=False)
     elif field.type is bool:

@@ -16,7 +16,7 @@ from streams.kafka.clients import open_consumer
 from streams.kafka.send import lags
 from streams.kafka.topics import read_layout
 from streams.serving.insights import Insights
-from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings, Retention
+from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, RedisSettings
 from streams.state.redis import RedisStore
 from streams.state.schema import TaskId
 from streams.state.status import Health, summary
@@ -48,7 +48,7 @@ async def _of_folder(values: dict[str, Any]) -> Report:
 
 async def _of_workers(values: dict[str, Any]) -> Report:
     kafka = build(KafkaSettings, values)
-    with closing(RedisStore(build(RedisSettings, values), Retention().longest_ms)) as store:
+    with closing(RedisStore(build(RedisSettings, values))) as store:
         topology = read_layout(kafka, store).topology
         health = await Insights(service_on(store, topology, PipelineSettings())).health()
         memory = store.memory()
@@ -90,7 +90,7 @@ def _report(health: Health, lag: dict[TaskId, int]) -> Report:
 def _print(report: Report) -> None:
     out.print(f"Status: {report['status']}. Clock: {report['clock'] or 'not started'}.", style="bold")
     for app in report["outages"]:
-        out.print(printable(f"Learning is paused in the app {app}: its clicks are not sound."))
+        out.print(printable(f"Drift alerts are silenced in the app {app}: its clicks are not sound."))
     for name in ("tasks", "workers", "stores"):
         if report[name]:
             out.print("", table(report[name]), width=None if out.is_terminal else 140)

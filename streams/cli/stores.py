@@ -18,12 +18,14 @@ from streams.kafka.producer import open_producer
 from streams.kafka.topics import read_layout
 from streams.serving.insights import Insights
 from streams.serving.service import Service
-from streams.settings import KafkaSettings, PipelineSettings, RedisSettings, Retention
+from streams.settings import KafkaSettings, PipelineSettings, RedisSettings
 from streams.state.commands import Command
+from streams.state.migrations import upgrade_redis
 from streams.state.redis import RedisStore
 from streams.state.schema import EMBEDDED, Topology
 from streams.state.sqlite import FILE_NAME, SqliteStore
 from streams.state.store import Address, Store
+from streams.state.versions import FORMAT_VERSION
 from streams.wall import wall_ms
 
 app_option = click.option("--app", default=DEFAULT_APP, show_default=True)
@@ -47,9 +49,13 @@ def open_state(
         elif chosen and not (values["data"] / FILE_NAME).exists():
             raise GoalstreamError(f"{values['data']} holds no state: `goalstream replay FILE --data` makes some")
         with closing(SqliteStore(values["data"])) as embedded:
+            if embedded.format < FORMAT_VERSION:
+                with open_store(values["data"]):
+                    pass  # Only a writer, which takes the lock, can upgrade it.
             yield embedded, EMBEDDED
     elif chosen == "redis":
-        with closing(RedisStore(build(RedisSettings, values), Retention().longest_ms)) as store:
+        with closing(RedisStore(build(RedisSettings, values))) as store:
+            upgrade_redis(store, PipelineSettings())
             yield store, Topology({}, **store.layout().partitions)
     else:
         raise click.UsageError("Give --data DIR or --redis URL.")
@@ -119,7 +125,8 @@ async def open_deployment(values: dict[str, Any], create: bool = False) -> Async
             yield await opened(embedded, topology, _FolderCommandLog(embedded, values["data"], settings))
         return
     kafka = build(KafkaSettings, values)
-    with closing(RedisStore(build(RedisSettings, values), settings.retention.longest_ms)) as store:
+    with closing(RedisStore(build(RedisSettings, values))) as store:
+        upgrade_redis(store, settings)
         layout = read_layout(kafka, store)
         async with open_producer(kafka) as producer:
             yield await opened(store, layout.topology, KafkaCommandLog(producer, kafka, layout.commands_id))

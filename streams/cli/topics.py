@@ -19,9 +19,10 @@ from streams.kafka.send import read_topic
 from streams.kafka.send import send as publish
 from streams.kafka.topics import create_topics
 from streams.serving.funnel import notice
-from streams.settings import ClockSettings, FormatSettings, KafkaSettings, PipelineSettings, RedisSettings, Retention
+from streams.settings import ClockSettings, FormatSettings, KafkaSettings, PipelineSettings, RedisSettings
 from streams.state.redis import RedisStore
 from streams.state.schema import Topology
+from streams.state.status import Forgotten
 
 
 @click.group()
@@ -54,9 +55,9 @@ def send(files: tuple[str, ...], close: bool, **values: Any) -> None:
     require(values, "kafka")
     settings = PipelineSettings(formats=build(FormatSettings, values), clock=build(ClockSettings, values))
     use = FileUse()
-    oldest_ms = _oldest_ms(build(RedisSettings, values)) if values["redis"] else {}
+    forgotten = _forgotten(build(RedisSettings, values)) if values["redis"] else {}
     with open_log(files, settings) as log, progress("Sending", len(log)) as report:
-        sent = publish(log, build(KafkaSettings, values), settings, close, oldest_ms, use, report)
+        sent = publish(log, build(KafkaSettings, values), settings, close, forgotten, use, report)
     for topic, count in sent.items():
         out.print(f"{count:>11,}  to {topic}")
     notices = log.notices
@@ -69,11 +70,11 @@ def send(files: tuple[str, ...], close: bool, **values: Any) -> None:
     use.check()
 
 
-def _oldest_ms(redis: RedisSettings) -> dict[str, int]:
+def _forgotten(redis: RedisSettings) -> Forgotten:
     try:
-        with closing(RedisStore(redis, Retention().longest_ms)) as store:
+        with closing(RedisStore(redis)) as store:
             service = service_on(store, Topology({}, **store.layout().partitions), PipelineSettings())
-            return asyncio.run(service.sessions_health()).oldest_ms
+            return asyncio.run(service.sessions_health()).forgotten
     except UnreachableError as error:
         # Events are safe in Kafka whether or not Redis is up.
         click.echo(f"Warning: {error}. Records that are too late will show only in the rejects topic.", err=True)

@@ -20,7 +20,6 @@ from streams.formats.labelled import read_labelled_documents
 from streams.offline.evaluation import clicked_impressions
 from streams.settings import PipelineSettings
 from streams.state.trained import save_model
-from streams.wall import wall_ms
 
 _MIN_PAIRS = 20
 _HELD_OUT_ONE_IN = 5
@@ -45,7 +44,7 @@ def categories(file: str, facets: tuple[str, ...], app: str, folds: int | None, 
     if values["data"] or values["redis"] or not folds:
         with open_state(values, create=True) as (store, _), progress("Training", len(labelled)) as report:
             for done, (name, documents) in enumerate(labelled.items(), 1):
-                version = save_model(store, "facet", app, name, train_facet(documents), wall_ms())
+                version = save_model(store, "facet", app, name, train_facet(documents))
                 out.print(printable(f"Saved the facet {name!r}, from {len(documents):,} labels, as version {version}"))
                 report(done)
     if folds:
@@ -113,7 +112,7 @@ def encoder(files: tuple[str, ...], models: tuple[str, ...], steps: int | None, 
         for name in models or ARCHITECTURES:
             with progress(f"Training {name}", 2 * steps) as report:
                 towers = train(name, training, steps, report)
-            version = save_model(store, "encoder", app, name, stored(name, towers), wall_ms())
+            version = save_model(store, "encoder", app, name, stored(name, towers))
             before, after = (
                 reciprocal_rank(TowerEncoder(name, t), held_out) if held_out else None
                 for t in (untrained(name), towers)

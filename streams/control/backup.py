@@ -6,20 +6,21 @@ import tempfile
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import groupby, starmap
 from pathlib import Path
-from typing import Final
+from typing import Final, cast
 
 import msgspec
 
-from models.goals.query import QueryState
-from models.keys import app_scope, name_key, normal_query
+from models.events import NEVER
+from models.keys import app_scope
 from models.options import DAY
 from streams.control.operator import is_more_cautious, stored_switch, switch_write
 from streams.errors import GoalstreamError
 from streams.formats.outputs import explained
 from streams.settings import PipelineSettings
 from streams.state.commands import EVERY_APP, Command, Freeze, Import
-from streams.state.migrations import FORMAT_VERSION, check_format
+from streams.state.migrations import upgrade_entries
 from streams.state.schema import (
     APP_CODEC,
     APP_PREFIX,
@@ -28,7 +29,6 @@ from streams.state.schema import (
     ITEM_PREFIX,
     MODEL_PREFIX,
     MODEL_VERSION_PREFIX,
-    QUERY_CODEC,
     QUERY_PREFIX,
     RATES_PREFIX,
     SESSION_CODEC,
@@ -46,9 +46,8 @@ from streams.state.schema import (
     switch_address,
     weights_key,
 )
-from streams.state.store import Address, Reader, Store, Write
-from streams.state.trained import KEEP_MS
-from streams.wall import wall_ms
+from streams.state.store import LASTING_MS, Address, Reader, Store, Write
+from streams.state.versions import FORMAT_VERSION, check_format
 
 
 class _Head(msgspec.Struct, tag="goalstream-export"):
@@ -67,6 +66,8 @@ class App(msgspec.Struct, tag="app"):
     """Events up to this time need not be read at all."""
     frozen: bool = False
     freezes_new_apps: bool = False
+    active: list[tuple[int, int]] = []
+    """When it had traffic."""
 
 
 class Entry(msgspec.Struct, tag="entry"):
@@ -95,12 +96,15 @@ def write_backup(path: Path, lines: Iterable[App | Entry]) -> None:
 def read_backup(path: Path) -> Iterator[App | Entry]:
     try:
         with gzip.open(path) as file:
-            check_format(msgspec.json.decode(file.readline(1000), type=_Head).format, str(path))
-            for line in map(_LINE.decode, file):
-                if isinstance(line, _Tail):
+            check_format(version := msgspec.json.decode(file.readline(1000), type=_Head).format, str(path))
+            for kind, lines in groupby(map(_LINE.decode, file), type):
+                if kind is _Tail:
                     file.read()  # Checks the checksum.
                     return
-                yield line
+                if kind is Entry and version < FORMAT_VERSION:
+                    yield from starmap(Entry, upgrade_entries(map(msgspec.structs.astuple, lines)))
+                else:
+                    yield from cast(Iterator[App | Entry], lines)
         raise EOFError("it has no end")
     except (OSError, EOFError, zlib.error, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise GoalstreamError(f"{path} is not a whole goalstream export: {error}") from None
@@ -154,18 +158,18 @@ class Staging:
             if isinstance(line, App):
                 self._finish_app()
                 apps.append(line)
-                self._imports.append(Import(secrets.token_hex(8), merge, line.learned_ms, line.skip_ms, app=line.name))
+                self._imports.append(
+                    Import(secrets.token_hex(8), merge, line.learned_ms, line.skip_ms, line.active, app=line.name)
+                )
             elif self._imports:
                 self._add(line)
             elif line.key.startswith(SWITCH_PREFIX):
                 switches.append(line)
             elif line.key[:2] in _SHARED:
-                keep_ms = (
-                    KEEP_MS
-                    if line.key[:2] in (MODEL_PREFIX, MODEL_VERSION_PREFIX)
-                    else settings.retention.item_retention_ms
+                is_model = line.key[:2] in (MODEL_PREFIX, MODEL_VERSION_PREFIX)
+                shared.append(
+                    Write(line.key, line.value, LASTING_MS if is_model else settings.retention.item_retention_ms)
                 )
-                shared.append(Write(line.key, line.value, wall_ms(), keep_ms))
                 if len(shared) == _WRITES_AT_ONCE:
                     store.put(*shared)
                     shared.clear()
@@ -194,14 +198,11 @@ class Staging:
 
     def clear(self) -> None:
         """Once every task has taken its part."""
-        self._store.put(*(Write(key, b"", 0, 0) for key in reversed(self._keys)))
+        self._store.put(*(Write(key, b"") for key in reversed(self._keys)))
 
     def _add(self, entry: Entry) -> None:
         topology = self._topology
         app = self._imports[-1].app
-        if entry.key.startswith(QUERY_PREFIX) and isinstance(state := QUERY_CODEC.decode(entry.value), QueryState):
-            # Format version 1 folded case in fewer scripts, so its key for a query may be out of date.
-            entry.key = QUERY_PREFIX + name_key(app, normal_query(state.view.query))
         if entry.key.startswith((QUERY_PREFIX, RATES_PREFIX)):
             tasks = [f"queries/{topology.key_partition(entry.key)}"]
         elif entry.key == click_stats_key(app):
@@ -228,7 +229,7 @@ class Staging:
             self._manifest.clear()
 
     def _put(self, key: str, value: object, keep_ms: int = _STAGED_MS) -> None:
-        self._store.put(Write(key, pack(value), wall_ms(), keep_ms))
+        self._store.put(Write(key, pack(value), keep_ms))
         self._keys.append(key)
 
 
@@ -242,8 +243,9 @@ def _apps(store: Reader, topology: Topology, scope: str, session_timeout_ms: int
             app = apps.setdefault(state.app, App(state.app, 0, 0, freezes_new_apps=freezes_new_apps and not scope))
             app.learned_ms = app.skip_ms = max(app.learned_ms, state.seen_ms)
             app.frozen |= state.frozen
+            app.active = sorted({*app.active, *state.active.bounds})
     stored = (SESSION_CODEC.decode(raw) for task in topology.session_tasks() for raw in store.open_state(str(task)))
-    for name in {session.header.app for session in stored if session.events} & apps.keys():
+    for name in {session.app for session in stored if session.due[1] != NEVER} & apps.keys():
         apps[name].skip_ms -= session_timeout_ms
     return [app for _, app in sorted(apps.items()) if app.learned_ms or app.frozen]
 

@@ -8,7 +8,7 @@ from typing import Final, Protocol
 from msgspec import Struct
 
 from models.keys import name_key, normal_query
-from models.options import DAY, SECOND
+from models.options import SECOND
 from models.ranking.settings import MODES
 from streams.errors import BadRecordError, GoalstreamError
 from streams.serving.insights import Insights
@@ -116,8 +116,8 @@ class Operator:
     async def _forget_linked_sessions(self) -> CommandReply:
         """UBI spreads a user's records over tasks, and only some of those records name the user."""
         statuses = (await self._insights.health()).tasks.values()
-        linked = {key: through_ms for status in statuses for key, through_ms in status.linked_sessions.items()}
-        return await self.give(*(Forget("session", key, at_ms, app=EVERY_APP) for key, at_ms in linked.items()))
+        linked = {key: command for status in statuses for key, command in status.linked_sessions.items()}
+        return await self.give(*linked.values())
 
     async def naming(self, apps: Sequence[str], reply: CommandReply) -> CommandReply:
         """Adds the apps that a command has reached to its reply."""
@@ -138,7 +138,6 @@ async def _within(seconds: float, condition: Callable[[], Awaitable[bool]]) -> b
     return False
 
 
-_KEEP_MS: Final = 3650 * DAY
 _REPORT_EVERY_S: Final = 3
 _REPORT_FRESH_MS: Final = 15 * SECOND
 _CAUTION: Final = {"off": 2, "shadow": 1}
@@ -149,11 +148,11 @@ def set_switch(store: Store, app: str, mode: str) -> None:
     store.put(switch_write(switch_address(app).key, mode))
     if app == EVERY_APP:
         own = [key for key, _ in store.scan("", SWITCH_PREFIX) if key != switch_address(app).key]
-        store.put(*(Write(key, b"", 0, 0) for key in own))
+        store.put(*(Write(key, b"") for key in own))
 
 
 def switch_write(key: str, mode: str) -> Write:
-    return Write(key, mode.encode(), wall_ms(), _KEEP_MS)
+    return Write(key, mode.encode())
 
 
 def stored_switch(store: Reader, key: str) -> str:
@@ -177,8 +176,8 @@ async def report_server_mode(mode: str, put: Callable[[Write], Awaitable[None]])
     try:
         while True:
             with suppress(GoalstreamError):
-                await put(Write(key, b"%d" % wall_ms(), wall_ms(), _REPORT_FRESH_MS))
+                await put(Write(key, b"%d" % wall_ms(), _REPORT_FRESH_MS))
             await asyncio.sleep(_REPORT_EVERY_S)
     finally:
         with suppress(GoalstreamError):
-            await put(Write(key, b"", 0, 0))
+            await put(Write(key, b""))

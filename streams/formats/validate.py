@@ -12,6 +12,7 @@ from models.keys import normal_query, record_id
 from models.ranking.fields import MAX_FIELDS
 from models.records import Reject, Source
 from models.sessions.ubi import UbiRecord
+from models.spans import Spans
 from models.urls import are_normal, normal_id, registrable_domain, without_tracking
 from streams.errors import BadRecordError
 from streams.formats import native
@@ -142,9 +143,9 @@ def _replace_session(valid: SessionEvent) -> None:
     valid.notices += ("placeholder_session",)
 
 
-def check_not_late(at_ms: int, oldest_ms: int) -> None:
-    if at_ms < oldest_ms:
-        reason = f"late: `time` is {iso(at_ms)}, and its app is past taking events from before {iso(oldest_ms)}"
+def check_not_late(at_ms: int, forgotten: Spans) -> None:
+    if at_ms in forgotten:
+        reason = f"late: `time` is {iso(at_ms)}, and its app no longer remembers which events of that time it has had"
         raise BadRecordError(reason, "late")
 
 

@@ -16,6 +16,7 @@ from streams.kafka.producer import Producer
 from streams.serving.service import Service
 from streams.settings import KafkaSettings, PipelineSettings
 from streams.state.schema import TALLY_CODEC, pack, tally_address
+from streams.state.status import Forgotten
 from streams.state.store import Write
 from streams.wall import wall_ms
 
@@ -39,7 +40,7 @@ class KafkaIntake:
         self._kafka = kafka
         self._settings = settings
         self._service = service
-        self._oldest_ms: dict[str, int] = {}
+        self._forgotten: Forgotten = {}
         self._clock_read_ms = 0
         self._thread = WorkThread("intake")
         self._tally = Tally(Counter())
@@ -50,9 +51,9 @@ class KafkaIntake:
             self._clock_read_ms = now_ms
             # Events are safe in Kafka whether or not Redis is up.
             with suppress(GoalstreamError):
-                self._oldest_ms = (await self._service.sessions_health()).oldest_ms
+                self._forgotten = (await self._service.sessions_health()).forgotten
         is_small = len(records) <= _INLINE_RECORDS and sum(len(raw) for _, raw in records) <= _INLINE_BYTES
-        messages, rejects = await self._thread.run(self._check, records, now_ms, self._oldest_ms, inline=is_small)
+        messages, rejects = await self._thread.run(self._check, records, now_ms, self._forgotten, inline=is_small)
         for first in range(0, len(messages), _MESSAGES_A_DELIVERY):
             await self._producer.deliver(messages[first : first + _MESSAGES_A_DELIVERY], _DELIVERY_TIMEOUT_S)
         await self._count(rejects)
@@ -60,14 +61,13 @@ class KafkaIntake:
 
     async def save_tallies(self, put: Callable[[Write], Awaitable[None]]) -> None:
         """No worker sees what is rejected here, so it is added to each app's funnel directly. No post waits for it."""
-        keep_ms = self._settings.retention.longest_ms
         unsaved: dict[str, AppTally] = {}
         while True:
             await asyncio.sleep(_TALLY_EVERY_S)
             unsaved = unsaved or {app: self._tally.take(app, wall_ms()) for app in list(self._tally.unsaved)}
             with suppress(GoalstreamError):
                 for app, tally in list(unsaved.items()):
-                    await put(Write(tally_address(None, app).key, b"", 0, keep_ms, partial(_added, tally)))
+                    await put(Write(tally_address(None, app).key, b"", update=partial(_added, tally)))
                     del unsaved[app]
 
     async def _count(self, rejects: list[Reject]) -> None:
@@ -79,9 +79,9 @@ class KafkaIntake:
                 await asyncio.sleep(0)
 
     def _check(
-        self, records: Sequence[tuple[Source, bytes]], now_ms: int, oldest_ms: dict[str, int]
+        self, records: Sequence[tuple[Source, bytes]], now_ms: int, forgotten: Forgotten
     ) -> tuple[list[Message], list[Reject]]:
-        read = (input_message(source, raw, self._kafka, self._settings, now_ms, oldest_ms) for source, raw in records)
+        read = (input_message(source, raw, self._kafka, self._settings, now_ms, forgotten) for source, raw in records)
         checked = [one for one in read if one is not None]
         rejects = self._kafka.topic("rejects")
         messages = [one if isinstance(one, Message) else record_message(one, rejects) for one in checked]

@@ -6,7 +6,6 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
-from models.events import NO_TIME
 from models.keys import record_id
 from models.records import Boosts, Record, Reject, RerankSignal, Source
 from models.watermarks import EndOfInput
@@ -15,7 +14,8 @@ from streams.formats import native, recognise
 from streams.formats.validate import Item, SessionEvent, check_not_late, check_trusted, reject
 from streams.kafka.topics import MAX_MESSAGE_BYTES
 from streams.settings import KafkaSettings, PipelineSettings
-from streams.state.migrations import FORMAT_VERSION
+from streams.state.status import Forgotten
+from streams.state.versions import FORMAT_VERSION
 
 CONTROL_HEADER: Final = "goalstream-control"
 CLIENT_HEADER: Final = "goalstream-client"
@@ -71,12 +71,9 @@ def input_message(
     kafka: KafkaSettings,
     settings: PipelineSettings,
     wall_ms: int,
-    oldest_ms: Mapping[str, int],
+    forgotten: Forgotten,
 ) -> Message | Record | None:
-    """A record as a message for its input topic or, while its true source is still known, as a reject.
-
-    `oldest_ms` has, for the apps of which it is known, the earliest time that the workers still take.
-    """
+    """A record as a message for its input topic or, while its true source is still known, as a reject."""
     ours = recognise.with_our_names(raw, settings.formats)
     try:
         found = recognise.read(ours, None, settings.formats, wall_ms + settings.clock.future_after_ms, wall_ms)
@@ -84,8 +81,9 @@ def input_message(
             return None
         if isinstance(found.event, Item):
             check_trusted(source)
-        if timed := found.event.event if isinstance(found.event, SessionEvent) else found.ubi:
-            check_not_late(timed.time_ms, oldest_ms.get(found.app, NO_TIME))
+        timed = found.event.event if isinstance(found.event, SessionEvent) else found.ubi
+        if timed and (tasks := forgotten.get(found.app)) and all(timed.time_ms in spans for spans in tasks):
+            check_not_late(timed.time_ms, tasks[0])
     except BadRecordError as error:
         return reject(error, raw, source, wall_ms, recognise.app_named(ours))
     name = found.event.id if isinstance(found.event, Item) else found.event.session if found.event else found.search

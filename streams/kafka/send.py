@@ -19,6 +19,7 @@ from streams.kafka.messages import CONTROL_HEADER, Message, encode_end, input_me
 from streams.kafka.topics import client_options, explained, require_topics, topic_of
 from streams.settings import KafkaSettings, PipelineSettings
 from streams.state.schema import Status, TaskId
+from streams.state.status import Forgotten
 from streams.wall import wall_ms
 
 _BATCH: Final = 1000
@@ -29,7 +30,7 @@ def send(
     kafka: KafkaSettings,
     settings: PipelineSettings,
     close: bool,
-    oldest_ms: Mapping[str, int],
+    forgotten: Forgotten,
     use: FileUse,
     progress: Callable[[int], None] = lambda _: None,
 ) -> Counter[str]:
@@ -58,7 +59,7 @@ def send(
             use.note_read(batch)
             for source, raw in batch:
                 source.log = log_id
-                checked = input_message(source, raw, kafka, settings, now_ms, oldest_ms)
+                checked = input_message(source, raw, kafka, settings, now_ms, forgotten)
                 if checked is None:
                     continue
                 if isinstance(checked, Reject):

@@ -119,7 +119,7 @@ class Watcher:
         near = lists[np.isin(lists[:, 0], [hashes[0] for hashes in clicks])].tolist() if clicks else []
         known = {tuple(hashes[:length]) for hashes in near for length in range(1, 5)}
         # The number of hashes that some list shares with the click says how far the two agree.
-        causes = ("impression_unknown", "another_spelling", "another_app", "another_session", "impression_closed")
+        causes = ("impression_unknown", "another_spelling", "another_app", "another_session", "too_late")
         agreed = (sum(hashes[:length] in known for length in range(1, 5)) for hashes in clicks)
         return [(f"orphan_clicks.{causes[n]}", one) for n, (_, one) in zip(agreed, self._orphans, strict=True)]
 
@@ -144,7 +144,7 @@ def check(log: Log, settings: PipelineSettings, progress: Callable[[int], None])
         watcher.on_closed(closed)
         offset = closed.impression.offset
         if offset < _RANKS:
-            shown[offset, len(closed.impression.results)] += 1
+            shown[offset, len(closed.impression.results)] += not closed.was_shown
             clicked.update([offset + position for position in closed.clicked_positions()])
 
     with open_store(None) as store:

@@ -6,9 +6,11 @@ from typing import Any, Final
 
 import msgspec
 
+from models.options import name_of
 from streams.errors import GoalstreamError
 from streams.settings import KafkaSettings, PipelineSettings
 from streams.state.redis import RedisStore
+from streams.state.schema import WORKER_SETTINGS_KEY
 
 _RENEW_EVERY_S: Final = 1
 _LEASE_S: Final = 5
@@ -20,14 +22,14 @@ class SettingsAgreement:
     def __init__(self, store: RedisStore, pipeline: PipelineSettings, kafka: KafkaSettings) -> None:
         values = {name: value for group in asdict(pipeline).values() for name, value in group.items()}
         values |= {name: value for name, value in asdict(kafka).items() if "topic" in name}
-        ours = {name.removesuffix("_ms").replace("_", "-"): values[name] for name in values}
+        ours = {name_of(name): values[name] for name in values}
         self._store = store
         self._ours = msgspec.json.encode(ours, order="sorted")
 
     async def join(self, replace: bool) -> None:
         """The record may be of workers that have just stopped, so it is given time to lapse."""
         for _ in range(_LEASE_S // _RENEW_EVERY_S + 1):
-            if self._store.hold_settings(self._ours, _LEASE_S * 1000, replace) == self._ours:
+            if self._store.hold(WORKER_SETTINGS_KEY, self._ours, _LEASE_S * 1000, replace) == self._ours:
                 return
             await asyncio.sleep(_RENEW_EVERY_S)
         self._renew()
@@ -39,7 +41,7 @@ class SettingsAgreement:
             self._renew()
 
     def _renew(self) -> None:
-        held = self._store.hold_settings(self._ours, _LEASE_S * 1000, replace=False)
+        held = self._store.hold(WORKER_SETTINGS_KEY, self._ours, _LEASE_S * 1000, replace=False)
         if held == self._ours:
             return
         ours: dict[str, Any] = msgspec.json.decode(self._ours)

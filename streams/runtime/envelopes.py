@@ -14,8 +14,9 @@ from streams.kafka.topics import MAX_MESSAGE_BYTES
 from streams.settings import KafkaSettings
 from streams.stages.base import Stage
 from streams.state.messages import Envelope, RoutedEvent, RoutedExample, RoutedImpression, RoutedUbiRecord, ToQueries
-from streams.state.migrations import FORMAT_VERSION, check_format, upgrade_envelope
+from streams.state.migrations import upgrade_envelope
 from streams.state.schema import Codec, compress, pack
+from streams.state.versions import FORMAT_VERSION, check_format
 
 _SIGNATURE: Final = b"\xffgoal"
 # Compressing a smaller envelope would cost more than it saves.
@@ -63,11 +64,9 @@ class EnvelopeCodec:
         if not value.startswith(self._epoch, len(_SIGNATURE) + 1):
             return None
         try:
-            envelope = _CODECS[stage].decode(value[len(self._header) :])
+            return _CODECS[stage].decode(upgrade_envelope(stage, value[len(self._header) :], version))
         except (msgspec.DecodeError, DecompressionError):
             raise BadRecordError("not an envelope") from None
-        upgrade_envelope(envelope, version)
-        return envelope
 
     def _encode(self, envelope: Envelope[Any], stage: Stage, topic: str) -> Iterator[bytes]:
         """A large envelope is split, and only its last part carries the watermark."""

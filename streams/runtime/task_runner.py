@@ -254,10 +254,10 @@ class TaskRunner(ABC):
             try:
                 if deaths >= _DEATHS_TO_SET_ASIDE:
                     raise BadRecordError(f"{deaths} workers died while processing it, perhaps for lack of memory")
-                self.task.store.put(Write(key, f"{name} {deaths + 1}".encode(), wall_ms(), DAY))
+                self.task.store.put(Write(key, f"{name} {deaths + 1}".encode(), DAY))
                 yield
             finally:
-                self.task.store.put(Write(key, b"", 0, 0))
+                self.task.store.put(Write(key, b""))
 
 
 class InputRunner(TaskRunner):

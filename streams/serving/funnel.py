@@ -58,7 +58,7 @@ _CLOCK_ADVICE: Final = "Check the clock of whatever wrote it."
 _REJECT_ADVICE: Final = {
     "invalid": "Mend the field, or give its name with --map.",
     "too_large": "Send less in one record or session.",
-    "late": f"{_CLOCK_ADVICE} To take older events, raise --late-after.",
+    "late": f"{_CLOCK_ADVICE} To remember events for longer, raise --late-after.",
     "future": "Check the clock and time zone of whatever wrote it. A time with no zone is read as UTC.",
 }
 _LIKE_A_CLICK: Final = re.compile(r"click|tap|select|cart|basket|purchase|order|buy|checkout", re.I)
@@ -81,10 +81,9 @@ _CAUSES: Final = {
         "orphan clicks whose list is in another app", "Name the same `app` on lists and on their clicks."),
     "orphan_clicks.another_spelling": _Cause(
         "orphan clicks that spell their list's id in another way", "Export the ids as text in both files."),
-    "orphan_clicks.impression_closed": _Cause(
-        "orphan clicks: impression closed",
-        "They are stamped far from their list. Check that both have the same time zone, or raise --session-timeout "
-        "or --impression-timeout."),
+    "orphan_clicks.too_late": _Cause(
+        "orphan clicks whose session is no longer kept",
+        "Send them sooner, or raise --late-after and --keep-closed. If they were on time, check their time zone."),
     "orphan_clicks.result_not_shown": _Cause(
         "orphan clicks: result not shown", f"{_SAME_IDS} In UBI, set the plugin's object_id_field."),
     "orphan_conversions.result_not_shown": _Cause(
@@ -108,7 +107,7 @@ _CAUSES: Final = {
         "Give each visitor a `user` and `session` of their own, and leave `user` out for those who have none. Behind "
         "a proxy, give --trust-proxy.", 0.1),
     "unused_pages.paused": _Cause(
-        "pages in an outage of clicks, or a freeze", "See the data_quality alerts for the cause, or run `thaw`."),
+        "pages that closed in a freeze", "Run `thaw`."),
     "unused_pages.erased": _Cause("pages that were erased or imported", "An operator did that.", _ALL),
     "unusable_ids": _Cause("hits with no usable id", "Give the plugin an object_id_field that has one value."),
     "notice.unusable_fields": _Cause(
@@ -156,6 +155,11 @@ def funnel(counts: Counter[str], example_of: ExampleOf, min_sessions: int) -> Fu
     understood = _understood(counts)
     records = records_read(counts)
     counts["duplicates"] -= counts["logged_twice"]
+    # A session counts a conversion as an orphan, and the ranker may then find its list among its user's.
+    for name, credited in _named(counts, ("credited_conversions.",)):
+        orphans = name.replace("credited", "orphan")
+        counts["joined"] += min(credited, counts[orphans])
+        counts[orphans] -= min(credited, counts[orphans])
     interactions = counts["clicks"] + counts["conversions"]
     steps = [
         Step("records read", records, records, 0, []),

@@ -9,14 +9,16 @@ from models.goals.query import QueryState
 from models.goals.results import ResultStats
 from models.goals.view import GoalView
 from models.keys import app_scope, normal_query
+from models.sessions.session import Session
+from models.sessions.window import assemble, current
 from models.tally import AppTally, Example
 from models.text.terms import plain
 from streams.formats.native import ResultIn
 from streams.serving.funnel import Funnel, funnel
-from streams.serving.inspection import Inspection, as_last_active, closed_part, request_again, timeline
+from streams.serving.inspection import Inspection, request_again, timeline
 from streams.serving.query_search import QueriesReply, find_queries
 from streams.serving.reports import HistoryReply, Overview, QueryDetail, history, overview, query_detail, usual_results
-from streams.serving.service import Service
+from streams.serving.service import Service, stored_session
 from streams.state.schema import (
     APP_CODEC,
     GOALS_CODEC,
@@ -56,9 +58,7 @@ class Insights:
         return funnel(Counter(whole.counts), lambda name: (whole.examples.get(name, Example()), ""), min_sessions)
 
     async def queries(self, app: str, search: str = "", limit: str = "", after: str = "") -> QueriesReply:
-        seen_ms = max((state.seen_ms for state in await self._app_states(app)), default=0)
-        oldest_ms = seen_ms - self._service.settings.retention.query_retention_ms
-        return await find_queries(self._service, app, oldest_ms, search, limit, after)
+        return await find_queries(self._service, app, search, limit, after)
 
     async def query(self, app: str, query: str) -> QueryDetail:
         state = await self._query_state(app, query)
@@ -70,29 +70,31 @@ class Insights:
 
     async def inspect(self, app: str, session_id: str) -> Inspection:
         # An id may really end in a space, but more often the space was pasted with it.
-        names = [session_id, session_id.strip()]
-        stored = await self._fetch([self._topology.session_address(app, name) for name in names])
-        session = self._service.opened(stored[0] or stored[1])
-        found = Inspection(await self._service.session(app, session.header.id if session else session_id))
+        session = await self._session(app, session_id) or await self._session(app, session_id.strip())
+        found = Inspection(await self._service.session(app, session.id if session else session_id))
         if session is None:
             return found
-        closed, found.left_out = closed_part(session)
-        found.timeline = timeline(session, closed)
-        found.is_closed = session.timeline.current() is None and session.header.counters is not None
-        asked = as_last_active(closed) if closed and found.is_closed else session
-        if window := asked.timeline.current():
-            shown = window.impressions[-1].impression
+        windows = assemble(session.events, self._service.settings.session)
+        found.timeline, found.left_out = timeline(session, windows)
+        window = current(windows)
+        found.is_closed = window.closes_ms <= session.closed[0] if window else session.counters is not None
+        if window:
+            shown = window.searches[-1].impression
             texts = await self._texts(app, [(shown, n) for n in range(len(shown.results))])
-            request = request_again(asked, shown, [texts[name] for name in shown.results])
-            request.time = window.closes_ms - 1 if found.is_closed else None
+            request = request_again(session, shown, [texts[name] for name in shown.results])
+            if found.is_closed:
+                # The list is ranked as it would have been just before the session closed, had that not ended.
+                session.events = [one for one in session.events if one.time_ms < window.closes_ms - 1]
+                request.time = window.closes_ms - 1
             found.query = shown.query
-            found.ranking = await self._service.rerank(request, asked)
-            clicks = (
-                click for one in (session, closed) if one for each in one.timeline.windows for click in each.clicks
-            )
-            texts |= await self._texts(app, [(click.impression, click.position) for click in clicks])
+            found.ranking = await self._service.rerank(request, session)
+            texts |= await self._texts(app, [(one.impression, one.position) for each in windows for one in each.clicks])
             found.titles = {name: plain(text.title) for name, text in texts.items() if text.title}
         return found
+
+    async def _session(self, app: str, name: str) -> Session | None:
+        addresses = [self._topology.session_address(app, name), self._topology.closed_session_address(app, name)]
+        return stored_session(*await self._fetch(addresses))
 
     async def _texts(self, app: str, places: list[tuple[Impression, int]]) -> dict[str, Text]:
         """Of the results at these positions, by id."""

@@ -1,16 +1,15 @@
 """One session laid open: what it did, and what that does to its latest list."""
 
-from collections import defaultdict
 from typing import Final
 
 from msgspec import Struct
 
-from models.events import Click, Conversion, Dwell, End, Event, Impression, Text
+from models.events import NEVER, Click, Conversion, Dwell, Event, Impression, Text
 from models.ranking.features import engine_ranks
 from models.ranking.ordering import engine_order
 from models.records import RerankSignal
-from models.sessions.closed import decode_timeline
-from models.sessions.key_state import SessionHeader, SessionKeyState
+from models.sessions.session import Session
+from models.sessions.window import Window
 from streams.formats.native import ResultIn
 from streams.serving.requests import RerankRequest
 from streams.serving.rerank import RerankReply
@@ -32,9 +31,9 @@ class TimelineStep(Struct, omit_defaults=True, gc=False):
 class Inspection(Struct, gc=False):
     signal: RerankSignal
     timeline: list[TimelineStep] = []
-    """A step of type `closed` follows what has closed. A busy task keeps only some closed sessions' timelines."""
+    """A step of type `closed` follows what has closed."""
     left_out: int = 0
-    """How many of the closed session's earliest events were not kept."""
+    """How many of a long session's earliest steps are not listed."""
     is_closed: bool = False
     query: str = ""
     ranking: RerankReply | None = None
@@ -42,60 +41,30 @@ class Inspection(Struct, gc=False):
     titles: dict[str, str] = {}
 
 
-def closed_part(session: SessionKeyState) -> tuple[SessionKeyState | None, int]:
-    """The latest use of the session's id that has closed, and how many of its events were left out."""
-    header = session.header
-    if not header.closed_timeline:
-        return None, 0
-    kept = decode_timeline(header.closed_timeline)
-    return SessionKeyState(session.rules, SessionHeader(header.app, header.id, header.user), kept.events), kept.left_out
-
-
-def as_last_active(closed: SessionKeyState) -> SessionKeyState:
-    """A closed session as a search would have found it, had it not ended."""
-    events: list[Event] = [event for event in closed.timeline.events() if not isinstance(event, End)]
-    session = SessionKeyState(closed.rules, closed.header, events)
-    # The catalogue's domains were written into its lists when it closed.
-    session.update_counters(lambda _: None)
-    return session
-
-
-def timeline(session: SessionKeyState, closed: SessionKeyState | None) -> list[TimelineStep]:
-    steps = []
-    if closed and closed.timeline.windows:
-        steps = _steps(closed, is_final=True)
-        steps.append(TimelineStep(closed.timeline.windows[-1].closes_ms, "closed"))
-    return (steps + _steps(session, is_final=False))[-_STEPS:]
-
-
-def _steps(session: SessionKeyState, is_final: bool) -> list[TimelineStep]:
-    windows = session.timeline.windows
-    # In a closed session, a click waits only if its list was among the events that were left out.
-    without_list = set(map(id, session.timeline.waiting)) if is_final else set()
-    strays = set(map(id, session.timeline.strays()))
-    repeats = {id(event) for window in windows for event in window.repeats}
-    joined = defaultdict(list)
+def timeline(session: Session, windows: list[Window]) -> tuple[list[TimelineStep], int]:
+    """The latest steps, and how many came before them."""
+    steps = {id(event): _step(event) for event in session.events}
+    closings = []
     for window in windows:
-        for one in window.clicks:
-            if not one.is_implied:
-                joined[one.click.time_ms].append((window, one))
-    steps = []
-    for event in sorted(session.timeline.events(), key=lambda event: event.time_ms)[-_STEPS:]:
-        steps.append(step := _step(event))
-        if id(event) in strays:
-            step.verdict = None if id(event) in without_list else "orphan"
-        elif id(event) in repeats:
-            step.verdict = "repeat"
-        elif isinstance(event, Click) and (found := joined[event.time_ms]):
-            window, one = found.pop(0)
-            step.rank = one.impression.offset + one.position + 1
-            # A dwell that nothing has ended by the session's close counts as satisfied.
-            verdicts = {True: "satisfied", False: "unsatisfied", None: "satisfied" if is_final else "open"}
-            step.verdict = verdicts[window.satisfied(one)]
-    return steps
+        is_closed = window.closes_ms <= session.closed[0]
+        if is_closed and window.searches:
+            closings.append(TimelineStep(window.closes_ms, "closed"))
+        twins = [twin for search in window.searches for twin in search.twins]
+        for verdict, events in (("orphan", (*window.strays, *window.unshown)), ("repeat", (*window.repeats, *twins))):
+            for event in events:
+                steps[id(event)].verdict = verdict if verdict == "repeat" or type(event) is Click else None
+        for click, judged in zip(window.clicks, window.judged(window.clicks, NEVER), strict=True):
+            if type(click.event) is Click:
+                step = steps[id(click.event)]
+                step.rank = click.impression.offset + click.position + 1
+                step.verdict = "satisfied" if judged.satisfied else "unsatisfied"
+                if window.is_running(click) and not is_closed:
+                    step.verdict = "open"
+    whole = sorted([*closings, *steps.values()], key=lambda step: step.time)
+    return whole[-_STEPS:], max(len(whole) - _STEPS, 0)
 
 
-def request_again(session: SessionKeyState, shown: Impression, texts: list[Text]) -> RerankRequest:
+def request_again(session: Session, shown: Impression, texts: list[Text]) -> RerankRequest:
     """The list goes back to the engine's order."""
     ranks = engine_ranks(shown)
     results = [
@@ -109,9 +78,8 @@ def request_again(session: SessionKeyState, shown: Impression, texts: list[Text]
         )
         for n in engine_order(ranks)
     ]
-    header = session.header
-    request = RerankRequest(shown.query, results, header.id, header.app, offset=shown.offset, explain=True)
-    request.user = header.user
+    request = RerankRequest(shown.query, results, session.id, session.app, offset=shown.offset, explain=True)
+    request.user = session.user_before()
     request.filters = shown.filters
     return request
 

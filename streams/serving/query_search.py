@@ -39,15 +39,15 @@ class QueriesReply(Struct, gc=False):
     """Give this as `after` for the next page. It is null on the last."""
 
 
-async def find_queries(service: Service, app: str, oldest_ms: int, search: str, limit: str, after: str) -> QueriesReply:
-    """The last three arguments are as the request gave them. A query last used by `oldest_ms` has expired."""
+async def find_queries(service: Service, app: str, search: str, limit: str, after: str) -> QueriesReply:
+    """The last three arguments are as the request gave them."""
     words = normal_query(search).split()
     count = _limit(limit)
     start = _place_after(after)
     total = 0
     best: dict[_Place, ListedQuery] = {}
     fewest = 0
-    async for matches in _matches(service, app, words, oldest_ms):
+    async for matches in _matches(service, app, words):
         total += len(matches)
         for one in matches:
             if one.sessions >= fewest and (place := (-one.sessions, one.query)) > start:
@@ -57,18 +57,18 @@ async def find_queries(service: Service, app: str, oldest_ms: int, search: str, 
             fewest = -max(best)[0]
     page = [best[place] for place in sorted(best)[:count]]
     views = await service.fetch([service.topology.goals_address(app, one.query) for one in page]) if page else []
-    # The store may have let a query expire since its bucket was written.
+    # A query may have been deleted since its bucket was read.
     found = [_found(one, raw) for one, raw in zip(page, views, strict=True) if raw]
     following = f"{page[-1].sessions}:{page[-1].query}" if len(best) > count else None
     return QueriesReply(app, total - len(page) + len(found), found, following)
 
 
-async def _matches(service: Service, app: str, words: list[str], oldest_ms: int) -> AsyncIterator[list[ListedQuery]]:
+async def _matches(service: Service, app: str, words: list[str]) -> AsyncIterator[list[ListedQuery]]:
     encoded = [word.encode(errors="replace") for word in words]
     async for raw in _buckets(service, app):
         # Text is stored as it is, so most buckets need no decoding.
         if all(word in raw for word in encoded):
-            matches = [one for one in BUCKET_CODEC.decode(raw).values() if one.last_ms > oldest_ms]
+            matches = [one for one in BUCKET_CODEC.decode(raw).values() if one.query]
             for word in words:
                 matches = [one for one in matches if word in one.query]
             yield matches

@@ -68,7 +68,7 @@ class Overview(Struct, gc=False):
     app: str
     frozen: bool
     trouble: Trouble | None
-    """While there is one, learning is paused."""
+    """While there is one, drift alerts are silenced."""
     traffic: list[TrafficCount]
     """By minute. This and the two coarser lists hold only the latest entries that have any traffic."""
     top: list[TopQuery]

@@ -13,7 +13,7 @@ from models.ranking.features import considered
 from models.ranking.ranker import RankerState
 from models.ranking.rates import RateTable, rates_name
 from models.records import GoalUpdate, RerankSignal
-from models.sessions.key_state import SessionHeader, SessionKeyState
+from models.sessions.session import Session, join
 from streams.background import WorkThread
 from streams.encoders.library import Encoders
 from streams.errors import BadRecordError, GoalstreamError, UnreachableError
@@ -28,7 +28,7 @@ from streams.serving.rerank import RerankInputs, RerankList
 from streams.settings import PipelineSettings
 from streams.stages.encodings import prepared, wanted_encodings
 from streams.stages.signals import add_boosts, read_booster, read_ranker
-from streams.state.migrations import rates_from_goals
+from streams.state.archive import record_in
 from streams.state.schema import (
     GOALS_CODEC,
     RANKER_CODEC,
@@ -131,7 +131,7 @@ class Service:
         self._grouping_thread = WorkThread("grouping")
         self._long_lists = asyncio.Semaphore(_LONG_LISTS_WAITING)
 
-    async def rerank(self, request: RerankRequest, session: SessionKeyState | None = None) -> reranking.RerankReply:
+    async def rerank(self, request: RerankRequest, session: Session | None = None) -> reranking.RerankReply:
         """A `session` takes the place of the stored one."""
         listed = RerankList(request)
         try:
@@ -163,12 +163,12 @@ class Service:
         return _view(stored, app, query).update()
 
     async def session(self, app: str, session_id: str) -> RerankSignal:
-        addresses = [*self._session_addresses(app, session_id), *self.topology.ranker_addresses(app)]
-        raw, status, *ranker = await self.fetch(addresses)
-        stored = SESSION_CODEC.read(raw)
-        signal = (stored.header if stored else SessionHeader(app, session_id)).signal(read_clock(status))
-        user = stored.header.user if stored else ""
-        add_boosts(signal, user, read_booster(tuple(ranker), self.settings.ranking), self.settings.ranking.holdout)
+        addresses = [self.topology.closed_session_address(app, session_id), *self._session_addresses(app, session_id)]
+        closed, raw, status, *ranker = await self.fetch([*addresses, *self.topology.ranker_addresses(app)])
+        session = stored_session(raw, closed) or Session(app, session_id)
+        signal = session.signal(read_clock(status))
+        booster = read_booster(tuple(ranker), self.settings.ranking)
+        add_boosts(signal, session.user_before(), booster, self.settings.ranking.holdout)
         return signal
 
     async def ranker(self, app: str) -> dict[str, object]:
@@ -184,7 +184,7 @@ class Service:
             dict(zip(tasks, map(read_status, await self.fetch(list(map(status_address, tasks)))), strict=True))
         )
 
-    async def _for_reranking(self, listed: RerankList, session: SessionKeyState | None) -> RerankInputs:
+    async def _for_reranking(self, listed: RerankList, session: Session | None) -> RerankInputs:
         app = listed.app
         encoders = self._encoders
         topology = self.topology
@@ -200,16 +200,14 @@ class Service:
         raw_goals, raw_rates, raw_session, status, *raw_ranker = values[:count]
         ranker, mode = read_ranker(tuple(raw_ranker), self.settings.ranking)
         inputs = RerankInputs(mode, ranker, await self._rates_of(app, ranker.rates_version), catalogue=catalogue)
-        if session := session or self.opened(raw_session):
-            made_ms = listed.made_ms(max(read_clock(status), session.timeline.latest_ms), self.wall_ms())
-            inputs.history, inputs.counters = session.for_request(made_ms)
-            inputs.encodings = session.header.encodings
-        if raw_goals and (inputs.history or listed.request.cover_goals or not raw_rates):
+        if session := session or SESSION_CODEC.read(raw_session):
+            made_ms = listed.made_ms(max(read_clock(status), session.latest_ms()), self.wall_ms())
+            inputs.history, inputs.counters = session.for_request(self.settings.session, made_ms)
+            inputs.encodings = session.encodings
+        if raw_goals and (inputs.history or listed.request.cover_goals):
             inputs.goals = _decoded_goals(raw_goals)
         if raw_rates:
             inputs.rates = _decoded_rates(raw_rates)
-        elif inputs.goals:
-            inputs.rates = rates_from_goals(inputs.goals)
         if any(item.fields for item in catalogue.values()):
             earlier = {name for past in inputs.history for name in considered(past)} - listed.results.keys()
             if earlier:
@@ -234,8 +232,8 @@ class Service:
         if version and (address := self._facets.wanted(app, facet, version)):
             self._facets.load(app, facet, version, (await self.fetch([address]))[0])
         inputs = GroupInputs(_view(view, app, query), catalogue, facet=self._facets.get(app, facet, version))
-        if session := self.opened(raw_session):
-            _, counters = session.for_request(read_clock(status))
+        if session := SESSION_CODEC.read(raw_session):
+            _, counters = session.for_request(self.settings.session, read_clock(status))
             inputs.session_clicks = counters.urls
         return inputs
 
@@ -269,9 +267,10 @@ class Service:
         address = self.topology.session_address(app, session_id)
         return [address, Address("status", address.task)]
 
-    def opened(self, raw: bytes | None) -> SessionKeyState | None:
-        stored = SESSION_CODEC.read(raw)
-        return SessionKeyState(self.settings.session, stored.header, stored.events) if stored else None
+
+def stored_session(raw: bytes | None, closed: bytes | None) -> Session | None:
+    """All that is kept of a session id, from its open record and the archive's."""
+    return join(*map(SESSION_CODEC.read, (raw, record_in(closed))))
 
 
 def _view(stored: bytes | None, app: str, query: str) -> GoalView:

@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
-from models.events import NEVER, NO_TIME
+from models.keys import name_key
 from models.records import Record, Reject, Source
 from models.tally import AppTally, Occurrence, Tally
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats.validate import reject
 from streams.settings import PipelineSettings
-from streams.state.commands import Command, Commands, Forget, Import
+from streams.state.commands import Command, Commands, Forget, Import, quick_hash
 from streams.state.messages import Addressed, Envelope, Routed
-from streams.state.migrations import FORMAT_VERSION, upgrade_checkpoint
 from streams.state.schema import (
     MANIFEST_CODEC,
     MAX_LISTED_APPS,
@@ -28,6 +27,7 @@ from streams.state.schema import (
     Status,
     TaskId,
     Topology,
+    buyer_key,
     manifest_key,
     pack,
     part_key,
@@ -36,6 +36,7 @@ from streams.state.schema import (
     tally_address,
 )
 from streams.state.store import Address, Changes, Lease, Reader, Store, Write
+from streams.state.versions import FORMAT_VERSION
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Checkpoint)
@@ -60,9 +61,7 @@ class TaskContext(NamedTuple):
 
     def restore(self, kind: type[T]) -> T:
         """The task's last checkpoint, or an empty one."""
-        if not self.checkpoint:
-            return kind()
-        return Codec[T](kind).decode(upgrade_checkpoint(self.task.stage, self.checkpoint, self.status.format))
+        return Codec[T](kind).read(self.checkpoint) or kind()
 
 
 class Output(NamedTuple):
@@ -113,9 +112,7 @@ class Stage(ABC):
             known |= {app: TALLY_CODEC.read(raw) or AppTally() for app, raw in zip(missing, stored, strict=True)}
         for app in addresses:
             known[app].add(self.tally.take(app, self.clock_ms))
-        time_ms = NEVER if self.clock_ms == NO_TIME else self.clock_ms
-        keep_ms = self._settings.retention.longest_ms
-        return [Write(address.key, pack(known[app]), time_ms, keep_ms) for app, address in addresses.items()]
+        return [Write(address.key, pack(known[app])) for app, address in addresses.items()]
 
     def take_shared(self) -> list[Write]:
         """What must be in the store before the stage's envelopes are sent."""
@@ -144,7 +141,7 @@ class Stage(ABC):
                 for command in commands:
                     yield from self._import(command)
             else:
-                self._apply(commands)
+                yield from self._apply(commands)
                 for command in commands:
                     if isinstance(command, Forget) and command.subject == "session":
                         self.status.linked_sessions.pop(command.key, None)
@@ -173,8 +170,8 @@ class Stage(ABC):
         log_id, offset = self.status.commands
         return offset if log_id == self._commands.log_id else 0
 
-    def _apply(self, commands: Sequence[Command]) -> None:
-        return
+    def _apply(self, commands: Sequence[Command]) -> Iterator[None]:
+        return iter(())
 
     def _import(self, command: Import) -> Iterator[None]:
         (manifest,) = self._store.fetch([Address("shared", key=manifest_key(command.id))])
@@ -208,10 +205,12 @@ class Stage(ABC):
         if app in listed or len(listed) < MAX_LISTED_APPS:
             listed[app] = has_outage
 
-    def _link_session(self, key: str, through_ms: int) -> None:
+    def _link_session(self, app: str, session: str, through_ms: int) -> None:
         """Other tasks know this session only by its id, so the operator is asked to forget that too."""
+        key = name_key(app, session)
         if len(self.status.linked_sessions) < _MAX_LINKED_SESSIONS and ("session", key) not in self._commands.forgotten:
-            self.status.linked_sessions[key] = through_ms
+            buyer = buyer_key("session", session)
+            self.status.linked_sessions[key] = Forget("session", key, through_ms, buyer, quick_hash(session), app=app)
 
     def _count_duplicate(self, app: str, source: Source) -> None:
         self.tally.note(app, "duplicates", Occurrence(source))

@@ -6,7 +6,8 @@ from typing import Final
 from models.events import Impression, Text
 from models.options import DAY
 from models.ranking.encoders.base import Encoder, EncoderInput, Prepared, Role, embedding_key
-from models.sessions.key_state import SessionKeyState
+from models.sessions.session import Session
+from models.sessions.window import Window
 from streams.encoders.library import Encoders
 from streams.stages.texts import TextReader
 from streams.state.schema import ENCODING_CODEC, encoding_address, pack
@@ -49,10 +50,10 @@ class EncodingWriter:
         self._writes: dict[str, Write] = {}
 
     def add(self, app: str, query: str, results: Sequence[EncoderInput], time_ms: int) -> None:
-        self._encode(wanted_encodings(app, self.encoders, query, results), time_ms, time_ms, _KEEP_MS)
+        self._encode(wanted_encodings(app, self.encoders, query, results), time_ms, _KEEP_MS)
 
-    def add_item(self, app: str, item: EncoderInput, wall_ms: int, keep_ms: int) -> None:
-        self._encode(wanted_encodings(app, self.encoders, "", [item]), 0, wall_ms, keep_ms)
+    def add_item(self, app: str, item: EncoderInput, keep_ms: int) -> None:
+        self._encode(wanted_encodings(app, self.encoders, "", [item]), 0, keep_ms)
 
     def take_writes(self) -> list[Write]:
         writes = self._writes
@@ -60,7 +61,7 @@ class EncodingWriter:
         return list(writes.values())
 
     def _encode(
-        self, wanted: Mapping[tuple[Encoder, EncoderInput, Role], Address], since_ms: int, time_ms: int, keep_ms: int
+        self, wanted: Mapping[tuple[Encoder, EncoderInput, Role], Address], since_ms: int, keep_ms: int
     ) -> None:
         """An item is written again, to last as long as the item does."""
         new = {name: address for name, address in wanted.items() if address.key not in self._writes}
@@ -69,7 +70,7 @@ class EncodingWriter:
         ):
             if raw is None or not since_ms:
                 value = pack((since_ms, ENCODING_CODEC.decode(raw)[1] if raw else encoder.quantised(text, role)))
-                self._writes[address.key] = Write(address.key, value, time_ms, keep_ms)
+                self._writes[address.key] = Write(address.key, value, keep_ms)
 
 
 class SessionEncoder:
@@ -84,25 +85,22 @@ class SessionEncoder:
     def refresh(self) -> None:
         self._encoders.clear()
 
-    def encode(self, session: SessionKeyState) -> None:
-        if not (window := session.timeline.current()):
-            return
-        header = session.header
-        if header.app not in self._encoders:
-            self._encoders[header.app] = self._library.current(header.app, self._store)
-        known = header.encodings or {}
-        header.encodings = {}
-        for encoder in self._encoders[header.app]:
-            for opened in window.impressions[-_ENCODINGS_A_SESSION:]:
-                shown = opened.impression
+    def encode(self, session: Session, window: Window) -> None:
+        if session.app not in self._encoders:
+            self._encoders[session.app] = self._library.current(session.app, self._store)
+        known = session.encodings or {}
+        session.encodings = {}
+        for encoder in self._encoders[session.app]:
+            for search in window.searches[-_ENCODINGS_A_SESSION:]:
+                shown = search.impression
                 key = embedding_key(encoder, "query", shown.query)
-                header.encodings[key] = known.get(key) or encoder.quantised(
+                session.encodings[key] = known.get(key) or encoder.quantised(
                     EncoderInput.of("", shown.query, ""), "query"
                 )
-                for joined in opened.clicks[:_ENCODINGS_A_SESSION]:
-                    key = embedding_key(encoder, "result", joined.click.result)
-                    header.encodings[key] = known.get(key) or self._of_result(
-                        encoder, header.app, shown, joined.position
+                for joined in search.clicks[:_ENCODINGS_A_SESSION]:
+                    key = embedding_key(encoder, "result", joined.result)
+                    session.encodings[key] = known.get(key) or self._of_result(
+                        encoder, session.app, shown, joined.position
                     )
 
     def _of_result(self, encoder: Encoder, app: str, shown: Impression, position: int) -> bytes:

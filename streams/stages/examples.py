@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Final
 
 from models.events import NO_TEXT, Text
+from models.goals.query import Arrival
 from models.goals.view import GoalView
-from models.impressions import ClosedImpression, RankerUse, Timing
-from models.keys import app_scope, name_key
+from models.impressions import ClosedImpression, RankerUse
+from models.keys import name_key
 from models.ranking.encoders.base import EncoderInput
 from models.ranking.examples import Example, example
 from models.ranking.features import Described, Listing, Situation, considered, engine_ranks, merged_fields
@@ -17,10 +18,11 @@ from models.sessions.counters import Counters
 from streams.encoders.library import Encoders
 from streams.settings import PipelineSettings
 from streams.stages.encodings import read_prepared, wanted_encodings
+from streams.stages.query_cache import QueryCache
 from streams.stages.texts import TextReader
-from streams.state.migrations import rates_from_goals
+from streams.state.query_index import ListedQuery
 from streams.state.schema import RATES_CODEC, RATES_PREFIX, buyer_key, pack
-from streams.state.store import Address, Reader, Write
+from streams.state.store import Reader
 
 # A query's first clicked impression is only held in memory, because half of all queries never come again.
 # One worker may own every task, so the tasks share the first of these numbers.
@@ -35,7 +37,7 @@ _Name = tuple[str, str]
 class ExampleMaker:
     def __init__(
         self,
-        task: str,
+        cache: QueryCache,
         tasks: int,
         store: Reader,
         settings: PipelineSettings,
@@ -43,7 +45,7 @@ class ExampleMaker:
         goals: Callable[[str, str], GoalView | None],
         propensity: Callable[[str], list[float]],
     ) -> None:
-        self._task = task
+        self._cache = cache
         self._in_memory = max(_IN_MEMORY // tasks, _LEAST_IN_MEMORY)
         self._store = store
         self._settings = settings
@@ -52,7 +54,6 @@ class ExampleMaker:
         self._propensity = propensity
         self._rates: OrderedDict[_Name, QueryRates | FirstImpression | None] = OrderedDict()
         self._changed_ms: dict[_Name, int] = {}
-        self._writes: dict[str, Write] = {}
         self._bursts = BurstLimiter()
 
     @property
@@ -62,30 +63,28 @@ class ExampleMaker:
     def load(self, impressions: Iterable[ClosedImpression]) -> None:
         """Reads the rates of many impressions in one round trip."""
         missing = [name for name in dict.fromkeys(map(_name_of, impressions)) if name not in self._rates]
-        addresses = [Address("owned", self._task, RATES_PREFIX + name_key(*name)) for name in missing]
-        for name, raw in zip(missing, self._store.fetch(addresses) if missing else (), strict=True):
-            if raw:
-                table: RateTable | None = RateTable(RATES_CODEC.decode(raw))
-            else:
-                table = rates_from_goals(view) if (view := self._goals(*name)) else None
-            self._rates[name] = QueryRates(table, 0) if table else None
+        stored = self._cache.values.fetch([RATES_PREFIX + name_key(*name) for name in missing])
+        for name, raw in zip(missing, stored, strict=True):
+            self._rates[name] = QueryRates(RateTable(RATES_CODEC.decode(raw)), 0) if raw else None
 
-    def take(self, closed: ClosedImpression, time_ms: int, clock_ms: int) -> Example | None:
+    def take(self, closed: ClosedImpression, arrival: Arrival) -> Example | None:
         """Counts a clicked impression, and makes its example if it has been chosen as one."""
+        time_ms = arrival.time_ms
         name = _name_of(closed)
         if name not in self._rates:
             self.load([closed])
         rates = self._rates[name]
         if isinstance(rates, tuple):
             rates = self._rates[name] = QueryRates.after(*rates)
-        if rates and not self._admits(closed, name, rates, time_ms, clock_ms):
+        if rates and not self._admits(closed, name, rates, arrival.paced_ms):
             return None
         made = None
         # The features come first, or the query's rates would give the answer away.
         if closed.ranker_use is RankerUse.EXAMPLE:
             made = example(closed, self.describe(closed)[1], self._propensity(closed.app), time_ms)
             if closed.user or closed.is_followed:
-                made.buyer = buyer_key("user", closed.user) if closed.user else buyer_key("session", closed.session)
+                made.buyer = buyer_key("session", closed.session)
+                made.user = closed.user and buyer_key("user", closed.user)
         if rates:
             rates.add(closed.impression.results, closed.clicks, time_ms)
             self._rates.move_to_end(name)
@@ -94,13 +93,11 @@ class ExampleMaker:
             self._rates[name] = closed.impression.results, closed.clicks, time_ms
         return made
 
-    def _admits(self, closed: ClosedImpression, name: _Name, rates: QueryRates, time_ms: int, clock_ms: int) -> bool:
-        # An untrusted sender could spread a burst out by giving it false times.
-        paced_ms = clock_ms if closed.client and closed.timing is Timing.LATE else time_ms
+    def _admits(self, closed: ClosedImpression, name: _Name, rates: QueryRates, paced_ms: int) -> bool:
         results = closed.impression.results
         clicked = [(name, results[click.position]) for click in closed.clicks]
         who = closed.session, closed.user, closed.client
-        return rates.senders.admits(who, time_ms) and self._bursts.admits(clicked, paced_ms, rates.first_ms)
+        return rates.senders.admits(who, paced_ms) and self._bursts.admits(clicked, paced_ms, rates.first_ms)
 
     def describe(self, closed: ClosedImpression) -> tuple[Situation, Described]:
         """An impression as a request for it would have been seen, in the order shown."""
@@ -125,31 +122,20 @@ class ExampleMaker:
         semantics = self._semantic_inputs(closed, texts) if self._settings.ranking.encoder else None
         return situation, all_features(situation, semantics)
 
-    def delete(self, query_key: str) -> None:
-        self._drop(lambda name: name_key(*name) == query_key)
-        self.write(RATES_PREFIX + query_key, b"", 0)
-
-    def delete_app(self, app: str, from_store: bool) -> None:
-        self._drop(lambda name: name[0] == app)
-        for key, _ in self._store.scan(self._task, RATES_PREFIX + app_scope(app)) if from_store else ():
-            self.write(key, b"", 0)
-
-    def write(self, key: str, raw: bytes, time_ms: int) -> None:
-        """The caller commits before the rates are next read."""
-        self._writes[key] = Write(key, raw, time_ms, self._settings.retention.query_retention_ms)
-
-    def take_writes(self) -> list[Write]:
+    def flush(self) -> None:
         for name, time_ms in self._changed_ms.items():
             if table := self._table(name):
-                self.write(RATES_PREFIX + name_key(*name), pack(table.snapshot()), time_ms)
-        writes = list(self._writes.values())
-        self._writes.clear()
+                self.write(name_key(*name), pack(table.snapshot()), time_ms)
         self._changed_ms.clear()
         while len(self._rates) > self._in_memory:
             self._rates.popitem(last=False)
-        return writes
 
-    def _drop(self, matches: Callable[[_Name], bool]) -> None:
+    def write(self, key: str, raw: bytes, time_ms: int) -> None:
+        self._cache.values.write(RATES_PREFIX + key, raw)
+        self._cache.index.put(key, ListedQuery("", 0, time_ms))
+
+    def drop(self, matches: Callable[[_Name], bool]) -> None:
+        """Drops rates from memory, and leaves the store as it is."""
         for name in list(filter(matches, self._rates)):
             del self._rates[name]
             self._changed_ms.pop(name, None)
@@ -159,7 +145,8 @@ class ExampleMaker:
         rates = self._rates[name]
         if not (isinstance(rates, QueryRates) and rates.has_come_again):
             return None
-        return rates.table(self._propensity(name[0]), self._settings.goals.goal_half_life_ms)
+        active = self._cache.app(name[0]).active
+        return rates.table(self._propensity(name[0]), self._settings.goals.goal_half_life_ms, active)
 
     def _semantic_inputs(self, closed: ClosedImpression, texts: list[Text]) -> SemanticInputs:
         ranking = self._settings.ranking

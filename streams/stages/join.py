@@ -4,8 +4,7 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
-from models.events import NEVER, NO_TIME, Click, Revision
-from models.keys import name_key
+from models.events import NEVER, Click, Revision
 from models.records import Source
 from models.sessions.ubi import HeldEvent, Role, UbiEvent, UbiQuery, UbiRecord, UbiSearch
 from models.tally import Occurrence
@@ -13,9 +12,11 @@ from models.watermarks import Watermark
 from streams.errors import BadRecordError
 from streams.formats.native import DEFAULT_APP
 from streams.stages.base import InnerStage, TaskContext
-from streams.state.commands import Command, Forget
+from streams.state.archive import Archive, RecordKind
+from streams.state.commands import Command, Forget, quick_hash
 from streams.state.messages import Addressed, Envelope, RepartitionWriter, RoutedEvent, RoutedUbiRecord
-from streams.state.schema import UBI_SEARCH_CODEC, Checkpoint, pack, session_key
+from streams.state.owned import OwnedValues
+from streams.state.schema import UBI_SEARCH_CODEC, Codec, JoinCheckpoint, compress, pack, session_key
 from streams.state.store import Changes
 
 _COMMIT_BYTES: Final = 8_000_000
@@ -25,33 +26,44 @@ _QUOTED_BYTES: Final = 10_000
 
 _Name = tuple[str, str]
 """An app and a query id."""
+_Searches = dict[str, UbiSearch]
+"""Those under one query id, by app. They are archived together, because a late record may name no app."""
+_SEARCHES: Final = RecordKind[_Searches](
+    lambda searches: compress(pack(searches)),
+    Codec[_Searches](_Searches).decode,
+    lambda searches, earlier: earlier | searches,
+    lambda searches: (name for search in searches.values() for name in search.names()),
+)
 
 
-class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
+class JoinStage(InnerStage[RoutedUbiRecord, JoinCheckpoint]):
     """An impression is sent on at once, and again as more of it becomes known. Only an event with no list waits."""
 
     def __init__(self, context: TaskContext) -> None:
-        super().__init__(context, Checkpoint)
+        super().__init__(context, JoinCheckpoint)
         self._watermarks.expect([str(source) for source in self._topology.route_tasks()])
         self._to_sessions = RepartitionWriter[RoutedEvent](self._name, "sessions", self._topology.sessions)
-        stored = map(UBI_SEARCH_CODEC.decode, self._store.open_state(self._name))
-        self._searches = {(search.app, search.id): search for search in stored}
-        self._timers = sorted(map(_timer, self._searches.values()))
-        times_ms = (event.time_ms for search in self._searches.values() for event in search.events)
-        self._event_ms = max(times_ms, default=NO_TIME)
+        self._values = OwnedValues(self._name, self._store)
+        self._archive = Archive(self._values, self._checkpoint.archive, _SEARCHES, self._settings.session.late_after_ms)
+        self._searches: dict[_Name, UbiSearch] = {}
+        self._timers: list[tuple[int, int, _Name]] = []
         self._apps: dict[str, set[str]] = {}
         """By query id: the apps, other than the default, that have a search under it."""
-        for app, search_id in self._searches:
-            if app != DEFAULT_APP:
-                self._apps.setdefault(search_id, set()).add(app)
+        for search in map(UBI_SEARCH_CODEC.decode, self._store.open_state(self._name)):
+            self._open(search)
         self._holds = sorted((one.until_ms, name) for name, search in self._searches.items() for one in search.held)
         self.changed: set[_Name] = set()
+
+    @property
+    def unwritten_bytes(self) -> int:
+        return self._values.unwritten_bytes
 
     def process(self, envelopes: Iterable[Envelope[RoutedUbiRecord]]) -> Iterator[None]:
         for envelope in envelopes:
             # Each search is revised once for all of its records in the envelope, or many would cost their square.
             grown: dict[_Name, Source] = {}
             size = 0
+            self._reopen(envelope.records)
             for routed in self._unseen(envelope):
                 if size > _COMMIT_BYTES:
                     self._revise(grown)
@@ -69,13 +81,29 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
             before_ms = self.clock_ms
             has_ended = self._update_clock(envelope)
             self._end_holds(NEVER if has_ended else self.clock_ms, before_ms)
-            self._expire()
+            yield from self._close_due()
 
     def take_changes(self) -> Changes:
         searches = self._searches
         changed = {session_key(*name): pack(searches[name]) if name in searches else None for name in self.changed}
         self.changed.clear()
-        return Changes(pack(self._checkpoint), self._packed_status(), changed)
+        self._archive.flush()
+        return Changes(pack(self._checkpoint), self._packed_status(), changed, self._values.take_writes())
+
+    def _reopen(self, records: list[RoutedUbiRecord]) -> None:
+        """Only a late record, or an event whose list is unknown, looks in the archive."""
+        through_ms = self._checkpoint.archive.through_ms
+        ids = {
+            one.search: None
+            for one in (records if self._checkpoint.archive.queues else ())
+            if one.record.time_ms < through_ms or (isinstance(one.record, UbiEvent) and one.record.role != Role.LIST)
+            if (one.app, one.search) not in self._searches
+        }
+        for searches in filter(None, self._archive.take([session_key("", search_id) for search_id in ids])):
+            for search in searches.values():
+                if (search.app, search.id) not in self._searches:
+                    self.changed.add((search.app, search.id))
+                    self._open(search)
 
     def _add(self, routed: RoutedUbiRecord) -> UbiSearch | None:
         """Returns the search, if it has grown."""
@@ -89,14 +117,12 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
                 self._count_skipped(name[0], "(forgotten)", routed.source)
             self._erase(name)
             return None
-        search = self._searches.get(name) or self._open(name)
+        search = self._searches.get(name) or self._open(UbiSearch(*name))
         search.keeps_app |= bool(routed.source.app)
         if isinstance(record, UbiEvent):
             if role is Role.LIST:
                 search.add_list(record)
                 search.keeps_app |= search.app == DEFAULT_APP
-            else:
-                self._event_ms = max(self._event_ms, record.time_ms)
             if routed.event:
                 self._hold(search, HeldEvent(record, routed.event, routed.source, routed.raw[:_QUOTED_BYTES], NEVER))
         if role is not Role.UBI:
@@ -114,11 +140,12 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
             return search
         return search if search.held else None
 
-    def _open(self, name: _Name) -> UbiSearch:
-        app, search_id = name
-        if app != DEFAULT_APP:
-            self._apps.setdefault(search_id, set()).add(app)
-        search = self._searches[name] = UbiSearch(app, search_id)
+    def _open(self, search: UbiSearch) -> UbiSearch:
+        if search.app != DEFAULT_APP:
+            self._apps.setdefault(search.id, set()).add(search.app)
+        self._searches[search.app, search.id] = search
+        if search.arrived_ms:
+            heapq.heappush(self._timers, _timer(search))
         return search
 
     def _app_of(self, routed: RoutedUbiRecord) -> str:
@@ -140,7 +167,7 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
 
     def _move(self, unnamed: UbiSearch, app: str, source: Source) -> None:
         name = app, unnamed.id
-        search = self._searches.get(name) or self._open(name)
+        search = self._searches.get(name) or self._open(UbiSearch(*name))
         records: list[UbiRecord] = [*unnamed.queries, *unnamed.events]
         if search.keeps_app or any(self._is_forgotten(app, record) for record in records):
             return
@@ -152,9 +179,13 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
             if record not in search and not search.refusal(record, self._settings.session):
                 search.add(record, unnamed.user)
         for held in unnamed.held:
+            self._count_orphan(unnamed, held, False)
             self._hold(search, held)
-        for session in sorted(unnamed.sent):
-            self._send(DEFAULT_APP, session, unnamed.user, Revision(unnamed.id, []), source)
+        for session, lists in sorted(unnamed.sent.items()):
+            times_ms = [shown.time_ms for shown in lists]
+            self._send(
+                DEFAULT_APP, session, unnamed.user, Revision(unnamed.id, [], min(times_ms), max(times_ms)), source
+            )
         self._drop((DEFAULT_APP, unnamed.id))
         self._revise({name: source})
 
@@ -162,11 +193,12 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
         """An event with a session to go to waits only so long that it is still punctual there."""
         rules = self._settings.session
         if held.record.session or not isinstance(held.event, Click):
-            held.until_ms = max(held.event.time_ms, self.clock_ms) + rules.punctual_ms // 2
+            held.until_ms = max(held.event.time_ms, self.clock_ms) + rules.quiet_ms // 2
         if len(search.held) >= rules.max_session_events:
             self._release(search, 0, self.clock_ms)
         if len(search.held) >= rules.max_session_events:
             self._release(search, NEVER, self.clock_ms)
+            search.held.clear()
         search.held.append(held)
         search.arrived_ms = max(search.arrived_ms, held.event.time_ms)
 
@@ -175,11 +207,11 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
         for name, source in grown.items():
             if not (search := self._searches.get(name)):
                 continue
+            for session, revision in search.revisions(self._settings.session, clock_ms) if search.queries else ():
+                self._send(search.app, session, search.user_of(session), revision, source)
             search.arrived_ms = max(search.arrived_ms, clock_ms)
             heapq.heappush(self._timers, _timer(search))
             self.changed.add(name)
-            for session, revision in search.revisions(self._settings.session, clock_ms) if search.queries else ():
-                self._send(search.app, session, search.user_of(session), revision, source)
             if search.held:
                 self._release(search, 0, clock_ms)
             if search.held:
@@ -193,7 +225,7 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
             if (search := self._searches.get(name)) and search.held:
                 self._release(search, through_ms, clock_ms)
                 self.changed.add(name)
-                if search.held:
+                if search.held and through_ms != NEVER:
                     heapq.heappush(holds, (min(held.until_ms for held in search.held), name))
         # A click with no session has no time of its own to stop waiting at, so its entry would stay for ever.
         if len(holds) > 2 * len(self._searches):
@@ -205,13 +237,11 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
         for held in search.held:
             record = held.record
             session = search.session_for(record)
-            if session is None and held.until_ms > through_ms:
+            if session is None and (held.until_ms > through_ms or held.until_ms == NEVER):
                 waiting.append(held)
-            elif session is None and held.until_ms == NEVER:
-                self.tally.count(search.app, "clicks")
-                self.counts["orphan_clicks"] += 1
-                self.tally.note(search.app, "orphan_clicks.impression_unknown", Occurrence(held.source, "", held.event))
+                self._count_orphan(search, held, held.is_orphan or through_ms == NEVER)
             else:
+                self._count_orphan(search, held, False)
                 session = session or record.session or record.user or search.id
                 user = record.user or record.client
                 routed = RoutedEvent(
@@ -221,25 +251,40 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
                 search.keeps_app |= search.app == DEFAULT_APP
         search.held = waiting
 
+    def _count_orphan(self, search: UbiSearch, held: HeldEvent, is_orphan: bool) -> None:
+        if change := is_orphan - held.is_orphan:
+            held.is_orphan = is_orphan
+            self.counts["orphan_clicks"] += change
+            self.tally.count(search.app, "clicks", change)
+            name = "orphan_clicks.impression_unknown"
+            self.tally.note(search.app, name, Occurrence(held.source, "", held.event), change)
+
     def _send(self, app: str, session: str, user: str, revision: Revision, source: Source) -> None:
         routed = RoutedEvent(self._next_seq(), self.clock_ms, app, session, user, revision, source, b"")
         self._to_sessions.add(self._topology.session_partition(app, session), routed)
 
-    def _expire(self) -> None:
-        """A search is kept for two session timeouts after its latest record has come, or its events have resumed."""
+    def _close_due(self) -> Iterator[None]:
+        """A search goes to the archive two session timeouts after its latest record has come."""
         rules = self._settings.session
-        now_ms = min(self.clock_ms, max(self._event_ms, self.clock_ms - rules.max_hold_ms))
-        oldest_ms = now_ms - 2 * rules.session_timeout_ms
         timers = self._timers
-        while timers and (timers[0][0] < oldest_ms or len(self._searches) > _MOST_SEARCHES):
+        closed: dict[str, _Searches] = {}
+        while timers and (
+            timers[0][0] < self.clock_ms - 2 * rules.session_timeout_ms or len(self._searches) > _MOST_SEARCHES
+        ):
             at_ms, last_ms, name = heapq.heappop(timers)
             if (search := self._searches.get(name)) and _timer(search)[:2] == (at_ms, last_ms):
                 self._release(search, NEVER, self.clock_ms)
                 self._drop(name)
+                (searches := closed.setdefault(search.id, {}))[search.app] = search
+                self._archive.put("", session_key("", search.id), searches, at_ms, last_ms + rules.session_timeout_ms)
+        for _ in self._archive.drop_oldest(rules.keep_closed_bytes // 4 // self._topology.join):
+            if self.unwritten_bytes > _COMMIT_BYTES:
+                yield
 
     def _erase(self, name: _Name) -> None:
         for held in self._searches[name].held if name in self._searches else ():
-            self._count_skipped(name[0], "(forgotten)", held.source)
+            if not held.is_orphan:
+                self._count_skipped(name[0], "(forgotten)", held.source)
         self._drop(name)
 
     def _drop(self, name: _Name) -> None:
@@ -251,27 +296,42 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
             if not apps:
                 del self._apps[search_id]
 
-    def _apply(self, commands: Sequence[Command]) -> None:
-        if not any(isinstance(command, Forget) for command in commands):
+    def _apply(self, commands: Sequence[Command]) -> Iterator[None]:
+        if not (hints := {command.hint for command in commands if isinstance(command, Forget)}):
             return
         clients: dict[_Name, int] = {}
-        for name, search in list(self._searches.items()):
+
+        def is_spared(search: UbiSearch) -> bool:
             for record in search.records():
-                # Events that version 1 stored name no user, and only their search does.
-                is_users = self._commands.forgets("user", search.app, search.user, record.time_ms)
-                if is_users or self._is_forgotten(search.app, record):
-                    self._erase(name)
                 if through_ms := self._user_forgotten_through(search.app, record):
                     if isinstance(record, UbiEvent):
-                        self._link_session(name_key(search.app, record.session), through_ms)
+                        self._link_session(search.app, record.session, through_ms)
                     clients[search.app, record.client] = through_ms
+            return not any(self._is_forgotten(search.app, record) for record in search.records())
+
+        def keeps(searches: _Searches) -> bool:
+            for app in [app for app, search in searches.items() if not is_spared(search)]:
+                del searches[app]
+            return bool(searches)
+
+        for name in [name for name, search in self._searches.items() if not is_spared(search)]:
+            self._erase(name)
+        yield from self._archive.rewrite(hints, keeps)
         # A user's unclicked queries name only their client, so that is forgotten too, unless other users share it.
-        shared = {
-            (one.app, record.client) for one in self._searches.values() for record in one.records() if record.user
-        }
+        shared: set[_Name] = set()
+
+        def note_users(searches: _Searches) -> bool:
+            shared.update(
+                (app, record.client) for app, one in searches.items() for record in one.records() if record.user
+            )
+            return True
+
+        for search in self._searches.values() if clients else ():
+            note_users({search.app: search})
+        yield from self._archive.rewrite({quick_hash(client) for _, client in clients}, note_users)
         for app, client in clients.keys() - shared:
             if client:
-                self._link_session(name_key(app, client), clients[app, client])
+                self._link_session(app, client, clients[app, client])
 
     def _is_forgotten(self, app: str, record: UbiRecord) -> bool:
         commands = self._commands
@@ -287,9 +347,7 @@ class JoinStage(InnerStage[RoutedUbiRecord, Checkpoint]):
     def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
         if not any(watermark.joins for watermark in self._watermarks.sources.values()):
             return []
-        return self._to_sessions.take(
-            Watermark(self.clock_ms, end=self._watermarks.end, oldest_ms=self._watermarks.late_progress_ms()), broadcast
-        )
+        return self._to_sessions.take(Watermark(self.clock_ms, end=self._watermarks.end), broadcast)
 
 
 def _timer(search: UbiSearch) -> tuple[int, int, _Name]:

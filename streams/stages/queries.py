@@ -7,17 +7,19 @@ from typing import Any, Final
 
 from models.apps import AppState, quality_alert
 from models.events import NEVER
-from models.goals.learner import GoalLearner
-from models.goals.query import QueryModel, QueryState
+from models.goals.learner import RARE_QUERY_MS, GoalLearner
+from models.goals.query import Arrival, QueryModel, QueryState
 from models.goals.view import GoalView
-from models.impressions import ClosedImpression, SessionOutcome, Timing
-from models.keys import app_scope, name_key, normal_query
+from models.impressions import ClosedImpression, SessionOutcome
+from models.keys import app_scope, name_key
+from models.options import MINUTE
 from models.ranking.encoders.base import Encoder
 from models.records import DriftAlert
+from models.spans import SILENCE_MS
 from models.tally import Occurrence
 from models.watermarks import Watermark
 from streams.encoders.library import Encoders
-from streams.stages.base import InnerStage, TaskContext
+from streams.stages.base import InnerStage, Output, TaskContext
 from streams.stages.examples import ExampleMaker
 from streams.stages.query_cache import QueryCache
 from streams.stages.texts import TextReader
@@ -35,20 +37,19 @@ from streams.state.messages import (
 from streams.state.schema import (
     GOALS_CODEC,
     GOALS_PREFIX,
-    MOVED_PREFIX,
     QUERY_CODEC,
     QUERY_PREFIX,
     RATES_PREFIX,
     ImportPart,
     QueriesCheckpoint,
     pack,
-    read_status,
-    status_address,
 )
-from streams.state.store import Address, Changes, Write
+from streams.state.store import Changes
 
 _KEYS_A_COMMIT: Final = 1000
 _UNCOMMITTED_QUERIES: Final = 5000
+# Drift tests can bear impressions that are this far out of order.
+_BEHIND_MS: Final = 10 * MINUTE
 
 
 class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
@@ -63,9 +64,9 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         self._to_ranker = RepartitionWriter[RoutedExample](self._name, "ranker", self._topology.ranker)
         self._learner = GoalLearner(settings.goals, keep_ms, self.counts, self._goal_encoder, self._run_length)
         self._cache = QueryCache(self._name, self._store, self._learner, keep_ms, self.status)
-        self._shared: list[Write] = []
+        self._silence_ms = min(SILENCE_MS, keep_ms)
         self.examples = ExampleMaker(
-            self._name,
+            self._cache,
             self._topology.queries,
             self._store,
             settings,
@@ -73,9 +74,6 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             self._published_goals,
             self.propensity,
         )
-        if context.checkpoint and self.status.format == 1:
-            self.status.moves = "sending"
-            self._cache.index_stored_queries()
 
     @property
     def uncommitted(self) -> int:
@@ -118,23 +116,17 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             if self.uncommitted > _UNCOMMITTED_QUERIES:
                 yield
 
-    @property
-    def has_commands(self) -> bool:
-        return bool(self.status.moves) or super().has_commands
-
-    def apply_commands(self) -> Iterator[None]:
-        if self.status.moves == "sending":
-            yield from self._send_moved()
-        if self.status.moves == "receiving" and self._have_all_sent():
-            yield from self._receive_moved()
-        if super().has_commands:
-            yield from super().apply_commands()
+    def take_output(self, broadcast: bool = False) -> Output:
+        self._records[:0] = self._checkpoint.unpublished
+        self._checkpoint.unpublished = []
+        return super().take_output(broadcast)
 
     def take_changes(self) -> Changes:
-        writes = self.examples.take_writes() + self._cache.take_writes(self.clock_ms, self._checkpoint.rate.per_day())
-        shared = self._shared
-        self._shared = []
-        return Changes(pack(self._checkpoint), self._packed_status(), owned=writes, shared=shared)
+        self.examples.flush()
+        self._cache.flush(self._checkpoint.rate.per_day())
+        self._delete(self._cache.expired())
+        writes = self._cache.take_writes(self.clock_ms)
+        return Changes(pack(self._checkpoint), self._packed_status(), owned=writes)
 
     # Learning
 
@@ -143,37 +135,47 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         shown = closed.impression
         is_trainable = closed.is_trainable()
         teaches_ranking = closed.teaches_ranking()
-        if not is_trainable:
-            self._count_unused(closed, closed.why_untrainable())
-            if not teaches_ranking:
-                return
+        if not (is_trainable or teaches_ranking):
+            return
         app = self._cache.app(closed.app)
-        if not self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms, closed.timing):
-            if is_trainable:
-                is_paused = app.is_paused(shown.time_ms, closed.timing)
-                self.counts["paused_pages"] += is_paused
-                self._count_unused(closed, "paused" if is_paused else "erased")
+        if not self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms):
+            self.counts["paused_pages"] += is_trainable and app.frozen
+            if is_trainable and closed.clicks:
+                self._count_unused(closed, "paused" if app.frozen else "erased")
             return
-        # It is learned at its own time, so that a backlog decays as it would have live. A wrong clock must age nothing.
-        now_ms = routed.clock_ms or NEVER
-        time_ms = shown.time_ms if shown.time_ms < now_ms else now_ms
-        if teaches_ranking and (made := self.examples.take(closed, time_ms, routed.clock_ms)):
+        arrival = self._arrival(app, routed)
+        if teaches_ranking and (made := self.examples.take(closed, arrival)):
             self._send_to_ranker(closed.app, RoutedExample(self._next_seq(), made))
-        if not is_trainable:
-            app.seen_ms = max(app.seen_ms, time_ms)
-            return
+        now_ms = routed.clock_ms or NEVER
         last_ms = max(closed.clicks[-1].time_ms, shown.time_ms) if closed.clicks else shown.time_ms
         # An import skips events up to `seen_ms`, so a time far ahead of the clock must not set it.
         if app.seen_ms < last_ms <= now_ms + self._settings.session.session_timeout_ms:
             app.seen_ms = last_ms
-        if closed.clicks and not closed.is_behind:
-            self._checkpoint.rate.add(time_ms)
-        if changed := self._learn_goals(closed, time_ms, min(routed.due_ms, now_ms)):
+        if not is_trainable:
+            return
+        if closed.clicks and arrival.feeds_drift:
+            self._checkpoint.rate.add(arrival.time_ms)
+        if changed := self._learn_goals(closed, arrival):
             self._publish(changed.state.view, routed.clock_ms)
         if (model := self._learner.models.get((closed.app, shown.query))) and model.monitor.findings:
             self._hold_alerts(model, min(last_ms, now_ms), routed.clock_ms)
 
-    def _learn_goals(self, closed: ClosedImpression, time_ms: int, closed_ms: int) -> QueryModel | None:
+    def _arrival(self, app: AppState, routed: RoutedImpression) -> Arrival:
+        """It is learned at its own time, so that a backlog decays as it would have live. A wrong clock ages nothing."""
+        closed = routed.impression
+        now_ms = routed.clock_ms or NEVER
+        time_ms = min(closed.impression.time_ms, now_ms)
+        closed_ms = min(routed.due_ms, now_ms)
+        app.active.add(time_ms, time_ms, self._silence_ms)
+        is_behind = closed.is_late and closed_ms < app.clicked_ms - _BEHIND_MS
+        if closed.clicks and closed_ms > app.clicked_ms:
+            app.clicked_ms = closed_ms
+        # An untrusted sender could get round the limits by giving false times, so its time is the clock's.
+        paced_ms = routed.clock_ms if closed.client else time_ms
+        feeds_drift = not is_behind and self._is_sound(app, closed.impression.query, time_ms)
+        return Arrival(time_ms, closed_ms, paced_ms, is_behind, feeds_drift)
+
+    def _learn_goals(self, closed: ClosedImpression, arrival: Arrival) -> QueryModel | None:
         """Counts what the learner makes of the impression, for the funnel."""
         learner = self._learner
         shown = closed.impression
@@ -182,10 +184,10 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         is_new = model is None and name not in learner.rare
         learned = model.state.learned if model else 0
         capped = self.counts["capped_pages"]
-        changed = learner.learn(closed, time_ms, partial(self._texts.texts, closed.app, shown), closed_ms)
-        if not closed.clicks or self.counts["capped_pages"] > capped:
-            self._count_unused(closed, "capped" if closed.clicks else "no_click")
-        else:
+        changed = learner.learn(closed, arrival, partial(self._texts.texts, closed.app, shown))
+        if closed.clicks and self.counts["capped_pages"] > capped:
+            self._count_unused(closed, "capped")
+        elif closed.clicks:
             self.tally.count(closed.app, "taught_pages")
             if is_new:
                 self.tally.note(closed.app, "clicked_queries", Occurrence(None, closed.session, shown))
@@ -199,20 +201,28 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
     def _count_unused(self, closed: ClosedImpression, cause: str) -> None:
         self.tally.note(closed.app, f"unused_pages.{cause}", Occurrence(None, closed.session, closed.impression))
 
-    def _may_learn(
-        self, app: AppState, query: str, session: str, user: str, time_ms: int, timing: Timing = Timing.PUNCTUAL
-    ) -> bool:
-        if time_ms <= app.imported_ms or app.is_paused(time_ms, timing):
-            return False
-        if app.quality.outages and (model := self._learner.models.get((app.app, query))):
-            outage = app.quality.outages[-1]
-            if time_ms >= outage.until_ms:
-                model.monitor.allow_for_outage(outage.from_ms)
+    def _may_learn(self, app: AppState, query: str, session: str, user: str, time_ms: int) -> bool:
+        return not (app.frozen or self._is_excluded(app, query, session, user, time_ms))
+
+    def _is_excluded(self, app: AppState, query: str, session: str, user: str, time_ms: int) -> bool:
+        """Whether an import has covered it, or it has been forgotten."""
         commands = self._commands
-        return not commands.may_forget(time_ms, query, session, user) or not (
-            commands.forgets("query", app.app, query, time_ms)
-            or commands.forgets_person(app.app, session, user, time_ms)
+        return app.imported_from_ms <= time_ms <= app.imported_ms or (
+            commands.may_forget(time_ms, query, session, user)
+            and bool(
+                commands.forgets("query", app.app, query, time_ms)
+                or commands.forgets_person(app.app, session, user, time_ms)
+            )
         )
+
+    def _is_sound(self, app: AppState, query: str, time_ms: int) -> bool:
+        """Whether the app's traffic of this time may feed a drift test."""
+        if outages := app.quality.outages:
+            if app.quality.in_outage(time_ms):
+                return False
+            if time_ms >= outages[-1].until_ms and (model := self._learner.models.get((app.app, query))):
+                model.monitor.allow_for_outage(outages[-1].from_ms)
+        return True
 
     def _goal_encoder(self, app: str) -> Encoder | None:
         return next(iter(self._goal_encoders.current(app, self._store)), None)
@@ -225,7 +235,11 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
     # The ranker's part
 
     def _take_outcome(self, outcome: SessionOutcome) -> None:
-        if self._may_learn(self._cache.app(outcome.app), "", outcome.session, outcome.user, outcome.time_ms):
+        """A freeze stops what a conversion would teach, and the holdout goes on."""
+        app = self._cache.app(outcome.app)
+        if app.frozen:
+            outcome.late_conversions = {}
+        if not self._is_excluded(app, "", outcome.session, outcome.user, outcome.time_ms):
             self._send_to_ranker(outcome.app, RoutedExample(self._next_seq(), None, outcome))
 
     def _send_to_ranker(self, app: str, routed: RoutedExample) -> None:
@@ -245,18 +259,20 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         click = routed.click
         session, user, _ = click.who
         model = self._learner.models.get(routed.query_name())
-        if model and self._may_learn(self._cache.app(routed.app), routed.query, session, user, click.time_ms):
+        app = self._cache.app(routed.app)
+        if not (model and self._may_learn(app, routed.query, session, user, click.time_ms)):
+            return
+        if self._is_sound(app, routed.query, click.time_ms):
             model.monitor.update_first_click(click)
             self._learner.changed.add(routed.query_name())
             self._hold_alerts(model, click.time_ms, routed.clock_ms)
 
     def _take_traffic(self, routed: RoutedTraffic) -> None:
-        """Every task hears of all traffic, and pauses by itself. Only one of them reports on the app."""
+        """Every task hears of all traffic, and finds an outage by itself. Only one of them reports on the app."""
         traffic = routed.traffic
         app = self._cache.app(traffic.app)
-        if traffic.refilled:
-            app.quality.note_refilled(*traffic.refilled)
-            return
+        if traffic.searches and traffic.time_ms <= routed.clock_ms:
+            app.active.add(traffic.time_ms, traffic.time_ms, self._silence_ms)
         alarm = app.quality.update(traffic)
         if self._topology.summary_partition(app.app) == self._partition:
             app.summary.add_traffic(traffic)
@@ -286,7 +302,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
 
     # Operators' commands
 
-    def _apply(self, commands: Sequence[Command]) -> None:
+    def _apply(self, commands: Sequence[Command]) -> Iterator[None]:
         for command in commands:
             match command:
                 case Freeze():
@@ -304,6 +320,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
                         state.view.merge(command.goal, command.into)
                     self._publish(state.view)
                     self._cache.write_query(command.key, state)
+        yield from ()
 
     def _freeze(self, command: Freeze) -> None:
         if command.app == EVERY_APP:
@@ -315,16 +332,21 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         state = self._cache.take_out(command.app, command.key)
         if state and isinstance(command, Reset):
             self._retract(state.view)
-        self._cache.delete(command.key)
-        self.examples.delete(command.key)
+        self._delete({command.key})
         self._cache.app(command.app).summary.drop_queries(lambda query: name_key(command.app, query) == command.key)
         self._alerts.held = [held for held in self._alerts.held if name_key(held[1].app, held[1].query) != command.key]
+
+    def _delete(self, keys: set[str]) -> None:
+        for holder in (self._cache, self.examples) if keys else ():
+            holder.drop(lambda name: name_key(*name) in keys)
+        for key in keys:
+            self._cache.delete(key)
 
     def _restore(self, command: Import, parts: Iterator[ImportPart]) -> Iterator[None]:
         """An import that is cut short can be done again."""
         app = command.app
         self._cache.drop(lambda name: name[0] == app)
-        self.examples.delete_app(app, from_store=not command.merge)
+        self.examples.drop(lambda name: name[0] == app)
         replaced = {
             key.removeprefix(GOALS_PREFIX): GoalView(view.app, view.query, view.version, view.time_ms)
             for key, raw in self._store.scan(self._name, GOALS_PREFIX + app_scope(app))
@@ -333,35 +355,36 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         imported = set()
         for part in parts:
             for key, raw in part:
-                if key.startswith(RATES_PREFIX):
-                    if ("query", key.removeprefix(RATES_PREFIX)) not in self._commands.forgotten:
-                        self.examples.write(key, raw, command.learned_ms)
-                elif not key.startswith(QUERY_PREFIX):
+                query_key = key[len(QUERY_PREFIX) :]
+                if not key.startswith((QUERY_PREFIX, RATES_PREFIX)):
                     yield
                     self._cache.drop_app(app)
-                    self._cache.write(key, raw, command.learned_ms)
-                elif (query_key := key.removeprefix(QUERY_PREFIX)) in imported:
-                    self._keep_busier(query_key, raw)
+                    self._cache.values.write(key, raw)
+                elif ("query", query_key) in self._commands.forgotten:
+                    continue
+                elif key.startswith(RATES_PREFIX):
+                    self.examples.write(query_key, raw, command.learned_ms)
+                    imported.add(key)
                 elif self._import_query(query_key, raw, replaced.get(query_key)):
-                    imported.add(query_key)
+                    imported.add(key)
             yield
         if not command.merge:
             yield from self._delete_others(app, imported, replaced)
         state = self._cache.app(app)
+        state.imported_from_ms = command.from_ms
         state.imported_ms = command.learned_ms
         state.seen_ms = max(state.seen_ms, command.learned_ms)
+        for span in command.active:
+            state.active.add(*span)
         self._list_app(app, state.quality.outage() is not None)
 
     def _import_query(self, key: str, raw: bytes, replaced: GoalView | None) -> bool:
         """Returns false for a query that has been forgotten, which an import must not bring back."""
         state = QUERY_CODEC.decode(raw)
-        if ("query", key) in self._commands.forgotten:
-            return False
         if isinstance(state, QueryState):
             view = state.view
             if self._commands.forgets("query", view.app, view.query, 0):
                 return False
-            view.query = normal_query(view.query)
             if view.version or replaced:
                 # Whoever reads goal-updates keeps the highest version, so a rollback must go forward.
                 view.version = max(view.version, (replaced or view).version) + 1
@@ -369,67 +392,27 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             self._cache.write_query(key, state)
         else:
             self._cache.delete(key)
-            self._cache.write(QUERY_PREFIX + key, raw, state.last_ms)
+            self._cache.values.write(QUERY_PREFIX + key, raw, RARE_QUERY_MS)
             if replaced:
                 self._retract(replaced)
         return True
 
     def _delete_others(self, app: str, kept: set[str], replaced: dict[str, GoalView]) -> Iterator[None]:
-        stored = [
-            key.removeprefix(QUERY_PREFIX) for key, _ in self._store.scan(self._name, QUERY_PREFIX + app_scope(app))
-        ]
+        """`kept` has the stored keys that the import has brought."""
+        prefixes = QUERY_PREFIX, RATES_PREFIX
+        stored = [key for prefix in prefixes for key, _ in self._store.scan(self._name, prefix + app_scope(app))]
         for number, key in enumerate((key for key in stored if key not in kept), 1):
-            self._cache.delete(key)
-            if key in replaced:
-                self._retract(replaced[key])
+            query_key = key[len(QUERY_PREFIX) :]
+            self._cache.values.delete(key)
+            if kept.isdisjoint(prefix + query_key for prefix in prefixes):
+                self._cache.delete(query_key)
+            if key.startswith(QUERY_PREFIX) and query_key in replaced:
+                self._cache.values.delete(GOALS_PREFIX + query_key)
+                self._retract(replaced[query_key])
             if not number % _KEYS_A_COMMIT:
                 yield
-        self._cache.app(app).summary.drop_queries(lambda query: name_key(app, query) not in kept)
+        self._cache.app(app).summary.drop_queries(lambda query: QUERY_PREFIX + name_key(app, query) not in kept)
 
     def _retract(self, view: GoalView) -> None:
         if view.version:
             self._publish(GoalView(view.app, view.query, view.version + 1, view.time_ms))
-
-    # Queries of format version 1 that case folding now spells in another way. A new key may be another task's, so each
-    # is handed over through the shared keys. Every step can be done again after a crash.
-
-    def _send_moved(self) -> Iterator[None]:
-        views = (GOALS_CODEC.decode(raw) for _, raw in self._store.scan(self._name, GOALS_PREFIX))
-        for app, query in [(view.app, view.query) for view in views if view.query != normal_query(view.query)]:
-            key = name_key(app, query)
-            if state := self._cache.take_out(app, key):
-                moved_key = MOVED_PREFIX + name_key(app, normal_query(query)) + ":" + key
-                keep_ms = self._settings.retention.query_retention_ms
-                self._shared.append(Write(moved_key, pack(state), state.last_ms, keep_ms))
-            self._delete_query(Reset(key, app=app))
-            if len(self._shared) == _KEYS_A_COMMIT:
-                yield
-        self.status.moves = "receiving"
-        yield
-
-    def _have_all_sent(self) -> bool:
-        stored = self._store.fetch([status_address(task) for task in self._topology.query_tasks()])
-        return all(status.format > 1 and status.moves != "sending" for status in map(read_status, filter(None, stored)))
-
-    def _receive_moved(self) -> Iterator[None]:
-        mine = [
-            (moved_key, key)
-            for moved_key, _ in self._store.scan("", MOVED_PREFIX)
-            if self._topology.key_partition(key := moved_key.split(":")[1]) == self._partition
-        ]
-        for moved_key, key in mine:
-            if raw := self._store.fetch([Address("shared", key=moved_key)])[0]:
-                yield
-                self._keep_busier(key, raw)
-                yield
-                self._shared.append(Write(moved_key, b"", 0, 0))
-        self.status.moves = ""
-        yield
-
-    def _keep_busier(self, key: str, raw: bytes) -> None:
-        """Two spellings have become one query, and their models cannot be added together."""
-        moved = QUERY_CODEC.decode(raw)
-        if isinstance(moved, QueryState):
-            present = self._cache.take_out(moved.view.app, key)
-            if present is None or present.sessions < moved.sessions:
-                self._import_query(key, raw, present.view if present else None)

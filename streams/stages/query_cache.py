@@ -7,8 +7,9 @@ from models.apps import AppState
 from models.goals.app import AppStats
 from models.goals.learner import RARE_QUERY_MS, GoalLearner, QueryName
 from models.goals.query import QueryState
-from models.keys import name_key
+from models.keys import app_scope, name_key
 from models.options import DAY
+from streams.state.owned import OwnedValues
 from streams.state.query_index import ListedQuery, QueryIndexWriter
 from streams.state.schema import (
     APP_CODEC,
@@ -17,19 +18,22 @@ from streams.state.schema import (
     GOALS_PREFIX,
     QUERY_CODEC,
     QUERY_PREFIX,
+    RATES_PREFIX,
     Status,
     app_key,
     click_stats_key,
     compress,
     pack,
 )
-from streams.state.store import Address, Reader, Write
+from streams.state.store import Reader, Write
 
 _IN_MEMORY: Final = 500
 # A task keeps at most about this many queries that have not come again, which take 90 MB of Redis.
 _RARE_QUERIES: Final = 500_000
 # A query may take 128 KB in Redis, which rounds a value's size up by as much as a quarter.
 _QUERY_BYTES: Final = 100_000
+# The list of an app's queries is read this many times in a retention period, to delete the expired ones.
+_SWEEPS: Final = 100
 
 
 class QueryCache:
@@ -45,16 +49,17 @@ class QueryCache:
         """By app. Its statistics are written only when one of these counts has moved."""
         self._keys: dict[QueryName, str] = {}
         """Of the queries that have been looked for since the last commit."""
-        self._writes: dict[str, Write] = {}
-        self._index = QueryIndexWriter(task, store, keep_ms)
+        self.values = OwnedValues(task, store)
+        self.index = QueryIndexWriter(self.values)
         self._apps: dict[str, AppState] = {}
         self._changed_apps: set[str] = set()
 
     def app(self, app: str) -> AppState:
         """The app's state, which the next commit will write."""
         if app not in self._apps:
-            state, click_stats = self._fetch([app_key(app), click_stats_key(app)])
+            state, click_stats = self.values.fetch([app_key(app), click_stats_key(app)])
             self._apps[app] = APP_CODEC.read(state) or AppState(app, frozen=self._status.freezes_new_apps)
+            self._learner.active[app] = self._apps[app].active
             stats = self._learner.click_stats[app] = CLICK_STATS_CODEC.read(click_stats) or AppStats()
             self._stored_counts[app] = stats.sessions, stats.leads_changed
         self._changed_apps.add(app)
@@ -71,14 +76,14 @@ class QueryCache:
             self.app(app)
         missing = {name: name_key(*name) for name in names if name not in learner.models and name not in self._keys}
         self._keys |= missing
-        for name, raw in zip(missing, self._fetch([QUERY_PREFIX + key for key in missing.values()]), strict=True):
+        for name, raw in zip(missing, self.values.fetch([QUERY_PREFIX + key for key in missing.values()]), strict=True):
             if raw:
                 learner.load(name, QUERY_CODEC.decode(raw))
 
     def take_out(self, app: str, key: str) -> QueryState | None:
         """A query as it was last committed or written. What memory holds of it is dropped."""
         self.drop(lambda name: name[0] == app and name_key(*name) == key)
-        state = QUERY_CODEC.read(*self._fetch([QUERY_PREFIX + key]))
+        state = QUERY_CODEC.read(*self.values.fetch([QUERY_PREFIX + key]))
         return state if isinstance(state, QueryState) else None
 
     def drop(self, matches: Callable[[QueryName], bool]) -> None:
@@ -97,18 +102,18 @@ class QueryCache:
         self._changed_apps.discard(app)
 
     def delete(self, key: str) -> None:
-        for prefix in (QUERY_PREFIX, GOALS_PREFIX):
-            self.write(prefix + key, b"", 0)
-        self._index.put(key, None)
+        for prefix in (QUERY_PREFIX, GOALS_PREFIX, RATES_PREFIX):
+            self.values.delete(prefix + key)
+        self.index.put(key, None)
 
-    def index_stored_queries(self) -> None:
-        """For state of format version 1, which has no index."""
-        for key, raw in self._store.scan(self._task, QUERY_PREFIX):
-            if isinstance(state := QUERY_CODEC.decode(raw), QueryState):
-                self._list(key.removeprefix(QUERY_PREFIX), state)
-
-    def write(self, key: str, value: bytes, time_ms: int) -> None:
-        self._writes[key] = Write(key, value, time_ms, self._keep_ms)
+    def expired(self) -> set[str]:
+        """The keys of the queries that have gone unused for too much of their app's traffic. It must follow `flush`."""
+        keys: set[str] = set()
+        for app in map(self._apps.__getitem__, self._changed_apps):
+            if (oldest_ms := app.active.start_of_last(self._keep_ms)) > max(app.swept_ms, 0) + self._keep_ms // _SWEEPS:
+                keys.update(self.index.unused_since(app_scope(app.app), oldest_ms))
+                app.swept_ms = oldest_ms
+        return keys
 
     def write_query(self, key: str, state: QueryState) -> None:
         while True:
@@ -116,15 +121,12 @@ class QueryCache:
             published = compress(pack(state.for_serving()))
             if len(learned) + len(published) <= _QUERY_BYTES or not state.shrink():
                 break
-        self.write(QUERY_PREFIX + key, learned, state.last_ms)
-        self.write(GOALS_PREFIX + key, published, state.last_ms)
-        self._list(key, state)
-
-    def _list(self, key: str, state: QueryState) -> None:
-        self._index.put(key, ListedQuery(state.view.query, state.sessions, state.last_ms))
+        self.values.write(QUERY_PREFIX + key, learned)
+        self.values.write(GOALS_PREFIX + key, published)
+        self.index.put(key, ListedQuery(state.view.query, state.sessions, state.last_ms))
         self.app(state.view.app).summary.lines[state.view.query] = state.line()
 
-    def take_writes(self, clock_ms: int, clicked_a_day: float) -> list[Write]:
+    def flush(self, clicked_a_day: float) -> None:
         """`clicked_a_day` is the task's rate of clicked impressions. The busier it is, the sooner rare queries go."""
         learner = self._learner
         rare_ms = min(self._keep_ms, RARE_QUERY_MS, round(_RARE_QUERIES * DAY / max(clicked_a_day, 1)))
@@ -133,26 +135,27 @@ class QueryCache:
             if model := learner.models.get(name):
                 self.write_query(key, model.snapshot())
             elif rare := learner.rare.get(name):
-                self._writes[QUERY_PREFIX + key] = Write(QUERY_PREFIX + key, pack(rare), rare.last_ms, rare_ms)
+                self.values.write(QUERY_PREFIX + key, pack(rare), rare_ms)
+
+    def take_writes(self, clock_ms: int) -> list[Write]:
         for app in self._changed_apps:
             self._write_app(self._apps[app], clock_ms)
-        writes = [*self._writes.values(), *self._index.take_writes()]
+        self.index.flush()
         self._free_memory()
-        return writes
+        return self.values.take_writes()
 
     def _write_app(self, state: AppState, clock_ms: int) -> None:
         # The clock may be another app's, so it is not let run far ahead of this one's own events.
-        state.summary.trim(min(clock_ms, state.seen_ms + DAY), self._keep_ms)
-        time_ms = max(clock_ms, state.seen_ms)
-        self.write(app_key(state.app), pack(state), time_ms)
+        state.summary.trim(min(clock_ms, state.seen_ms + DAY), state.active.start_of_last(self._keep_ms))
+        self.values.write(app_key(state.app), pack(state))
         click_stats = self._learner.click_stats[state.app]
         if (counts := (click_stats.sessions, click_stats.leads_changed)) != self._stored_counts[state.app]:
             self._stored_counts[state.app] = counts
-            self.write(click_stats_key(state.app), pack(click_stats), time_ms)
+            self.values.write(click_stats_key(state.app), pack(click_stats))
 
     def _free_memory(self) -> None:
         learner = self._learner
-        for held in (learner.changed, learner.rare, self._keys, self._changed_apps, self._writes):
+        for held in (learner.changed, learner.rare, self._keys, self._changed_apps):
             held.clear()
         while len(learner.models) > _IN_MEMORY:
             learner.models.popitem(last=False)
@@ -161,10 +164,4 @@ class QueryCache:
                 self._unload(app)
 
     def _unload(self, app: str) -> None:
-        del self._apps[app], self._learner.click_stats[app], self._stored_counts[app]
-
-    def _fetch(self, keys: list[str]) -> list[bytes | None]:
-        stored = self._store.fetch([Address("owned", self._task, key) for key in keys]) if keys else []
-        if not self._writes:
-            return stored
-        return [self._writes[key].value if key in self._writes else raw for key, raw in zip(keys, stored, strict=True)]
+        del self._apps[app], self._learner.click_stats[app], self._learner.active[app], self._stored_counts[app]

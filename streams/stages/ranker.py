@@ -6,10 +6,10 @@ from typing import Final
 
 from models.arrays import Floats
 from models.events import NEVER
-from models.impressions import SessionOutcome
+from models.impressions import ArmTotals, SessionOutcome
 from models.keys import next_version
 from models.options import DAY, MINUTE
-from models.ranking.examples import Buyer, Example
+from models.ranking.examples import Buyer, Example, find_example
 from models.ranking.experiment import HELD_OUT
 from models.ranking.features import Columns, Lookups
 from models.ranking.ranker import Ranker, RankerState
@@ -40,6 +40,7 @@ _LONGEST_UNWRITTEN_MS: Final = 10 * MINUTE
 # A conversion is credited to one of its user's last few examples, for this long.
 _BUYER_EXAMPLES: Final = 5
 _BUYER_MS: Final = 7 * DAY
+_UNARMED_SESSIONS: Final = 20
 _UNCOMMITTED_BUYERS: Final = 1000
 _EARLY_OUTCOMES: Final = 1000
 
@@ -70,7 +71,8 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
 
     def process(self, envelopes: Iterable[Envelope[RoutedExample]]) -> Iterator[None]:
         for envelope in envelopes:
-            self._load_buyers(record.example.buyer for record in envelope.records if record.example)
+            examples = [record.example for record in envelope.records if record.example]
+            self._load_buyers(key for example in examples for key in (example.buyer, example.user))
             for routed in self._unseen(envelope):
                 if len(self._rankers) > 2 * _APPS_IN_MEMORY or len(self._changed_buyers) > _UNCOMMITTED_BUYERS:
                     yield
@@ -105,18 +107,18 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         self.changed.clear()
         for app in leaving:
             del self._rankers[app]
-        # What is written before there is a clock must not look expired to the first one.
-        time_ms = self.clock_ms if self.clock_ms > 0 else NEVER
-        writes = [Write(key, value, time_ms, self._settings.retention.longest_ms) for key, value in values.items()]
+        writes = list(map(Write, values, values.values()))
         for key in self._changed_buyers:
             apps = self._buyers[key]
-            writes.append(Write(key, compress(pack(apps)) if apps else b"", time_ms, _BUYER_MS))
+            writes.append(Write(key, compress(pack(apps)) if apps else b"", _BUYER_MS))
         self._buyers.clear()
         self._changed_buyers.clear()
         return Changes(pack(self._checkpoint), self._packed_status(), owned=writes)
 
     def _take_example(self, example: Example) -> None:
         self._note_lesson(example, self.ranker(example.app).take(example))
+        if example.user and not self._user_of(example.buyer, example.user, example.app, example.time_ms):
+            return
         if example.buyer and (buyer := self._buyer_to_change(example.buyer, example.app, example.time_ms)):
             # The strings are most of an example's size, and a conversion needs only the query.
             example.lookups = Lookups(example.lookups.query)
@@ -131,16 +133,33 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
 
     def _take_outcome(self, outcome: SessionOutcome) -> None:
         self._compare(outcome)
+        session, user = _buyer_keys(outcome)
         is_running = HELD_OUT in self.ranker(outcome.app).experiment.buckets or self._settings.ranking.holdout
-        arms = [arm for arm in outcome.arms if arm not in ("", "engine")]
-        if is_running and outcome.user and arms:
-            key = buyer_key("user", outcome.user)
-            if buyer := self._buyer_to_change(key, outcome.app, outcome.time_ms):
-                buyer.arm = arms[-1]
+        self._load_buyers([session])
+        has_examples = outcome.app in self._buyers[session]
+        if user and (is_running or has_examples):
+            buyer = self._user_of(session * has_examples, user, outcome.app, outcome.time_ms)
+            if buyer and is_running:
+                self._give_arm(buyer, outcome)
         if outcome.late_conversions:
             self._credit(outcome)
         if outcome.late_conversions:
             self._checkpoint.early.append(outcome)
+
+    def _give_arm(self, buyer: Buyer, outcome: SessionOutcome) -> None:
+        """Conversions with no arm count in that of their user's earlier searches, whichever arrived first."""
+        for arm, totals in outcome.arms.items():
+            if not arm:
+                earlier = buyer.unarmed.get(outcome.time_ms, ArmTotals())
+                buyer.unarmed[outcome.time_ms] = ArmTotals(*map(sum, zip(earlier, totals, strict=True)))
+            elif arm != "engine" and totals.sessions > 0:
+                buyer.armed_ms = min(buyer.armed_ms, outcome.time_ms) if buyer.arm else outcome.time_ms
+                buyer.arm = arm
+        for time_ms, totals in list(buyer.unarmed.items()):
+            if is_armed := buyer.arm and time_ms >= buyer.armed_ms:
+                self._compare(SessionOutcome(outcome.app, "", outcome.user, time_ms, {buyer.arm: totals}, {}))
+            if is_armed or len(buyer.unarmed) > _UNARMED_SESSIONS:
+                del buyer.unarmed[time_ms]
 
     def _compare(self, outcome: SessionOutcome) -> None:
         self.ranker(outcome.app).experiment.add(outcome, self._settings.ranking.holdout)
@@ -155,21 +174,37 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
 
     def _credit(self, outcome: SessionOutcome) -> None:
         app = outcome.app
-        keys = [buyer_key("session", outcome.session), *[buyer_key("user", outcome.user)] * bool(outcome.user)]
+        session, user = _buyer_keys(outcome)
+        keys = list(dict.fromkeys([session, user, *self._buyer(user, app).sessions]))
         self._load_buyers(keys)
-        for key in (key for key in keys if app in self._buyers[key]):
-            buyer = self._buyers[key][app]
-            if buyer.arm and "" in outcome.arms:
-                outcome.arms = {buyer.arm: outcome.arms[""]}
-                self._compare(outcome)
-            for result, cause in list(outcome.late_conversions.items()):
-                if (found := buyer.find(result)) and found[0].time_ms > outcome.time_ms - _BUYER_MS:
-                    self._note_lesson(found[0], self.ranker(app).take_conversion(*found))
-                    self._changed_buyers.add(key)
-                    del outcome.late_conversions[result]
-                    if cause:
-                        self.tally.count(app, f"orphan_conversions.{cause}", -1)
-                        self.tally.count(app, "joined")
+        owned = [(one, key) for key in keys for one in self._buyer(key, app).examples]
+        examples = [one for one, _ in owned if outcome.time_ms - _BUYER_MS < one.time_ms]
+        for result, cause in list(outcome.late_conversions.items()):
+            if found := find_example(examples, result):
+                self._note_lesson(found[0], self.ranker(app).take_conversion(*found))
+                self._changed_buyers.update(key for one, key in owned if one is found[0])
+                del outcome.late_conversions[result]
+                if cause:
+                    self.tally.count(app, f"credited_conversions.{cause}")
+
+    def _buyer(self, key: str, app: str) -> Buyer:
+        self._load_buyers([key])
+        return self._buyers.get(key, {}).get(app) or Buyer()
+
+    def _user_of(self, session: str, user: str, app: str, time_ms: int) -> Buyer | None:
+        """Lists a session under its user. One that falls off the list is deleted, or a forget would miss it."""
+        if (buyer := self._buyer_to_change(user, app, time_ms)) and session:
+            keys = list(dict.fromkeys([session, *buyer.sessions]))
+            buyer.sessions = keys[:_BUYER_EXAMPLES]
+            self._delete_buyers(keys[_BUYER_EXAMPLES:], app)
+        return buyer
+
+    def _delete_buyers(self, keys: list[str], scope: str) -> None:
+        self._load_buyers(keys)
+        for key in keys:
+            for app in [app for app in self._buyers[key] if scope in (app, EVERY_APP)]:
+                self._changed_buyers.add(key)
+                self._delete_buyers(self._buyers[key].pop(app).sessions, app)
 
     def _load_buyers(self, keys: Iterable[str]) -> None:
         missing = list({key for key in keys if key and key not in self._buyers})
@@ -184,16 +219,14 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         self._changed_buyers.add(key)
         return self._buyers[key].setdefault(app, Buyer())
 
-    def _apply(self, commands: Sequence[Command]) -> None:
-        forgets = [command for command in commands if isinstance(command, Forget) and command.buyer]
-        self._load_buyers(command.buyer for command in forgets)
-        for command in forgets:
-            apps = self._buyers[command.buyer]
-            self._buyers[command.buyer] = {app: one for app, one in apps.items() if command.app not in (app, EVERY_APP)}
-            self._changed_buyers.add(command.buyer)
+    def _apply(self, commands: Sequence[Command]) -> Iterator[None]:
+        for command in commands:
+            if isinstance(command, Forget) and command.buyer:
+                self._delete_buyers([command.buyer], command.app)
         forgets_person = self._commands.forgets_person
         early = self._checkpoint.early
         early[:] = [one for one in early if not forgets_person(one.app, one.session, one.user, one.time_ms)]
+        yield from ()
 
     def _restore(self, command: Import, parts: Iterator[ImportPart]) -> Iterator[None]:
         app = command.app
@@ -213,3 +246,7 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
 
     def _fetch(self, keys: list[str]) -> list[bytes | None]:
         return self._store.fetch([Address("owned", self._name, key) for key in keys]) if keys else []
+
+
+def _buyer_keys(outcome: SessionOutcome) -> tuple[str, str]:
+    return buyer_key("session", outcome.session), outcome.user and buyer_key("user", outcome.user)

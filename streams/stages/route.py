@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from models.events import NEVER, NO_TIME, Click, Conversion, Erased, Event, Impression
-from models.options import DAY
 from models.ranking.encoders.base import EncoderInput
 from models.records import Source
 from models.sessions.ubi import Role, UbiEvent, UbiQuery
@@ -37,11 +36,9 @@ class RouteStage(Stage):
         self._encodings = EncodingWriter(self._store, list(map(built_in, settings.ranking.encoder)))
         self._to_join = RepartitionWriter[RoutedUbiRecord](self._name, "join", self._topology.join)
         self._to_sessions = RepartitionWriter[RoutedEvent](self._name, "sessions", self._topology.sessions)
-        self._timely_ms = settings.session.late_after_ms // 2
         self._is_join_used = self._topology.is_embedded()
-        self._announce_join_ms = NEVER if self._is_join_used else 0
+        self._has_announced_join = self._is_join_used
         self._limit_ms = NEVER
-        self._oldest_ms = NEVER
         self.clock_limit_ms = NEVER
         """A replay sets this, so that stray times at the end of a sorted log cannot move the clock."""
 
@@ -62,7 +59,6 @@ class RouteStage(Stage):
         self._texts.note_wall(wall_ms)
         self._limit_ms = min(self.clock_limit_ms, wall_ms)
         read = 0
-        self._oldest_ms = NEVER
         for offset, source, raw in records:
             seq = first_seq + offset
             ours = raw
@@ -81,7 +77,6 @@ class RouteStage(Stage):
                 self.reject(error, raw, source, recognise.app_named(ours))
             read += 1
         self.counts["records"] += read
-        self._checkpoint.oldest_ms = self._oldest_ms
 
     def set_aside(self, source: Source, raw: bytes, error: Exception) -> None:
         """Rejects a record without reading it."""
@@ -115,11 +110,9 @@ class RouteStage(Stage):
         silent_since_ms = checkpoint.heard_ms or (0 if self.kind == "items" else checkpoint.watched_since_ms)
         if wall_ms - silent_since_ms >= self._settings.clock.idle_after_ms:
             checkpoint.idle_as_of_ms = wall_ms
-            checkpoint.was_idle = True
 
     def end_log(self, end: EndOfInput) -> None:
         self._checkpoint.end = max(self._checkpoint.end, end)
-        self._checkpoint.was_idle = True
 
     def renumber(self, read: int) -> None:
         """The topic has been made anew, after so many offsets had been read."""
@@ -131,14 +124,19 @@ class RouteStage(Stage):
     def take_shared(self) -> list[Write]:
         """The text that its envelopes refer to."""
         writes = self._texts.take_writes() + self._encodings.take_writes()
-        if self._checkpoint.joins and self._checkpoint.heard_ms >= self._announce_join_ms:
-            self._announce_join_ms = self._checkpoint.heard_ms + DAY
-            writes.append(Write(JOIN_IN_USE.key, b"1", self._checkpoint.heard_ms, self._settings.retention.longest_ms))
+        if self._checkpoint.joins and not self._has_announced_join:
+            self._has_announced_join = True
+            writes.append(Write(JOIN_IN_USE.key, b"1"))
         return writes
 
     def _restore(self, command: Import, parts: Iterator[ImportPart]) -> Iterator[None]:
+        self._checkpoint.imported_from_ms[command.app] = command.from_ms - self._settings.session.session_timeout_ms
         self._checkpoint.imported_ms[command.app] = command.skip_ms
         return iter(())
+
+    def _is_imported(self, app: str, time_ms: int) -> bool:
+        checkpoint = self._checkpoint
+        return checkpoint.imported_from_ms.get(app, 0) <= time_ms <= checkpoint.imported_ms.get(app, NO_TIME)
 
     def _take(
         self, valid: SessionEvent | Item, seq: int, source: Source, raw: bytes, wall_ms: int, holds: bool = False
@@ -149,7 +147,7 @@ class RouteStage(Stage):
         for notice in valid.notices:
             self.tally.note(valid.app, f"notice.{notice}", Occurrence(source))
         if type(valid) is Item:
-            self._take_item(valid, source, wall_ms)
+            self._take_item(valid, source)
             return False
         checkpoint = self._checkpoint
         app = valid.app
@@ -158,9 +156,7 @@ class RouteStage(Stage):
         checkpoint.heard_ms = wall_ms
         checkpoint.idle_as_of_ms = 0
         checkpoint.clock.observe(event.time_ms, source.client or valid.session, self._limit_ms)
-        if event.time_ms < self._oldest_ms:
-            self._oldest_ms = event.time_ms
-        if checkpoint.imported_ms and event.time_ms <= checkpoint.imported_ms.get(app, NO_TIME):
+        if checkpoint.imported_ms and self._is_imported(app, event.time_ms):
             self._count_skipped(app, "(imported)", source)
             return False
         if event.time_ms <= self._commands.forgotten_through_ms and self._commands.may_forget(
@@ -175,22 +171,21 @@ class RouteStage(Stage):
                 raw = b""
         if valid.listed and type(event) is Impression:
             self._store_text(app, event, valid.listed)
-            # An impression's text would double Kafka's traffic, and is wanted only if it turns out to be late.
-            now_ms = wall_ms if checkpoint.was_idle else checkpoint.clock.time_ms
-            if self.kind and event.time_ms > now_ms - self._timely_ms:
+            # An impression's text would double Kafka's traffic, and is wanted only if the impression is refused.
+            if self.kind:
                 raw = b""
         if not holds or type(event) is Erased:
             routed = RoutedEvent(seq, checkpoint.clock.time_ms, app, valid.session, user, event, source, raw)
             self._to_sessions.add(self._topology.session_partition(app, valid.session), routed)
         return type(event) is not Erased
 
-    def _take_item(self, item: Item, source: Source, wall_ms: int) -> None:
+    def _take_item(self, item: Item, source: Source) -> None:
         check_trusted(source)
         self.tally.count(item.app, "items")
-        self._texts.add_item(item, wall_ms)
+        self._texts.add_item(item)
         if self._encodings.encoders and (whole := self._texts.item_text(item, self._store)):
             text = EncoderInput.of(item.id, whole.title, whole.snippet)
-            self._encodings.add_item(item.app, text, wall_ms, self._settings.retention.item_retention_ms)
+            self._encodings.add_item(item.app, text, self._settings.retention.item_retention_ms)
 
     def _take_foreign(self, found: Translated, seq: int, source: Source, raw: bytes, wall_ms: int) -> None:
         check_app(found.app, source)
@@ -199,7 +194,7 @@ class RouteStage(Stage):
         if found.skipped:
             self._count_skipped(found.app, found.skipped[:60], source)
         if found.hint and not source.client:
-            self._texts.add_item(found.hint, wall_ms)
+            self._texts.add_item(found.hint)
         record = found.ubi
         role = record.role if isinstance(record, UbiEvent) else Role.UBI
         has_no_app = found.app == native.DEFAULT_APP and not source.app
@@ -211,10 +206,9 @@ class RouteStage(Stage):
         checkpoint.heard_ms = wall_ms
         checkpoint.idle_as_of_ms = 0
         checkpoint.joins = True
-        self._oldest_ms = min(self._oldest_ms, record.time_ms)
         if not found.event and (not isinstance(record, UbiQuery) or record.timed):
             checkpoint.clock.observe(record.time_ms, source.client or found.search, self._limit_ms)
-        if record.time_ms > checkpoint.imported_ms.get(found.app, NO_TIME):
+        if not self._is_imported(found.app, record.time_ms):
             routed = RoutedUbiRecord(seq, found.app, found.search, record.user or record.client, record, source, raw)
             if isinstance(found.event, SessionEvent):
                 event = found.event.event
@@ -225,8 +219,7 @@ class RouteStage(Stage):
             self._count_skipped(found.app, "(imported)", source)
 
     def _store_text(self, app: str, shown: Impression, listed: list[native.ResultIn]) -> None:
-        if any(shown.texts):
-            self._texts.add_texts(shown, listed, self._checkpoint.clock.time_ms)
+        self._texts.add_texts(shown, listed)
         if self._encodings.encoders:
             texts = zip(shown.results, map(readable, listed), strict=True)
             results = [EncoderInput.of(name, text.title, text.snippet) for name, text in texts]
@@ -242,7 +235,6 @@ class RouteStage(Stage):
             checkpoint.end,
             checkpoint.joins,
             checkpoint.clock.sender,
-            checkpoint.oldest_ms,
         )
         # The join stage is told the time only in a deployment that uses it.
         if broadcast and not self._is_join_used:

@@ -1,77 +1,73 @@
-"""Remembers which events a sessions task has taken, so that one sent twice counts once however late it comes."""
+"""Remembers the events of sessions that are no longer kept, so that one sent again still counts once."""
 
-from array import array
-from collections import OrderedDict, defaultdict
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Final
 
-from models.options import MINUTE
-from streams.state.schema import seen_key
-from streams.state.store import Address, Reader, Write
+from models.events import Event, identity
+from models.keys import fingerprint
+from models.options import DAY, HOUR, MINUTE
+from models.spans import Spans
+from streams.formats.validate import check_not_late
+from streams.state.owned import OwnedValues
+from streams.state.schema import AppMemory, seen_key
 
-_BUCKET_MS: Final = MINUTE
-# A commit writes a bucket's last part again, so a busy bucket is cut into parts of this size.
-_PART_BYTES: Final = 8000
-_BUCKETS_IN_MEMORY: Final = 256
-
-_Bucket = tuple[str, int]
-"""An app, and a minute of event time."""
+_MINUTES_IN_MEMORY: Final = 256
+# Names of apps are users' text, so a task remembers only this many.
+_MOST_APPS: Final = 1000
 
 
 class SeenEvents:
-    """It stores 8 bytes for each event, by app and minute. Only a late event makes it read any."""
+    """It stores an 8-byte fingerprint of each event, by app and minute. Only a late event makes it read any."""
 
-    def __init__(self, task: str, store: Reader, keep_ms: int) -> None:
-        self._task = task
-        self._store = store
-        self._keep_ms = keep_ms
-        self._unwritten: defaultdict[_Bucket, array[int]] = defaultdict(partial(array, "Q"))
-        self._members: OrderedDict[_Bucket, set[int]] = OrderedDict()
-        self._last_parts: OrderedDict[_Bucket, tuple[int, bytes]] = OrderedDict()
+    def __init__(self, values: OwnedValues, apps: dict[str, AppMemory], keep_ms: int) -> None:
+        self._values = values
+        self._apps = apps
+        self._keep_days = -(-keep_ms // DAY)
+        self._minute = lru_cache(_MINUTES_IN_MEMORY)(lambda key: values.fetch([key])[0] or b"")
 
-    def add(self, app: str, mark: int, time_ms: int) -> None:
-        """A mark is a hash of an event's identity and of its session."""
-        bucket = app, time_ms // _BUCKET_MS
-        self._unwritten[bucket].append(mark)
-        if self._members and bucket in self._members:
-            self._members[bucket].add(mark)
+    def add(self, app: str, sessions: Iterable[tuple[str, list[Event]]], wall_ms: int) -> None:
+        """Takes session ids, each with some of its events."""
+        memory = self._apps[app] = self._apps.pop(app, AppMemory())
+        if len(self._apps) > _MOST_APPS:
+            del self._apps[next(iter(self._apps))]
+        spans = memory.remembered.setdefault(wall_ms // DAY, Spans())
+        minutes: defaultdict[int, bytearray] = defaultdict(bytearray)
+        for session, events in sessions:
+            for event in events:
+                minutes[event.time_ms // MINUTE] += _mark(session, event)
+            if events:
+                spans.add(events[0].time_ms, events[-1].time_ms, HOUR)
+        keys = [seen_key(app, minute) for minute in minutes]
+        for key, stored, marks in zip(keys, self._values.fetch(keys), minutes.values(), strict=True):
+            self._values.write(key, (stored or b"") + marks, (self._keep_days + 1) * DAY)
+        self._minute.cache_clear()
 
-    def has(self, app: str, mark: int, time_ms: int) -> bool:
-        bucket = app, time_ms // _BUCKET_MS
-        if bucket not in self._members:
-            self._members[bucket] = {*array("Q", b"".join(self._parts(bucket))), *self._unwritten.get(bucket, ())}
-            if len(self._members) > _BUCKETS_IN_MEMORY:
-                self._members.popitem(last=False)
-        self._members.move_to_end(bucket)
-        return mark in self._members[bucket]
+    def note_dropped(self, app: str, first_ms: int, last_ms: int) -> None:
+        self._apps[app].dropped.add(first_ms, last_ms, HOUR)
 
-    def take_writes(self) -> list[Write]:
-        unknown = [bucket for bucket in self._unwritten if bucket not in self._last_parts]
-        firsts = self._store.fetch([self._address(bucket, 0) for bucket in unknown]) if unknown else []
-        for bucket, first in zip(unknown, firsts, strict=True):
-            parts = self._parts(bucket) if first and len(first) == _PART_BYTES else [first or b""]
-            self._last_parts[bucket] = len(parts) - 1, parts[-1]
-        writes = []
-        for bucket, marks in self._unwritten.items():
-            number, last = self._last_parts.pop(bucket)
-            data = last + marks.tobytes()
-            parts = [data[start : start + _PART_BYTES] for start in range(0, len(data) + 1, _PART_BYTES)]
-            self._last_parts[bucket] = number + len(parts) - 1, parts[-1]
-            end_ms = (bucket[1] + 1) * _BUCKET_MS
-            writes += [
-                Write(self._address(bucket, n).key, part, end_ms, self._keep_ms) for n, part in enumerate(parts, number)
-            ]
-        self._unwritten.clear()
-        while len(self._last_parts) > _BUCKETS_IN_MEMORY:
-            self._last_parts.popitem(last=False)
-        return writes
+    def is_dropped(self, app: str, time_ms: int) -> bool:
+        """Whether the app's sessions of this time are no longer kept."""
+        return app in self._apps and time_ms in self._apps[app].dropped
 
-    def _parts(self, bucket: _Bucket) -> list[bytes]:
-        """All but the last are full."""
-        parts: list[bytes] = []
-        while not parts or len(parts[-1]) == _PART_BYTES:
-            parts.append(self._store.fetch([self._address(bucket, len(parts))])[0] or b"")
-        return parts
+    def has(self, app: str, session: str, event: Event, is_kept: bool) -> bool:
+        """Whether an event was taken before. It raises if that is no longer known, unless its session `is_kept`."""
+        if (memory := self._apps.get(app)) is None:
+            return False
+        if not is_kept:
+            check_not_late(event.time_ms, memory.forgotten)
+        if not any(event.time_ms in spans for spans in memory.remembered.values()):
+            return False
+        return _mark(session, event) in self._minute(seen_key(app, event.time_ms // MINUTE))
 
-    def _address(self, bucket: _Bucket, part: int) -> Address:
-        return Address("owned", self._task, seen_key(*bucket, part))
+    def forget(self, wall_ms: int) -> None:
+        """The store lets fingerprints expire by itself. This notes which times they were of."""
+        for memory in self._apps.values():
+            for day in [day for day in memory.remembered if day + self._keep_days < wall_ms // DAY]:
+                for span in memory.remembered.pop(day).bounds:
+                    memory.forgotten.add(*span, HOUR)
+
+
+def _mark(session: str, event: Event) -> bytes:
+    return (fingerprint(identity(event)) ^ fingerprint(session)).to_bytes(8, "little")

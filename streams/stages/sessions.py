@@ -1,535 +1,337 @@
-"""The sessions stage: joins clicks to impressions, keeps the counters, and sends impressions on as they close."""
+"""The sessions stage: gathers each session's events, keeps its counters, and publishes it as it closes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
 from msgspec import json
+from msgspec.structs import replace
 
-from models.events import (
-    COUNT_NAMES,
-    NEVER,
-    NO_TIME,
-    Click,
-    End,
-    Erased,
-    Event,
-    Impression,
-    Revision,
-    identity,
-)
-from models.impressions import ClosedImpression, RankerUse, Timing, feedback_session
-from models.keys import fingerprint
-from models.options import DAY, MINUTE
+from models.events import COUNT_NAMES, NEVER, NO_TIME, Click, End, Erased, Event, Impression, Revision
+from models.impressions import ClosedImpression
+from models.options import SECOND
 from models.records import Source
-from models.sessions.closed import decode_timeline
-from models.sessions.key_state import Effects, SessionHeader, SessionKeyState
-from models.sessions.lateness import STALL_MS, AppProgress
-from models.sessions.table import SessionName, SessionTable
-from models.sessions.traffic import FirstClickSampler, Traffic
+from models.sessions.closing import NO_CLICK, Closing, Publisher, add_context, closings
+from models.sessions.session import PublishedList, Session, SessionName
+from models.sessions.window import Window, assemble
 from models.watermarks import EndOfInput, Watermark
 from streams.errors import BadRecordError
-from streams.formats.validate import check_not_late
 from streams.stages.base import InnerStage, Output, TaskContext
-from streams.stages.encodings import SessionEncoder
-from streams.stages.seen import SeenEvents
-from streams.stages.signals import BoostReader
-from streams.stages.texts import TextReader
+from streams.stages.session_output import SessionOutput
+from streams.stages.session_table import SessionTable, Timers
 from streams.state.commands import Command, Forget
-from streams.state.messages import (
-    Addressed,
-    Envelope,
-    RepartitionWriter,
-    RoutedEvent,
-    RoutedFirstClick,
-    RoutedImpression,
-    RoutedOutcome,
-    RoutedTraffic,
-    ToQueries,
-)
-from streams.state.migrations import VERSION_1_MEMORY_MS, closed_events
-from streams.state.schema import SESSION_CODEC, SessionsCheckpoint, pack, read_status, session_key, status_address
-from streams.state.store import Changes, CountersWrite
+from streams.state.messages import Addressed, Envelope, RoutedEvent
+from streams.state.schema import SessionsCheckpoint, pack, session_key
+from streams.state.store import Changes
 
-# Settling a session costs as much as it is long. A longer one than this is settled once an envelope, not once an event.
-_SHORT_SESSION_EVENTS: Final = 32
+# At about 4 KB a session, this is 400 MB. Past it, the sessions that are due first close early.
+MOST_OPEN_SESSIONS: Final = 100_000
+# Closed sessions go to the archive together, this often. A longer wait would hold clicks up for longer each time.
+_ARCHIVE_EVERY_MS: Final = 10 * SECOND
 # A commit is asked for once the sessions that have changed are this large, each counted with some overhead.
 _COMMIT_BYTES: Final = 8_000_000
 _SESSION_OVERHEAD_BYTES: Final = 2000
-# At the end of a log, the timelines of any more sessions than this would only be made to be evicted.
-_LAST_TIMELINES: Final = 2000
-_DOWNTIME_MS: Final = 5 * MINUTE
-
-# Names of apps are users' text, so a task keeps the progress of only this many.
-_MOST_APPS: Final = 1000
 
 
 class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
-    """What it sends to the queries stage depends only on the envelopes it has read, so a second reading repeats it."""
+    """It takes an envelope's events, assembles each session that they changed, and then closes what is due."""
 
     def __init__(self, context: TaskContext) -> None:
         super().__init__(context, SessionsCheckpoint)
-        topology = self._topology
         self._rules = self._settings.session
-        self._traffic = self._checkpoint.traffic
-        self._first_clicks = FirstClickSampler(topology.sessions)
-        self._texts = TextReader(self._store)
-        self._boosts = BoostReader(self._store, topology, self._settings.ranking)
-        self._encoder = SessionEncoder(self._store, self._settings.ranking.encoder, self._texts)
-        self._encodes = bool(self._settings.ranking.encoder)
-        self._to_queries = RepartitionWriter[ToQueries](self._name, "queries", topology.queries)
-        self._effects = Effects(self.tally, self._texts.domains_of, self._ranker_use)
-        self._effects.clock_ms = self.clock_ms
+        self._quiet_ms = self._rules.quiet_ms
+        self.table = SessionTable(context, self._checkpoint)
+        self._open = self.table.open
+        self._output = SessionOutput(context, self._checkpoint, self.table.seen, self.counts)
+        self._publisher = Publisher(self._rules, self.tally, self._output)
         self._expect_sources(any(watermark.joins for watermark in self._watermarks.sources.values()))
-        self._apps = self._checkpoint.apps
-        self._table = SessionTable(self._rules, self._apps)
-        self._table.downtime = self._checkpoint.downtime
-        self._sessions = self._table.sessions
-        # A replay takes older events than a server does, and both may use one store.
-        retention_ms = self._settings.retention.query_retention_ms * topology.is_embedded()
-        self._memory_ms = max(self._rules.late_after_ms, retention_ms)
-        self._seen = SeenEvents(self._name, self._store, self._memory_ms + DAY)
-        self._punctual_ms = self._rules.punctual_ms
-        self._keep_closed_ms = self._rules.keep_closed_ms
-        self._wall_ms = self._watermarks.wall_ms()
-        self._was_down = False
-        self.on_search: Callable[[ClosedImpression], None] | None = None
-        """Hears of each new impression, as `SessionKeyState.as_requested` gives it."""
-        self.has_sent_impressions = False
-        """Since its output was last taken."""
-        self._unsettled: dict[SessionName, bool] = {}
-        """Long sessions that this envelope has changed, and whether it brought them an event out of order."""
-        self._unsignalled: dict[SessionName, SessionKeyState] = {}
-        self._unsignalled_bytes = 0
-        # The embedded pipeline has no outbox to keep small, and only passes the output on.
-        self._commit_bytes = _COMMIT_BYTES * (8 if topology.is_embedded() else 1)
-        self._uncommitted: set[SessionName] = set()
-        stored = list(self._store.open_state(self._name))
-        decoded = map(SESSION_CODEC.decode, stored)
-        self._table.restore([SessionKeyState(self._rules, one.header, one.events) for one in decoded], self.clock_ms)
-        self._stored = set(self._sessions)
-        for session in self._sessions.values():
-            self._effects.timelines.count(session.header)
-        if context.checkpoint and self.status.format == 1:
-            self._upgrade(stored)
-
-    def session(self, app: str, session_id: str) -> SessionKeyState | None:
-        return self._sessions.get((app, session_id))
+        self._unassembled: dict[SessionName, Session] = {}
+        self._plans: dict[SessionName, tuple[list[Window], list[Closing]]] = {}
+        """Of the sessions that are being closed, so that each is assembled once however many parts of it close."""
+        self._full: set[SessionName] = set()
+        self._changed_bytes = self._closed_bytes = 0
+        # A session gets a signal at each commit, and the embedded pipeline has no outbox to keep small.
+        self._commit_bytes = _COMMIT_BYTES * (8 if self._topology.is_embedded() else 1)
 
     def process(self, envelopes: Iterable[Envelope[RoutedEvent]]) -> Iterator[None]:
         watermarks = self._watermarks
-        forgotten = self._commands.forgotten
         for envelope in envelopes:
             # The items topic sends only watermarks, and the clock waits for those, so that the catalogue is in.
             if not envelope.records:
-                self._texts.refresh()
+                self._output.texts.refresh()
             # The last owner may have stopped in the middle of closing sessions.
             yield from self._close_due()
             uses_join = envelope.source.startswith("join/") or (envelope.watermark and envelope.watermark.joins)
             if uses_join and not self._awaits_join:
                 self._expect_sources(True)
-            self._note_wall(envelope)
+            through_ms = self._checkpoint.archive.through_ms
+            late = [(one.app, one.session) for one in envelope.records if one.event.time_ms < through_ms]
+            self._unassembled.update(self.table.reopen(late))
             room_ms = watermarks.room(envelope.source)
+            now_ms = watermarks.clock_ms
             for routed in self._unseen(envelope):
-                # Moving the clock record by record makes the result the same for any size of batch.
-                if (clock_ms := routed.clock_ms if routed.clock_ms < room_ms else room_ms) > watermarks.clock_ms:
-                    watermarks.clock_ms = clock_ms
-                    yield from self._close_due()
-                if self._unsignalled_bytes > self._commit_bytes:
+                if now_ms < routed.clock_ms and now_ms < room_ms:
+                    now_ms = routed.clock_ms if routed.clock_ms < room_ms else room_ms
+                if self._changed_bytes > self._commit_bytes:
                     yield
                 try:
-                    event = routed.event
-                    if forgotten or self._checkpoint.erased or type(event) is Revision or type(event) is Erased:
-                        self._take_with_care(routed)
-                    else:
-                        self._add(routed, event)
+                    self._take(routed, now_ms)
                 except Exception as error:
                     self.set_aside(envelope.source, routed, error)
-            self._settle_all()
+            if envelope.records:
+                watermarks.clock_ms = max(watermarks.clock_ms, min(envelope.records[-1].clock_ms, room_ms))
             self._checkpoint.is_closing |= self._update_clock(envelope)
             yield from self._close_due()
-            yield from self._close_overflow()
 
-    def take_output(self, broadcast: bool = False) -> Output:
-        self._send_signals()
-        return super().take_output(broadcast)
+    def as_requested(self, app: str, session_id: str, shown: Impression) -> ClosedImpression | None:
+        """An open impression with no clicks, and with the context that a request for it would have found."""
+        session = self._open.get((app, session_id))
+        if session is None or (shown.id, shown.time_ms) in session.lists:
+            return None
+        for window in assemble(session.events, self._rules):
+            for search in window.searches:
+                if (search.impression.time_ms, search.impression.id) == (shown.time_ms, shown.id):
+                    closed = ClosedImpression(app, session_id, session.user_before(), search.impression, [])
+                    add_context(closed, session, window, search.number)
+                    return closed
+        return None
 
-    def app_clocks(self) -> dict[str, int]:
-        """The apps whose own time is behind the clock, and how far each has got."""
-        times_ms = {name: app.now_ms(self._wall_ms) for name, app in self._apps.items() if app.clock.time_ms > 0}
-        return {name: time_ms for name, time_ms in times_ms.items() if time_ms < self.clock_ms - DAY}
+    @property
+    def has_sent_impressions(self) -> bool:
+        """Since its output was last taken."""
+        return self._output.has_impressions
 
     def refresh(self) -> None:
-        self._texts.refresh()
-        self._boosts.refresh()
-        self._encoder.refresh()
+        self._output.refresh()
+
+    def take_output(self, broadcast: bool = False) -> Output:
+        self._assemble_changed()
+        self.table.archive.flush()
+        self._changed_bytes = self._closed_bytes = 0
+        self._records += self._output.take_records()
+        return super().take_output(broadcast)
 
     def take_changes(self) -> Changes:
-        late_after_ms = self._rules.late_after_ms
-        self.status.oldest_ms = {
-            name: app.oldest_ms(late_after_ms) for name, app in self._apps.items() if name in self.status.apps
-        }
-        changes = Changes(b"", self._packed_status(), owned=self._seen.take_writes())
-        # Every change renews the counters' life, and a session changes at least when it times out.
-        keep_ms = self._rules.session_timeout_ms + self._keep_closed_ms
-        self._uncommitted |= self._effects.timelines.evicted & self._stored
-        self._effects.timelines.evicted.clear()
-        for name in self._uncommitted:
-            if session := self._sessions.get(name):
-                header = session.header
-                changes.open_state[session_key(*name)] = pack(session.snapshot())
-                self._stored.add(name)
-                if header.counters:
-                    changes.counters.append(CountersWrite(*name, header.version, header.counters, keep_ms))
-            else:
-                changes.open_state[session_key(*name)] = None
-                changes.counters.append(CountersWrite(*name, 0, None, 0))
-                self._stored.discard(name)
-        self._uncommitted.clear()
+        self._assemble_changed()
+        changes = self.table.take_changes()
         erased = self._checkpoint.erased
         self._checkpoint.erased = {key: times for key, times in erased.items() if times[1] > self.clock_ms}
+        self.status.kept_from_ms = self.table.archive.oldest_ms()
+        self.status.forgotten = {
+            app: one.forgotten for app, one in self._checkpoint.memory.items() if one.forgotten.bounds
+        }
         changes.checkpoint = pack(self._checkpoint)
+        changes.status = self._packed_status()
         return changes
 
     # Taking events
 
-    def _take_with_care(self, routed: RoutedEvent) -> None:
-        """Takes what may be a revision, or may have been forgotten."""
+    def _take(self, routed: RoutedEvent, now_ms: int) -> None:
+        name = routed.app, routed.session
         event = routed.event
-        if self._is_erased(routed):
-            if type(event) is not Revision:
-                self._count_skipped(routed.app, "(forgotten)", routed.source)
-        elif type(event) is Revision:
-            self._revise(routed, event)
-        elif type(event) is not Erased:
-            self._add(routed, event)
-
-    def _add(self, routed: RoutedEvent, event: Event) -> None:
-        name = routed.app, routed.session
-        clock_ms = self._watermarks.clock_ms
-        time_ms = event.time_ms
-        kind = type(event)
-        session = self._sessions.get(name)
-        app = self._apps.get(routed.app) or self._new_app(routed.app)
-        mark = fingerprint(identity(event))
-        is_open = session and time_ms <= session.timeline.latest_ms and session.absorb_repeat(event)
-        if is_open or self._has_gone(name, session, app, mark, time_ms):
-            self._count_duplicate(routed.app, routed.source)
-            if session:
-                self._note_event(name, session, routed)
+        if type(event) is Erased or ((self._commands.forgotten or self._checkpoint.erased) and self._is_erased(routed)):
+            self._take_erased(routed)
             return
-        if session and kind is not End and session.is_full():
-            self._make_room(name, session)
-        session = session or self._open(routed, app, time_ms)
-        self.tally.count(routed.app, COUNT_NAMES[kind])
-        self._note_new(routed, session, app, event, mark)
-        session.add(event, self._effects)
-        if session.header.counts_as_traffic:
-            self._traffic.count(session, event, clock_ms)
-        self._note_event(name, session, routed)
-        if self.on_search and type(event) is Impression:
-            self.on_search(self._as_requested(session, event))
-
-    def _revise(self, routed: RoutedEvent, revision: Revision) -> None:
-        name = routed.app, routed.session
-        app = self._apps.get(routed.app) or self._new_app(routed.app)
-        session = self._sessions.get(name)
-        shown_ms = min((shown.time_ms for shown in revision.impressions), default=self.clock_ms)
-        try:
-            check_not_late(shown_ms, app.oldest_ms(self._rules.late_after_ms))
-            if session and revision.impressions and session.is_full():
-                self._make_room(name, session)
-        except BadRecordError:
-            # The join stage has counted the record behind this revision as merged.
-            self.tally.count(routed.app, "merged", -1)
-            raise
-        session = session or self._open(routed, app, shown_ms)
-
-        def is_new(shown: Impression) -> bool:
-            mark = fingerprint(identity(shown))
-            if self._has_gone(name, session, app, mark, shown.time_ms):
-                return False
-            self._note_new(routed, session, app, shown, mark)
-            return True
-
-        removed, added = session.revise(revision, is_new)
-        self.tally.count(routed.app, "impressions", len(added) - len(removed))
-        self.tally.count(routed.app, "merged", len(removed) - len(added))
-        if session.header.counts_as_traffic:
-            self._traffic.recount_searches(routed.app, removed, added)
-        self._note_event(name, session, routed)
-        if self.on_search:
-            for shown in added:
-                self.on_search(self._as_requested(session, shown))
-
-    def _as_requested(self, session: SessionKeyState, shown: Impression) -> ClosedImpression:
-        session.lay_out()
-        if self._encodes:
-            self._encoder.encode(session)
-        return session.as_requested(shown, self._texts.domains_of)
-
-    def _has_gone(
-        self, name: SessionName, session: SessionKeyState | None, app: AppProgress, mark: int, time_ms: int
-    ) -> bool:
-        """Whether an event that is not open was taken before. It raises if the event is too late to tell."""
-        # A session that had taken a recent event would still be here.
-        is_recent = time_ms >= self._watermarks.clock_ms - self._keep_closed_ms
-        if is_recent and (session is None or time_ms > session.header.closed_ms):
-            return False
-        app.forget(self._wall_ms, self._memory_ms)
-        check_not_late(time_ms, app.oldest_ms(self._rules.late_after_ms))
-        return self._seen.has(name[0], mark ^ fingerprint(name[1]), time_ms)
-
-    def _note_new(
-        self, routed: RoutedEvent, session: SessionKeyState, app: AppProgress, event: Event, mark: int
-    ) -> None:
-        """Remembers an event. If it is late, its session waits until it has been quiet for long enough since now."""
-        clock_ms = self._watermarks.clock_ms
-        time_ms = event.time_ms
-        self._seen.add(routed.app, mark ^ session.id_hash, time_ms)
+        session = self._unassembled.get(name) or self._note_change(name, routed)
         # In a backlog one partition runs ahead of the clock, and its events are late by that partition's own time.
-        arrived_ms = routed.clock_ms if routed.clock_ms > clock_ms else clock_ms
-        late_by_ms = arrived_ms - time_ms if time_ms < arrived_ms - self._punctual_ms else 0
-        app.note_arrival(session, event, late_by_ms > 0, clock_ms)
-        if late_by_ms or app.uploads.late:
-            quiet_ms = self._rules.session_timeout_ms + 2 * self._punctual_ms
-            next_upload_ms = min(app.uploads.note(late_by_ms, arrived_ms), self._rules.max_hold_ms)
-            if late_by_ms or next_upload_ms > quiet_ms:
-                self._table.hold((routed.app, routed.session), session, arrived_ms + max(quiet_ms, next_upload_ms))
+        arrived_ms = routed.clock_ms if routed.clock_ms > now_ms else now_ms
+        if type(event) is Revision:
+            self._revise(session, event, arrived_ms, now_ms)
+        elif session.absorb_repeat(event) or (self._checkpoint.memory and self._was_seen(session, event)):
+            self._count_duplicate(routed.app, routed.source)
+        else:
+            if type(event) is not End and session.is_full(self._rules):
+                self._make_room(session, event.time_ms)
+            self.tally.count(routed.app, COUNT_NAMES[type(event)])
+            self._add(session, event, arrived_ms, now_ms)
+        if event.time_ms < session.closed[0]:
+            session.reopen(arrived_ms + self._quiet_ms)
+        if routed.user:
+            # A revision names only UBI's `client_id`, which must not displace the `user_id` of a click.
+            session.name_user(routed.user, NO_TIME if type(event) is Revision else event.time_ms)
+        session.client = routed.source.client or session.client
+        session.log = routed.source.log
 
-    def _make_room(self, name: SessionName, session: SessionKeyState) -> None:
-        """An id in endless use stays held while its events stay late, so its old windows close by its own times."""
-        timeline = session.timeline
-        through_ms = min(timeline.latest_ms - self._rules.session_timeout_ms, self.clock_ms)
-        if timeline.windows and timeline.windows[0].closes_ms <= through_ms:
-            self._close(name, session, through_ms)
-        if session.is_full():
-            held = f"{timeline.length:,} events open, of {timeline.size:,} bytes"
-            raise BadRecordError(f"`session` has {held}, which is the limit", "too_large")
-
-    def _open(self, routed: RoutedEvent, app: AppProgress, time_ms: int) -> SessionKeyState:
-        clock_ms = max(self._watermarks.clock_ms, routed.clock_ms)
-        client = routed.source.client
-        header = SessionHeader(routed.app, routed.session, routed.user)
-        header.counts_as_traffic = self._traffic.admits(client or routed.user, time_ms)
-        app.note_session(time_ms, client or routed.session, clock_ms, self._wall_ms, self._memory_ms)
-        session = self._sessions[routed.app, routed.session] = SessionKeyState(self._rules, header)
+    def _note_change(self, name: SessionName, routed: RoutedEvent) -> Session:
+        session = self._unassembled[name] = self._open.get(name) or self._start(name, routed)
+        self._changed_bytes += session.size + _SESSION_OVERHEAD_BYTES
         return session
 
-    def _new_app(self, name: str) -> AppProgress:
-        if len(self._apps) >= _MOST_APPS:
-            del self._apps[min(self._apps, key=lambda app: self._apps[app].heard_ms)]
-        self._list_app(name)
-        return self._apps.setdefault(name, AppProgress())
+    def _start(self, name: SessionName, routed: RoutedEvent) -> Session:
+        session = self._open[name] = Session(*name)
+        session.has_all = routed.event.time_ms < self._checkpoint.archive.through_ms
+        if sender := routed.source.client or routed.user:
+            session.counts_as_traffic = self._checkpoint.traffic.admits(sender, routed.event.time_ms)
+        if routed.app not in self.status.apps:
+            self._list_app(routed.app)
+        return session
 
-    def _note_event(self, name: SessionName, session: SessionKeyState, routed: RoutedEvent) -> None:
-        header = session.header
-        if routed.user and routed.user != header.user:
-            session.name_user(routed.user, is_latest=type(routed.event) is not Revision)
-        header.client = routed.source.client or header.client
-        header.log = routed.source.log
-        if name not in self._unsignalled:
-            self._unsignalled[name] = session
-            self._unsignalled_bytes += session.timeline.size + _SESSION_OVERHEAD_BYTES
-            self._uncommitted.add(name)
-        if session.timeline.length <= _SHORT_SESSION_EVENTS:
-            self._settle(name, session, type(routed.event))
-        else:
-            self._unsettled[name] = self._unsettled.get(name) or session.timeline.is_stale
+    def _add(self, session: Session, event: Event, arrived_ms: int, now_ms: int) -> None:
+        if is_late := event.time_ms < arrived_ms - self._quiet_ms:
+            session.reopen(arrived_ms + self._quiet_ms)
+        if type(event) is Impression or not session.events:
+            session.is_late = is_late
+        session.add(event)
+        if session.counts_as_traffic and (type(event) is Click or type(event) is Impression):
+            self._output.count_traffic(session, event, now_ms)
 
-    def _settle(self, name: SessionName, session: SessionKeyState, kind: type | None = None) -> None:
-        """Does all that follows from a session's new events, but for its signal. `kind` is given for just one."""
-        timeline = session.timeline
-        is_plain = not (timeline.is_stale or timeline.waiting or timeline.has_strays)
-        if timeline.is_stale:
-            session.lay_out()
-        header = session.header
-        is_live = header.counts_as_traffic and header.timing is not Timing.LATE
-        if header.counted_strays_ms or (is_live and timeline.has_strays):
-            self._traffic.recount_strays(session, timeline.strays(), self._watermarks.clock_ms)
-        if is_live and not (is_plain and kind is Impression) and (shown := session.take_first_click()):
-            self._send_first_click(session, shown.query)
-        # A click that joins an impression in time order can only put closing off.
-        if not (is_plain and kind is Click):
-            self._table.schedule(name, session)
+    def _revise(self, session: Session, revision: Revision, arrived_ms: int, now_ms: int) -> None:
+        try:
+            by_time = {shown.time_ms: replace(shown, domains=list(shown.domains)) for shown in revision.impressions}
+            lists = [one for one in by_time.values() if session.absorb_repeat(one) or not self._was_seen(session, one)]
+            if lists and session.is_full(self._rules):
+                self._make_room(session, revision.time_ms)
+        except BadRecordError:
+            # The join stage has counted the record behind this revision as merged.
+            self.tally.count(session.app, "merged", -1)
+            raise
+        removed = {shown.time_ms: shown for shown in session.withdraw(revision)}
+        self.tally.count(session.app, "impressions", len(lists) - len(removed))
+        self.tally.count(session.app, "merged", len(removed) - len(lists))
+        for shown in lists:
+            if removed.pop(shown.time_ms, None):
+                session.add(shown)
+                continue
+            self._add(session, shown, arrived_ms, now_ms)
+            if revision.was_shown:
+                self._publisher.set_fate(session, shown, PublishedList(NO_CLICK))
+        for shown in removed.values():
+            self._publisher.set_fate(session, shown, None)
+            self._checkpoint.traffic.withdraw(session, shown)
+        if not session.events:
+            self._publisher.retract_windows(session, [], now_ms)
 
-    def _settle_all(self) -> None:
-        for name in self._unsettled:
-            self._settle(name, self._sessions[name])
-        self._unsettled.clear()
+    def _was_seen(self, session: Session, event: Event) -> bool:
+        is_kept = bool(session.events) and event.time_ms >= session.shed_ms
+        return self.table.seen.has(session.app, session.id, event, is_kept)
+
+    def _make_room(self, session: Session, time_ms: int) -> None:
+        """An id in endless use gives up all its windows but the one that an event at this time would go on with."""
+        if (name := (session.app, session.id)) not in self._full:
+            windows = assemble(session.events, self._rules)
+            cut_ms = time_ms if time_ms >= windows[-1].closes_ms else windows[-1].started_ms
+            closed = session.closed
+            for closing in reversed(closings(session, windows)):
+                if closing[1].started_ms < cut_ms:
+                    self._publish(session, windows, closing, self.clock_ms)
+            session.closed = closed
+            if gone := session.shed(cut_ms) if cut_ms > windows[0].started_ms else None:
+                self.table.seen.add(session.app, [(session.id, gone)], self._watermarks.wall_ms())
+        if session.is_full(self._rules):
+            self._full.add(name)
+            held = f"{len(session.events):,} events open, of {session.size:,} bytes"
+            raise BadRecordError(f"`session` has {held}, which is the limit", "too_large")
+
+    def _assemble_changed(self) -> None:
+        """Does all that follows from the sessions' new events, short of closing them."""
+        while changed := self._unassembled:
+            self._unassembled = {}
+            strayed = []
+            clock_ms = self.clock_ms
+            for name, session in changed.items():
+                try:
+                    windows = assemble(session.events, self._rules)
+                    if self._output.follow(session, windows, clock_ms) and not session.has_all:
+                        strayed.append(name)
+                    self._plan(name, session, windows, closings(session, windows), clock_ms)
+                except Exception as error:
+                    self._set_session_aside(session, error)
+            # An event that names an unknown list may be of a window that has been archived.
+            self._unassembled.update(self.table.reopen(strayed))
 
     # Closing sessions
 
-    def _note_wall(self, envelope: Envelope[RoutedEvent]) -> None:
-        if watermark := envelope.watermark:
-            # Idle sources report every few seconds, so a longer silence means that goalstream itself was not running.
-            self._was_down |= bool(self._wall_ms and watermark.heard_ms > self._wall_ms + _DOWNTIME_MS)
-            self._wall_ms = max(self._wall_ms, watermark.heard_ms, watermark.idle_as_of_ms)
+    def _plan(
+        self, name: SessionName, session: Session, windows: list[Window], pending: list[Closing], until_ms: int
+    ) -> None:
+        if pending:
+            due = pending[-1][0]
+        else:
+            archived_ms = session.closed[0] + self._quiet_ms
+            due = archived_ms - archived_ms % _ARCHIVE_EVERY_MS + _ARCHIVE_EVERY_MS, NEVER, 0
+        self.table.schedule(name, session, due)
+        if pending and due[0] <= until_ms:
+            self._plans[name] = windows, pending
+        elif self._plans:
+            self._plans.pop(name, None)
 
     def _close_due(self) -> Iterator[None]:
-        table = self._table
-        clock_ms = self._watermarks.clock_ms
-        if self._was_down and clock_ms > self._effects.clock_ms:
-            self._allow_for_downtime(self._effects.clock_ms, clock_ms)
-        self._effects.clock_ms = clock_ms
-        if self._traffic.due_ms <= clock_ms:
-            self._send_traffic(self._traffic.finished(clock_ms))
-        if self._checkpoint.review_ms <= clock_ms or self._checkpoint.is_closing:
-            self._review_gaps(clock_ms)
-        for name, session, due_ms in table.due(clock_ms, self._unsettled) if table.has_due(clock_ms) else ():
-            if session.is_open():
-                self._close(name, session, due_ms)
-            else:
-                self._expire(name, session)
-            if self._unsignalled_bytes > self._commit_bytes:
-                yield
+        self._assemble_changed()
+        self._full.clear()
+        clock_ms = self.clock_ms
+        yield from self._close(self.table.timers, clock_ms)
         if self._checkpoint.is_closing:
-            yield from self._close_log()
-
-    def _allow_for_downtime(self, before_ms: int, clock_ms: int) -> None:
-        """If live events make the clock leap after a downtime, producers have yet to send what they buffered."""
-        self._was_down = False
-        if clock_ms > before_ms + self._rules.impression_timeout_ms:
-            until_ms = clock_ms + self._rules.session_timeout_ms
-            self._table.downtime = self._checkpoint.downtime = before_ms + _DOWNTIME_MS, until_ms
-
-    def _review_gaps(self, clock_ms: int) -> None:
-        self._checkpoint.review_ms = clock_ms + STALL_MS
-        for name, app in self._apps.items():
-            for gap in app.clicks.gaps:
-                if gap.filled_ms > gap.from_ms:
-                    self._send_traffic([Traffic(name, clock_ms, refilled=(gap.from_ms, gap.filled_ms))])
-            if app.clicks.gaps or app.searches.gaps:
-                app.clicks.review(clock_ms, at_once=self._checkpoint.is_closing)
-                app.searches.review(clock_ms, at_once=self._checkpoint.is_closing)
-                self._table.wake(name)
-
-    def _close_overflow(self) -> Iterator[None]:
-        for name, session in self._table.overflow(self._watermarks.late_progress_ms()):
-            self._close(name, session, session.due_ms(), log_end_ms=session.timeline.latest_ms)
-            # The session is dropped only once its events are old enough for `SeenEvents` to catch their repeats.
-            if name in self._sessions and session.header.closed_ms < self.clock_ms - self._keep_closed_ms:
-                self._expire(name, session)
-            if self._unsignalled_bytes > self._commit_bytes:
+            yield from self._close([one for one in self.table.all_timers() if self._is_of_log(one[3])], NEVER)
+        self._output.send_early(clock_ms, everything=self._checkpoint.is_closing and not self._watermarks.end.log)
+        self._checkpoint.traffic.note_clock(clock_ms)
+        self._checkpoint.is_closing = False
+        # While the join stage is in use, its archive takes a quarter of the room.
+        room = self._rules.keep_closed_bytes * (3 if self._awaits_join else 4) // 4 // self._topology.sessions
+        for _ in self.table.drop_oldest(room, self._watermarks.wall_ms()):
+            if self.table.unwritten_bytes > self._commit_bytes:
                 yield
 
-    def _close_log(self) -> Iterator[None]:
+    def _close(self, timers: Timers, until_ms: int) -> Iterator[None]:
+        """Closes in the order of time, so that the output is the same for any size of batch."""
+        clock_ms = self.clock_ms
+        sessions = self._open
+        while timers and (timers[0][0] <= until_ms or len(sessions) > MOST_OPEN_SESSIONS):
+            timer = heapq.heappop(timers)
+            name = timer[3]
+            if (session := sessions.get(name)) is None or session.due < timer[:3]:
+                continue
+            if session.due == timer[:3]:
+                self._closed_bytes += _SESSION_OVERHEAD_BYTES + (name not in self._plans) * session.size
+                try:
+                    self._close_next(name, session, until_ms, clock_ms)
+                except Exception as error:
+                    self._set_session_aside(session, error)
+            if name in sessions:
+                heapq.heappush(timers, (*session.due, name))
+            if self._closed_bytes > _COMMIT_BYTES:
+                yield
+
+    def _is_of_log(self, name: SessionName) -> bool:
+        """Whether the log that has just ended held all of the session's latest events."""
         end = self._watermarks.end
-        of_log = (pair for pair in self._sessions.items() if not end.log or pair[1].header.log == end.log)
-        still_open = sorted((session.due_ms(), name) for name, session in of_log if session.is_open())
-        for number, (due_ms, name) in enumerate(still_open):
-            if session := self._sessions.get(name):
-                self._effects.timelines.evicts = len(still_open) - number <= _LAST_TIMELINES
-                self._close(name, session, due_ms, end.through_ms)
-                self._table.release(name)
-            if self._unsignalled_bytes > self._commit_bytes:
-                yield
-        if not end.log:
-            self._send_traffic(self._traffic.unfinished())
-        self._checkpoint.is_closing = self._effects.timelines.evicts = False
+        return end.log in (0, self._open[name].log) and self._open[name].latest_ms() <= end.through_ms
 
-    def _expire(self, name: SessionName, session: SessionKeyState) -> None:
-        self._send_signal(session)
-        self._drop(name)
-
-    def _close(self, name: SessionName, session: SessionKeyState, due_ms: int, log_end_ms: int | None = None) -> None:
-        self._uncommitted.add(name)
-        self._unsignalled_bytes += session.timeline.size + _SESSION_OVERHEAD_BYTES
-        try:
-            session.lay_out()
-            if self._encodes:
-                self._encoder.encode(session)
-            if log_end_ms is None:
-                session.close_due(due_ms, self._effects)
+    def _close_next(self, name: SessionName, session: Session, until_ms: int, clock_ms: int) -> None:
+        due_ms, own_ms, _ = session.due
+        if own_ms != NEVER:
+            if plan := self._plans.get(name):
+                windows, pending = plan
             else:
-                session.close_through(log_end_ms, self._effects)
-            if session.header.owes_signal:
-                self._unsignalled[name] = session
-        except Exception as error:
-            # No one record is to blame, and the session would fail again, so all of it is set aside.
-            quoted = json.encode({"session": name[1], "events": session.timeline.events()})
-            self.reject(error, quoted, Source(topic=self._name), name[0])
-            self._drop(name)
-        self._send_closed(due_ms)
+                windows = assemble(session.events, self._rules)
+                pending = closings(session, windows)
+            if pending and pending[-1][0] <= session.due:
+                self._publish(session, windows, pending.pop(), clock_ms)
+            # A session that closes ahead of its time has no reason to wait for others.
+            if pending or due_ms <= clock_ms:
+                self._plan(name, session, windows, pending, until_ms if until_ms > due_ms else due_ms)
+                return
+        self._plans.pop(name, None)
+        self.table.put_away(name, session, min(session.closed[0], clock_ms))
 
-    def _drop(self, name: SessionName) -> None:
-        if session := self._sessions.get(name):
-            self._effects.timelines.release(session.header)
-            if session.is_open():
-                session.count_as_erased(self.tally)
-        self._table.drop(name)
-        for held in (self._unsettled, self._unsignalled):
-            held.pop(name, None)
-        if name in self._stored:
-            self._uncommitted.add(name)
-        else:
-            self._uncommitted.discard(name)
+    def _publish(self, session: Session, windows: list[Window], closing: Closing, clock_ms: int) -> None:
+        (due_ms, _, _), window, alone = closing
+        at_ms = due_ms if due_ms < clock_ms else max(clock_ms, 0)
+        self._output.send_early(at_ms - 1)
+        if session.windows and session.quiet_ms > session.closed[0]:
+            self._publisher.retract_windows(session, windows, at_ms)
+        self._publisher.close(session, closing, at_ms)
+        if alone is None and window.clicks:
+            self._output.follow(session, windows, clock_ms)
 
-    def _ranker_use(self, closed: ClosedImpression) -> RankerUse:
-        time_ms = closed.impression.time_ms
-        if 0 < self._watermarks.clock_ms < time_ms:
-            time_ms = self._watermarks.clock_ms
-        if closed.is_behind and (app := self._apps.get(closed.app)):
-            # The rate limit gets the later time, or it would wrongly refuse this late impression.
-            time_ms = max(time_ms, app.clock.time_ms)
-        every_ms = self._settings.ranking.example_every_ms
-        return self._checkpoint.sampler.choose(closed, time_ms, every_ms, self._topology.sessions)
-
-    # Sending
-
-    def _send_closed(self, due_ms: int) -> None:
-        clock_ms = max(self._watermarks.clock_ms, 0)
-        for closed in self._effects.closed:
-            if closed.timing is not Timing.MISSING_CLICKS and (app := self._apps.get(closed.app)):
-                app.note_closed(bool(closed.clicks))
-            if closed.clicks:
-                self.counts["feedback_sessions"] += 1
-                self._records.append(feedback_session(closed, clock_ms))
-            partition = self._topology.query_partition(closed.app, closed.impression.query)
-            self._to_queries.add(partition, RoutedImpression(self._next_seq(), clock_ms, closed, due_ms))
-            self.has_sent_impressions = True
-        self._effects.closed.clear()
-        for outcome, who in self._effects.outcomes:
-            time_ms = min(outcome.time_ms, clock_ms or NEVER)
-            if self._checkpoint.sampler.admits(f"\n{outcome.app}", who, time_ms):
-                partition = self._topology.summary_partition(outcome.app)
-                self._to_queries.add(partition, RoutedOutcome(self._next_seq(), clock_ms, outcome))
-        self._effects.outcomes.clear()
-
-    def _send_first_click(self, session: SessionKeyState, query: str) -> None:
-        # The number is spent whether or not the click is sent, because the sampler's memory is not stored.
-        seq = self._next_seq()
-        if click := self._first_clicks.sample(session, self._watermarks.clock_ms):
-            app = session.header.app
-            routed = RoutedFirstClick(seq, self.clock_ms, app, query, click)
-            self._to_queries.add(self._topology.query_partition(app, query), routed)
-
-    def _send_traffic(self, reports: Iterable[Traffic]) -> None:
-        for traffic in reports:
-            routed = RoutedTraffic(self._next_seq(), self.clock_ms, traffic)
-            for partition in range(self._topology.queries):
-                self._to_queries.add(partition, routed)
-
-    def _send_signals(self) -> None:
-        """One for each session whose counters have changed since the output was last taken."""
-        for session in self._unsignalled.values():
-            self._send_signal(session)
-        self._unsignalled.clear()
-        self._unsignalled_bytes = 0
-
-    def _send_signal(self, session: SessionKeyState) -> None:
-        if session.timeline.is_stale:
-            session.lay_out()
-        session.update_counters(self._texts.domains_of)
-        if self._encodes:
-            self._encoder.encode(session)
-        if session.header.owes_signal and (signal := session.take_signal(self._watermarks.clock_ms)):
-            self._boosts.add_to(signal, session.header.user)
-            self._records.append(signal)
+    def _set_session_aside(self, session: Session, error: Exception) -> None:
+        """No one record is to blame, and the session would fail again, so all of it is set aside."""
+        quoted = json.encode({"session": session.id, "events": session.events})
+        self.reject(error, quoted, Source(topic=self._name), session.app)
+        self._drop(session)
 
     def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
-        self.has_sent_impressions = False
         end = EndOfInput() if self._checkpoint.is_closing else self._watermarks.end
-        return self._to_queries.take(Watermark(self.clock_ms, end=end), broadcast)
+        return self._output.take_envelopes(Watermark(self.clock_ms, end=end), broadcast)
 
     def _expect_sources(self, awaits_join: bool) -> None:
         """The join stage costs a little delay, so it is waited for only once there are records that need it."""
@@ -537,73 +339,59 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         joins = self._topology.join_tasks() if awaits_join else []
         self._watermarks.expect([str(source) for source in (*self._topology.route_tasks(), *joins)])
 
-    def _upgrade(self, stored: list[bytes]) -> None:
-        """Version 1 kept what it had seen in the sessions themselves, and had one clock for all apps."""
-        statuses = self._store.fetch(list(map(status_address, self._topology.query_tasks())))
-        listed = {app for raw in statuses for app in read_status(raw).apps}
-        for name in sorted(listed | {app for app, _ in self._sessions}):
-            self._new_app(name).remembered_from_ms = self.clock_ms - VERSION_1_MEMORY_MS
-        for raw in stored:
-            session = SESSION_CODEC.decode(raw)
-            still_open = [(fingerprint(identity(event)), event.time_ms) for event in session.events]
-            for mark, time_ms in still_open + closed_events(raw):
-                self._seen.add(session.header.app, mark ^ fingerprint(session.header.id), time_ms)
-        # Writing them all gives each its hash of counters.
-        self._uncommitted |= self._stored
-
     # Erasing
 
-    def _apply(self, commands: Sequence[Command]) -> None:
-        if not any(isinstance(command, Forget) for command in commands):
-            return
-        for name, session in list(self._sessions.items()):
-            events = session.timeline.events()
-            first_ms = min((event.time_ms for event in events), default=0)
-            people = (self._commands.forgets_person(*name, user, first_ms) for user in session.header.users())
-            if through_ms := max(people):
-                self._erase(name, max(session.timeline.latest_ms, self.clock_ms), through_ms)
-                continue
-            closed = session.header.closed_timeline
-            if closed and self._blank_queries(name[0], decode_timeline(closed).events):
-                self._effects.timelines.release(session.header)
-                self._uncommitted.add(name)
-            if self._blank_queries(name[0], events):
-                session.header.encodings = None
-                self._uncommitted.add(name)
+    def _apply(self, commands: Sequence[Command]) -> Iterator[None]:
+        if hints := {command.hint for command in commands if isinstance(command, Forget)}:
+            for name, session in list(self._open.items()):
+                if self._is_spared(session) and self._blank_queries(session):
+                    self.table.changed.add(name)
+            yield from self.table.archive.rewrite(hints, self._stays_in_archive)
+
+    def _stays_in_archive(self, session: Session) -> bool:
+        self._blank_queries(session)
+        return self._is_spared(session)
+
+    def _is_spared(self, session: Session) -> bool:
+        """It erases the session if that is a forgotten person's."""
+        name = session.app, session.id
+        first_ms = session.events[0].time_ms if session.events else 0
+        users = {"", *(user for _, user in session.users)}
+        if through_ms := max(self._commands.forgets_person(*name, user, first_ms) for user in users):
+            self._erase(name, session, self.clock_ms, through_ms)
+        return not through_ms
+
+    def _blank_queries(self, session: Session) -> bool:
+        if has_changed := self._commands.blank_queries(session.app, session.events):
+            session.encodings = None
+        return has_changed
 
     def _is_erased(self, routed: RoutedEvent) -> bool:
         """Whether this event belongs to a session that is forgotten. Its other events may not name the user."""
         name = routed.app, routed.session
         event = routed.event
-        if type(event) is Erased:
-            self._erase(name, event.time_ms, event.through_ms)
-            return True
-        if type(event) is Revision:
-            time_ms = min((shown.time_ms for shown in event.impressions), default=NEVER)
-            self._apply_forgets(routed, event.impressions, time_ms)
-        else:
-            time_ms = event.time_ms
-            query = event.query if type(event) is Impression else ""
-            if self._commands.may_forget(time_ms, routed.session, routed.user, query):
-                self._apply_forgets(routed, [event], time_ms)
+        if through_ms := self._commands.forgets_person(*name, routed.user, event.time_ms):
+            self._erase(name, self._open.get(name), event.time_ms, through_ms)
+        self._commands.blank_queries(routed.app, event.impressions if type(event) is Revision else [event])
         erased = self._checkpoint.erased
-        return bool(erased) and time_ms <= erased.get(session_key(*name), (NO_TIME, 0))[0]
+        return bool(erased) and event.time_ms <= erased.get(session_key(*name), (NO_TIME - 1, 0))[0]
 
-    def _apply_forgets(self, routed: RoutedEvent, events: Sequence[Event], time_ms: int) -> None:
-        if through_ms := self._commands.forgets_person(routed.app, routed.session, routed.user, time_ms):
-            self._erase((routed.app, routed.session), time_ms, through_ms)
-        self._blank_queries(routed.app, events)
+    def _take_erased(self, routed: RoutedEvent) -> None:
+        name = routed.app, routed.session
+        if type(event := routed.event) is Erased:
+            self._erase(name, self._open.get(name), event.time_ms, event.through_ms)
+        if type(event) is not Revision:
+            self._count_skipped(routed.app, "(forgotten)", routed.source)
 
-    def _erase(self, name: SessionName, time_ms: int, through_ms: int) -> None:
-        until_ms = max(time_ms, self.clock_ms) + self._rules.session_timeout_ms + self._keep_closed_ms
+    def _erase(self, name: SessionName, session: Session | None, time_ms: int, through_ms: int) -> None:
+        until_ms = max(time_ms, self.clock_ms) + 2 * self._rules.session_timeout_ms
         self._checkpoint.erased[session_key(*name)] = through_ms, until_ms
-        if session := self._sessions.get(name):
-            self._traffic.leave_out(session, self.clock_ms)
-            self._drop(name)
+        if session:
+            self._drop(session)
 
-    def _blank_queries(self, app: str, events: Sequence[Event]) -> bool:
-        impressions = (event for event in events if isinstance(event, Impression))
-        forgotten = [shown for shown in impressions if self._commands.forgets("query", app, shown.query, shown.time_ms)]
-        for shown in forgotten:
-            shown.query = ""
-        return bool(forgotten)
+    def _drop(self, session: Session) -> None:
+        self._publisher.count_as_erased(session)
+        self._output.leave_out(session)
+        self.table.erase(session, self._watermarks.wall_ms())
+        for held in (self._unassembled, self._plans):
+            held.pop((session.app, session.id), None)

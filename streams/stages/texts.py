@@ -2,15 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Final
 
 from models.events import NO_TEXT, Impression, Text
 from streams.formats.native import ResultIn
 from streams.formats.validate import Item, readable
-from streams.settings import Retention
-from streams.state.schema import TEXT_CODEC, catalogue_address, item_address, pack, read_item, text_address
-from streams.state.store import Reader, Write
+from streams.settings import PipelineSettings, Retention
+from streams.state.schema import (
+    TEXT_CODEC,
+    TEXT_PREFIX,
+    TEXTS_DROPPED,
+    Topology,
+    catalogue_address,
+    item_address,
+    pack,
+    read_item,
+    read_status,
+    status_address,
+    text_address,
+)
+from streams.state.store import LASTING_MS, Reader, Store, Write
 
 _REMEMBERED_TEXTS: Final = 100_000
 _READ_TEXTS: Final = 5000
@@ -21,40 +32,32 @@ class TextWriter:
 
     def __init__(self, retention: Retention) -> None:
         self._retention = retention
-        self._refresh_ms = retention.text_retention_ms // 3
-        self._written_ms: dict[int, int] = {}
-        self._since_wall_ms = 0
+        self._written = {NO_TEXT}
+        self._since_ms = 0
         self._writes: dict[str, Write] = {}
         self._updates: dict[str, list[Item]] = {}
 
     def note_wall(self, wall_ms: int) -> None:
-        # Redis expires by the wall clock, however slowly event time moves.
-        if wall_ms - self._since_wall_ms > self._refresh_ms or len(self._written_ms) > _REMEMBERED_TEXTS:
-            self._written_ms = {}
-            self._since_wall_ms = wall_ms
+        if wall_ms - self._since_ms > self._retention.text_retention_ms // 3 or len(self._written) > _REMEMBERED_TEXTS:
+            self._written = {NO_TEXT}
+            self._since_ms = wall_ms
 
-    def add_texts(self, impression: Impression, listed: list[ResultIn], clock_ms: int) -> None:
-        time_ms = max(impression.time_ms, clock_ms)
-        stale_ms = time_ms - self._refresh_ms
-        written_ms = self._written_ms
-        if min(map(written_ms.get, impression.texts, repeat(stale_ms))) > stale_ms:
-            return
-        for text_hash, result in zip(impression.texts, listed, strict=True):
-            if text_hash != NO_TEXT and written_ms.get(text_hash, stale_ms) <= stale_ms:
-                written_ms[text_hash] = time_ms
-                self._write(
-                    text_address(text_hash).key, pack(readable(result)), time_ms, self._retention.text_retention_ms
-                )
+    def add_texts(self, impression: Impression, listed: list[ResultIn]) -> None:
+        written = self._written
+        if not written.issuperset(impression.texts):
+            for text_hash, result in zip(impression.texts, listed, strict=True):
+                if text_hash not in written:
+                    written.add(text_hash)
+                    self._write(text_address(text_hash).key, pack(readable(result)), LASTING_MS)
 
-    def add_item(self, item: Item, wall_ms: int) -> None:
+    def add_item(self, item: Item) -> None:
         key = item_address(item.app, item.id).key
         keep_ms = self._retention.item_retention_ms
         updates = self._updates.setdefault(key, [])
         updates.append(item)
-        # An item has no time of its own.
-        self._writes[key] = Write(key, b"", wall_ms, keep_ms, partial(_updated, updates))
+        self._writes[key] = Write(key, b"", keep_ms, partial(_updated, updates))
         if not item.is_deleted:
-            self._write(catalogue_address(item.app).key, b"1", wall_ms, keep_ms)
+            self._write(catalogue_address(item.app).key, b"1", keep_ms)
 
     def item_text(self, item: Item, store: Reader) -> Text | None:
         """What the catalogue will hold of an item once the updates that have been added are written."""
@@ -67,8 +70,22 @@ class TextWriter:
         self._updates = {}
         return writes
 
-    def _write(self, key: str, value: bytes, time_ms: int, keep_ms: int) -> None:
-        self._writes[key] = Write(key, value, time_ms, keep_ms)
+    def _write(self, key: str, value: bytes, keep_ms: int) -> None:
+        self._writes[key] = Write(key, value, keep_ms)
+
+
+def drop_used_texts(store: Store, topology: Topology, settings: PipelineSettings, wall_ms: int) -> None:
+    """Deletes the texts that learning has got past, and that no kept session could need. Most calls do nothing."""
+    retention_ms = settings.retention.text_retention_ms
+    if store.fetch([TEXTS_DROPPED])[0]:
+        return
+    store.put(Write(TEXTS_DROPPED.key, b"1", retention_ms // 3 + 1))
+    tasks = [*topology.session_tasks(), *topology.query_tasks()]
+    statuses = [read_status(raw) for raw in store.fetch(list(map(status_address, tasks)))]
+    learned_ms = min(status.clock_ms for status in statuses)
+    kept_ms = max(min(status.kept_from_ms for status in statuses), learned_ms - settings.session.late_after_ms)
+    needed_ms = min(learned_ms, kept_ms) - settings.session.session_timeout_ms
+    store.drop_older(TEXT_PREFIX, max(wall_ms - needed_ms, 0) + retention_ms)
 
 
 def _updated(updates: list[Item], stored: bytes | None) -> bytes:
@@ -94,7 +111,7 @@ class TextReader:
         self._domains.clear()
 
     def domains_of(self, app: str) -> Callable[[str], str] | None:
-        """A `DomainLookup`."""
+        """If the app has a catalogue, a function that gives a result's domain there, or ""."""
         return partial(self._domain_of, app) if self._catalogued(app) else None
 
     def _domain_of(self, app: str, item: str) -> str:

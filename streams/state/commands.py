@@ -1,13 +1,15 @@
 """Operators' commands, as a log. Each task applies them itself, because its memory would undo any other write."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from typing import Final, Literal, TypeAlias
 from zlib import crc32
 
 import msgspec
 
+from models.events import Impression
 from models.keys import name_key
-from streams.state.migrations import FORMAT_VERSION, check_format
+from streams.state.versions import FORMAT_VERSION, check_format
 
 Subject: TypeAlias = Literal["user", "session", "query"]
 
@@ -60,6 +62,13 @@ class Import(_Command, tag="import", gc=False):
     merge: bool
     learned_ms: int
     skip_ms: int
+    active: list[tuple[int, int]] = []
+    """When the app had traffic."""
+
+    @property
+    def from_ms(self) -> int:
+        """History from before the export's first traffic can still be added."""
+        return self.active[0][0] if self.active else 0
 
 
 Command: TypeAlias = Forget | Freeze | Reset | EditGoal | MergeGoals | Import
@@ -127,3 +136,11 @@ class Commands:
 
     def forgets_person(self, app: str, session: str, user: str, time_ms: int) -> int:
         return self.forgets("session", app, session, time_ms) or self.forgets("user", app, user, time_ms)
+
+    def blank_queries(self, app: str, events: Iterable[object]) -> bool:
+        """Takes forgotten queries out of these events. Returns whether there were any."""
+        lists = [event for event in events if type(event) is Impression]
+        forgotten = [shown for shown in lists if self.forgets("query", app, shown.query, shown.time_ms)]
+        for shown in forgotten:
+            shown.query = ""
+        return bool(forgotten)

@@ -26,10 +26,10 @@ from redis.retry import Retry
 
 from streams.errors import FencedError, GoalstreamError, LossError
 from streams.settings import RedisSettings
-from streams.state.migrations import FORMAT_VERSION, check_format
 from streams.state.redis_keys import Keys
-from streams.state.schema import WORKER_SETTINGS_KEY, counters_key, pack
-from streams.state.store import Address, Changes, CountersWrite, Lease, Write
+from streams.state.schema import counters_key, pack
+from streams.state.store import LASTING_MS, Address, Changes, CountersWrite, Lease, Write
+from streams.state.versions import FORMAT_VERSION, check_format
 
 _CLAIM: Final = files(__package__).joinpath("claim.lua").read_text()
 _COMMIT: Final = files(__package__).joinpath("commit.lua").read_text()
@@ -42,6 +42,7 @@ _HOLD: Final = (
 _IF_OWNER: Final = (
     "if redis.call('HGET', KEYS[1], 'token') == ARGV[1] then redis.call(ARGV[2], KEYS[1], unpack(ARGV, 3)) end"
 )
+_DROP_OLDER: Final = "if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[1]) then redis.call('DEL', KEYS[1]) end"
 _TRANSIENT: Final = (
     redis.ConnectionError,
     redis.TimeoutError,
@@ -66,7 +67,9 @@ class StoredLayout(msgspec.Struct):
     epoch: str = ""
     """Tells this state from any that Redis held before it."""
     spread_tags: bool = False
-    """See `Keys.spread_tags`. It is fixed for the life of the state, and format version 1 lacks it."""
+    """See `Keys.spread_tags`. It is fixed for the life of the state."""
+    is_upgrading: bool = False
+    """Workers of an earlier release stop when they see the new `format`, so it is set before the upgrade begins."""
 
 
 class Memory(NamedTuple):
@@ -99,10 +102,9 @@ class _Cluster(redis.RedisCluster):
 
 
 class RedisStore:
-    def __init__(self, settings: RedisSettings, life_ms: int, accept_loss: bool = False) -> None:
-        """`life_ms` is how long a task's keys outlive its last commit. Fails at once if Redis is not there."""
+    def __init__(self, settings: RedisSettings, accept_loss: bool = False) -> None:
+        """Fails at once if Redis is not there."""
         self._keys = Keys(settings)
-        self._life_ms = life_ms
         self._is_cluster = settings.redis_cluster
         self._accept_loss = accept_loss
         self._journal_until_s: dict[str, float] = {}
@@ -124,17 +126,16 @@ class RedisStore:
         """Refuses state of a newer format, or state that was spread over another number of partitions."""
         if record and not self.layout().partitions:
             ours = StoredLayout(FORMAT_VERSION, partitions, secrets.token_hex(4), self._keys.spread_tags)
-            self._call(self._redis.set, self._keys.layout, msgspec.json.encode(ours), nx=True, px=self._life_ms)
+            self._call(self._redis.set, self._keys.layout, msgspec.json.encode(ours), nx=True, px=LASTING_MS)
         if (stored := self.layout()).partitions and stored.partitions != partitions:
             raise GoalstreamError(
                 f"the partition count has changed: the state in Redis is spread over {stored.partitions}, but the "
                 f"internal topics have {partitions}. Export it, and import it under another --group"
             )
-        if record and stored.format < FORMAT_VERSION:
-            # Workers of an earlier release stop when they see this, before they can misread anything.
-            stored.format = FORMAT_VERSION
-            self._call(self._redis.set, self._keys.layout, msgspec.json.encode(stored), px=self._life_ms)
         return stored
+
+    def set_layout(self, layout: StoredLayout) -> None:
+        self._call(self._redis.set, self._keys.layout, msgspec.json.encode(layout), px=LASTING_MS)
 
     def layout(self) -> StoredLayout:
         """It has no partitions if no worker has run yet."""
@@ -158,11 +159,11 @@ class RedisStore:
                     f"Redis at {self._keys.server} evicts keys ({memory.policy}), which would drop live state: "
                     "set maxmemory-policy to noeviction"
                 )
-        self._call(self._redis.pexpire, self._keys.layout, self._life_ms)
+        self._call(self._redis.pexpire, self._keys.layout, LASTING_MS)
 
-    def hold_settings(self, settings: bytes, lease_ms: int, replace: bool) -> bytes:
-        """Records the settings that running workers have, unless others are recorded. Returns those that are."""
-        held: bytes = self._script(_HOLD, [self._keys.of("", WORKER_SETTINGS_KEY)], settings, lease_ms, int(replace))
+    def hold(self, key: str, value: bytes, lease_ms: int, replace: bool = False) -> bytes:
+        """Sets a shared value for a while, unless another is set. Returns the one that is."""
+        held: bytes = self._script(_HOLD, [self._keys.of("", key)], value, lease_ms, int(replace))
         return held
 
     def memory(self) -> list[Memory]:
@@ -180,7 +181,7 @@ class RedisStore:
 
     def claim(self, task: str) -> Lease:
         token = secrets.token_hex(8)
-        found = self._script(_CLAIM, [self._keys.of(task, "head")], token, self._life_ms)
+        found = self._script(_CLAIM, [self._keys.of(task, "head")], token, LASTING_MS)
         serial, offset, state, outbox, expected, journal = found
         lease = Lease(task, token, int(serial or 0), int(offset) if offset else None, state or b"", outbox or b"")
         if journal:
@@ -204,10 +205,7 @@ class RedisStore:
         return iter(self._call(lambda: dict(self._redis.hscan_iter(name, count=1000))).values())
 
     def scan(self, task: str, prefix: str) -> Iterator[tuple[str, bytes]]:
-        start = self._keys.of(task, "")
-        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", start + prefix) + "*"
-        found = self._call(lambda: set(self._redis.scan_iter(pattern, count=5000)))
-        keys = sorted(key.decode().removeprefix(start) for key in found)
+        keys = self._scan_keys(task, prefix)
         for first in range(0, len(keys), _KEYS_A_READ):
             some = keys[first : first + _KEYS_A_READ]
             values = self.fetch([Address("owned", task, key) for key in some])
@@ -223,7 +221,7 @@ class RedisStore:
             changes.checkpoint,
             changes.status,
             outbox,
-            self._life_ms,
+            LASTING_MS,
         ]
         journal = _Journal(changes.open_state, {write.key: (write.value, write.keep_ms) for write in changes.owned})
         # Shared values belong to no hash tag. They go first, so they exist before anything names them.
@@ -244,7 +242,7 @@ class RedisStore:
     def put(self, *writes: Write) -> None:
         commands = []
         updates = []
-        for key, value, _, keep_ms, update in writes:
+        for key, value, keep_ms, update in writes:
             name = self._keys.of("", key)
             if update:
                 updates.append((name, update, keep_ms))
@@ -257,6 +255,12 @@ class RedisStore:
             swaps = [("EVAL", _SWAP, 1, name, old or b"", update(old), life) for (name, update, life), old in found]
             updates = [one for one, is_done in zip(updates, self._pipelined(swaps), strict=True) if not is_done]
 
+    def drop_older(self, prefix: str, age_ms: int) -> None:
+        names = [self._keys.of("", key) for key in self._scan_keys("", prefix)]
+        for first in range(0, len(names), _KEYS_A_READ):
+            some = names[first : first + _KEYS_A_READ]
+            self._pipelined([("EVAL", _DROP_OLDER, 1, name, LASTING_MS - age_ms) for name in some])
+
     def clear_outbox(self, lease: Lease) -> None:
         self._change_head(lease, "HDEL", "outbox")
 
@@ -267,6 +271,12 @@ class RedisStore:
             return self._keys.in_order(addresses, pipeline.execute())
 
         return self._call(read)
+
+    def _scan_keys(self, task: str, prefix: str) -> list[str]:
+        start = self._keys.of(task, "")
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", start + prefix) + "*"
+        found = self._call(lambda: set(self._redis.scan_iter(pattern, count=5000)))
+        return sorted(key.decode().removeprefix(start) for key in found)
 
     def _counters_commands(self, writes: Sequence[CountersWrite]) -> list[tuple[Any, ...]]:
         """The hashes share no slot with their task, so they go ahead of its commit, and a repeat does no harm."""
@@ -329,7 +339,7 @@ class RedisStore:
         """
         task = lease.task
         unwritten: dict[Address, tuple[Any, ...]] = {
-            Address("open", task, key): (self._keys.of(task, "residents"), value or b"", self._life_ms, key)
+            Address("open", task, key): (self._keys.of(task, "residents"), value or b"", LASTING_MS, key)
             for key, value in journal.open_state.items()
         }
         for key, (value, keep_ms) in journal.owned.items():

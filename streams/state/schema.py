@@ -3,7 +3,6 @@
 Stored structs are arrays, so their field order is the format. `migrations.py` says how to change it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Final, Generic, Literal, NamedTuple, TypeVar
@@ -25,16 +24,16 @@ from models.keys import app_scope, digest, name_key, record_id
 from models.ranking.examples import Buyer, ExampleSampler
 from models.ranking.ranker import RankerState, RankerView
 from models.ranking.rates import StoredRates
-from models.records import DriftAlert
-from models.sessions.key_state import StoredSession
-from models.sessions.lateness import AppProgress
+from models.records import DriftAlert, GoalUpdate
+from models.sessions.session import Session
 from models.sessions.traffic import TrafficCounter
 from models.sessions.ubi import UbiSearch
+from models.spans import Spans
 from models.tally import AppTally
 from models.watermarks import EndOfInput, PartitionClock, WatermarkTracker
-from streams.state.commands import EVERY_APP
+from streams.state.archive import ArchiveState, record_key
+from streams.state.commands import EVERY_APP, Forget
 from streams.state.messages import Deduplicator
-from streams.state.migrations import upgrade_app, upgrade_app_rates, upgrade_ranker, upgrade_session
 from streams.state.store import Address
 
 T = TypeVar("T")
@@ -61,11 +60,12 @@ CATALOGUE_PREFIX: Final = "c:"
 MODEL_PREFIX: Final = "m:"
 MODEL_VERSION_PREFIX: Final = "v:"
 SWITCH_PREFIX: Final = "s:"
-MOVED_PREFIX: Final = "o:"
-"""A query of format version 1 on its way to another key. Its new key follows, and then its old one."""
+TEXT_PREFIX: Final = "t:"
 WORKER_SETTINGS_KEY: Final = "settings"
 JOIN_IN_USE: Final = Address("shared", key="join-in-use")
 """Set once any route task has sent a record to the join stage."""
+TEXTS_DROPPED: Final = Address("shared", key="texts-dropped")
+"""Set for a while after used texts have been deleted."""
 UNSENT_ALERTS: Final = Address("shared", key="unsent-alerts")
 
 
@@ -145,6 +145,10 @@ class Topology:
         task = TaskId("sessions", self.session_partition(app, session))
         return Address("open", str(task), session_key(app, session))
 
+    def closed_session_address(self, app: str, session: str) -> Address:
+        address = self.session_address(app, session)
+        return Address("owned", address.task, record_key(address.key))
+
     def goals_address(self, app: str, query: str, prefix: str = GOALS_PREFIX) -> Address:
         key = name_key(app, query)
         return Address("owned", f"queries/{self.key_partition(key)}", prefix + key)
@@ -162,8 +166,8 @@ def session_key(app: str, session: str) -> str:
     return digest(app, session)
 
 
-def seen_key(app: str, minute: int, part: int) -> str:
-    return f"d:{app_scope(app)}:{minute:x}:{part}"
+def seen_key(app: str, minute: int) -> str:
+    return f"d:{app_scope(app)}:{minute:x}"
 
 
 def counters_key(app: str, session: str) -> str:
@@ -232,7 +236,7 @@ def catalogue_address(app: str) -> Address:
 
 
 def text_address(text_hash: int) -> Address:
-    return Address("shared", key=f"t:{text_hash:x}")
+    return Address("shared", key=f"{TEXT_PREFIX}{text_hash:x}")
 
 
 def encoding_address(app: str, encoder_version: str, sentence: str) -> Address:
@@ -269,11 +273,13 @@ class Status(Struct, omit_defaults=True, gc=False):
     """The log of commands, and how far it has been applied."""
     apps: dict[str, bool] = {}
     """The apps that this task has seen or speaks for, and whether each has an outage."""
-    oldest_ms: dict[str, int] = {}
-    """By app: a sessions task refuses earlier events as late."""
+    forgotten: dict[str, Spans] = {}
+    """By app: the times of which a sessions task refuses events, because it may have seen them and forgotten."""
+    kept_from_ms: int = NEVER
+    """When the oldest session that it keeps closed."""
     freezes_new_apps: bool = False
-    linked_sessions: dict[str, int] = {}
-    """Hashes of sessions that turned out to be a forgotten user's, with the time through which to forget them."""
+    linked_sessions: dict[str, Forget] = field(default_factory=dict, name="linked")
+    """By their keys, the commands that would forget the sessions which turned out to be a forgotten user's."""
     progress_ms: int = 0
     """Wall time at which it last read something, or had nothing to read. Only workers set this and what follows."""
     owner: str = ""
@@ -281,8 +287,6 @@ class Status(Struct, omit_defaults=True, gc=False):
     topic_id: str = ""
     restarts: int = 0
     """How many owners in a row have taken the task over without finishing a batch."""
-    moves: Literal["", "sending", "receiving"] = ""
-    """How far a queries task has got with moving those of version 1's queries that now have another key."""
 
 
 class _Clock(Struct, gc=False):
@@ -292,6 +296,8 @@ class _Clock(Struct, gc=False):
 
 
 class RouteCheckpoint(Struct, array_like=True, gc=False):
+    """The fields whose names start with an underscore only keep the others in their places."""
+
     clock: PartitionClock = field(default_factory=PartitionClock)
     heard_ms: int = 0
     """Wall time of the latest event."""
@@ -299,14 +305,13 @@ class RouteCheckpoint(Struct, array_like=True, gc=False):
     end: EndOfInput = EndOfInput()
     watched_since_ms: int = 0
     joins: bool = False
-    was_idle: bool = False
-    """The clock may have run on without this partition."""
+    _was_idle: bool = False
     first_seq: int = 0
     """The number of the record at offset 0, which is not 0 if the topic has been made anew."""
     imported_ms: dict[str, int] = {}
-    """By app: events up to this time were replayed elsewhere."""
-    oldest_ms: int = NEVER
-    """The earliest time in the latest batch."""
+    _oldest_ms: int = 0
+    imported_from_ms: dict[str, int] = {}
+    """By app: the events between these two times were replayed elsewhere."""
 
 
 class Checkpoint(Struct, array_like=True, gc=False):
@@ -318,6 +323,21 @@ class Checkpoint(Struct, array_like=True, gc=False):
     """Numbers the records that it sends on."""
 
 
+class JoinCheckpoint(Checkpoint, gc=False):
+    archive: ArchiveState = field(default_factory=ArchiveState)
+
+
+class AppMemory(Struct, array_like=True, gc=False):
+    """What a sessions task knows of the times for which it no longer has an app's sessions."""
+
+    dropped: Spans = field(default_factory=Spans)
+    """The archive has let the sessions of these times go."""
+    remembered: dict[int, Spans] = {}
+    """The times of the fingerprints that were stored on each day of the wall clock."""
+    forgotten: Spans = field(default_factory=Spans)
+    """The times whose fingerprints have expired."""
+
+
 class SessionsCheckpoint(Checkpoint, gc=False):
     traffic: TrafficCounter = field(default_factory=TrafficCounter)
     erased: dict[str, tuple[int, int]] = {}
@@ -325,16 +345,15 @@ class SessionsCheckpoint(Checkpoint, gc=False):
     is_closing: bool = False
     """A log has ended, and some of its sessions are still to be closed."""
     sampler: ExampleSampler = field(default_factory=ExampleSampler)
-    apps: dict[str, AppProgress] = {}
-    review_ms: int = 0
-    """When gaps in the feeds are next looked at."""
-    downtime: tuple[int, int] = (NO_TIME, NO_TIME)
-    """See `SessionTable.downtime`."""
+    archive: ArchiveState = field(default_factory=ArchiveState)
+    memory: dict[str, AppMemory] = {}
 
 
 class QueriesCheckpoint(Checkpoint, gc=False):
     rate: ImpressionRate = field(default_factory=ImpressionRate)
     alerts: HeldAlerts = field(default_factory=HeldAlerts)
+    unpublished: list[GoalUpdate] = []
+    """What was changed while the task was not running."""
 
 
 class RankerCheckpoint(Checkpoint, gc=False):
@@ -360,20 +379,12 @@ def compress(raw: bytes, plain_bytes: int = _PLAIN_BYTES) -> bytes:
 class Codec(Generic[T]):
     """Decodes one kind of value. `pack` encodes them all."""
 
-    def __init__(self, kind: Any, upgrade: Callable[[bytes], bytes] | None = None) -> None:
-        """`upgrade` takes a value of an earlier format, which does not fit `kind`."""
-        self._decode: Callable[[bytes], T] = msgspec.msgpack.Decoder(kind).decode
-        self._upgrade = upgrade
+    def __init__(self, kind: Any) -> None:
+        self._decoder = msgspec.msgpack.Decoder(kind)
 
     def decode(self, raw: bytes) -> T:
-        if raw.startswith(_ZSTD_MAGIC):
-            raw = bytes(zstd.decompress(raw))
-        try:
-            return self._decode(raw)
-        except msgspec.ValidationError:
-            if self._upgrade is None:
-                raise
-            return self._decode(self._upgrade(raw))
+        value: T = self._decoder.decode(zstd.decompress(raw) if raw.startswith(_ZSTD_MAGIC) else raw)
+        return value
 
     def read(self, raw: bytes | None) -> T | None:
         """For a value that may be missing from the store."""
@@ -381,14 +392,14 @@ class Codec(Generic[T]):
 
 
 STATUS_CODEC: Final = Codec[Status](Status)
-SESSION_CODEC: Final = Codec[StoredSession](StoredSession, upgrade_session)
+SESSION_CODEC: Final = Codec[Session](Session)
 UBI_SEARCH_CODEC: Final = Codec[UbiSearch](UbiSearch)
 QUERY_CODEC: Final = Codec[RareQuery | QueryState](RareQuery | QueryState)
 GOALS_CODEC: Final = Codec[GoalView](GoalView)
-APP_CODEC: Final = Codec[AppState](AppState, upgrade_app)
+APP_CODEC: Final = Codec[AppState](AppState)
 CLICK_STATS_CODEC: Final = Codec[AppStats](AppStats)
-RANKER_CODEC: Final = Codec[RankerState](RankerState, upgrade_ranker)
-RATES_CODEC: Final = Codec[StoredRates](StoredRates, upgrade_app_rates)
+RANKER_CODEC: Final = Codec[RankerState](RankerState)
+RATES_CODEC: Final = Codec[StoredRates](StoredRates)
 BUYER_CODEC: Final = Codec[dict[str, Buyer]](dict[str, Buyer])
 """By app."""
 WEIGHTS_CODEC: Final = Codec[RankerView](RankerView)

@@ -3,18 +3,16 @@
 import secrets
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 from pathlib import Path
 from typing import Final
 
-from msgspec import json
-
-from models.keys import app_scope
 from streams.errors import FencedError, GoalstreamError
-from streams.state.migrations import FORMAT_VERSION, check_format
-from streams.state.store import Address, Changes, Lease, Write
+from streams.state.store import LASTING_MS, Address, Changes, Lease, Write
+from streams.state.versions import FORMAT_VERSION, check_format
+from streams.wall import wall_ms
 
 FILE_NAME: Final = "goalstream.sqlite"
 _KEYS_A_QUERY: Final = 500
@@ -40,6 +38,7 @@ class SqliteStore:
     def __init__(self, folder: Path | None) -> None:
         """With no folder, the store is temporary."""
         self._where = str(folder / FILE_NAME) if folder else ""
+        self.wall_ms: Callable[[], int] = wall_ms
         with self._explained():
             self._db = sqlite3.connect(self._where, _BUSY_WAIT_MS / 1000, isolation_level=None)
             try:
@@ -61,6 +60,10 @@ class SqliteStore:
             self._db.execute("BEGIN IMMEDIATE")
             yield
 
+    @property
+    def format(self) -> int:
+        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
+
     def claim(self, task: str) -> Lease:
         token = secrets.token_hex(8)
         with self.transaction():
@@ -81,8 +84,12 @@ class SqliteStore:
         return (value for (value,) in self._db.execute("SELECT value FROM residents WHERE task = ?", (task,)))
 
     def scan(self, task: str, prefix: str) -> Iterator[tuple[str, bytes]]:
-        query = "SELECT key, value FROM entries WHERE task = ? AND key >= ? AND key < ?"
-        return self._db.execute(query, (task, prefix, prefix + "~"))
+        """It reads a page at a time, so that the caller may write meanwhile."""
+        query = "SELECT key, value FROM entries WHERE task = ? AND key >= ? AND key < ? ORDER BY key LIMIT 200"
+        first = prefix
+        while rows := self._db.execute(query, (task, first, prefix + "~")).fetchall():
+            yield from rows
+            first = rows[-1][0] + " "
 
     def add_command(self, raw: bytes) -> int:
         """Gives its number."""
@@ -133,15 +140,19 @@ class SqliteStore:
         with self.transaction():
             self._db.execute("UPDATE tasks SET outbox = x'' WHERE task = ? AND token = ?", (lease.task, lease.token))
 
-    def expire(self, clock_ms: int, app_clocks: Mapping[str, int]) -> None:
-        """Drops what the clock has passed. What belongs to an app that is behind the clock goes by the app's own."""
-        spared = json.encode({app_scope(app): time_ms for app, time_ms in app_clocks.items()}).decode()
-        # After its two-character prefix, a key of an app goes on with the app's scope.
-        self._db.execute(
-            "DELETE FROM entries WHERE expires <= ? AND NOT EXISTS "
-            "(SELECT 1 FROM json_each(?) AS app WHERE app.key = substr(entries.key, 3, 12) AND app.value < expires)",
-            (clock_ms, spared),
-        )
+    def drop_older(self, prefix: str, age_ms: int) -> None:
+        with self.transaction():
+            query = "DELETE FROM entries WHERE task = '' AND key >= ? AND key < ? AND +expires < ?"
+            self._db.execute(query, (prefix, prefix + "~", self.wall_ms() - age_ms + LASTING_MS))
+
+    def expire(self, silence_ms: int) -> None:
+        """Drops the values whose life is over. A silence that has just ended does not count towards it."""
+        now_ms = self.wall_ms()
+        if silence_ms:
+            # What lasts keeps its date, which tells when it was written.
+            query = "UPDATE entries SET expires = expires + ? WHERE expires < ?"
+            self._db.execute(query, (silence_ms, now_ms - silence_ms + LASTING_MS // 2))
+        self._db.execute("DELETE FROM entries WHERE expires <= ?", (now_ms,))
 
     def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
         wanted: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
@@ -166,14 +177,14 @@ class SqliteStore:
         if updates := [write.key for write in writes if write.update]:
             stored = self._read("shared", task, updates)
             writes = [w._replace(value=w.update(stored.get(w.key))) if w.update else w for w in writes]
-        if rows := [(task, w.key, w.time_ms + w.keep_ms, w.value) for w in writes if w.value]:
+        now_ms = self.wall_ms()
+        if rows := [(task, w.key, now_ms + w.keep_ms, w.value) for w in writes if w.value]:
             self._db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
         if deleted := [(task, write.key) for write in writes if not write.value]:
             self._db.executemany("DELETE FROM entries WHERE task = ? AND key = ?", deleted)
 
     def _prepare(self) -> None:
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version:
+        if version := self.format:
             check_format(version, self._where)
         # FULL, because an event is acknowledged only once it would survive a power cut.
         self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -65536;")

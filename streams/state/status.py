@@ -5,8 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Final
 
-from models.events import NO_TIME
+from models.spans import Spans
 from streams.state.schema import MAX_LISTED_APPS, Status, TaskId
+
+Forgotten = Mapping[str, list[Spans]]
+"""By app: the times of which each sessions task refuses events as late."""
 
 _RECORD_COUNTS: Final = (
     "records",
@@ -26,6 +29,7 @@ _RESULT_COUNTS: Final = (
     "orphan_clicks",
     "sessions",
     "feedback_sessions",
+    "amended_feedback_sessions",
     "goal_updates",
     "drift_alerts",
     "quality_alerts",
@@ -75,10 +79,9 @@ class Health:
         return all(len(status.apps) < MAX_LISTED_APPS for status in self.tasks.values())
 
     @property
-    def oldest_ms(self) -> dict[str, int]:
-        """By app: every sessions task would refuse an earlier event as late."""
-        tasks = [status.oldest_ms for task, status in self.tasks.items() if task.stage == "sessions"]
-        return {app: min(one.get(app, NO_TIME) for one in tasks) for app in tasks[0]}
+    def forgotten(self) -> Forgotten:
+        tasks = [status.forgotten for task, status in self.tasks.items() if task.stage == "sessions"]
+        return {app: [one.get(app, Spans()) for one in tasks] for app in tasks[0]}
 
     def has_applied(self, log_id: str, offset: int) -> bool:
         return all(status.commands[0] == log_id and status.commands[1] > offset for status in self.tasks.values())

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Final, Literal, NamedTuple, Protocol
 
+from models.options import DAY
 from models.sessions.counters import Counters
+
+LASTING_MS: Final = 3650 * DAY
+"""The life of a value that a stage deletes for itself, because its age is counted in its app's traffic."""
 
 
 class Address(NamedTuple):
@@ -22,12 +26,11 @@ class Address(NamedTuple):
 
 
 class Write(NamedTuple):
-    """A value that expires `keep_ms` after `time_ms`. An empty value deletes its key."""
+    """A value that expires `keep_ms` after it is written. An empty value deletes its key."""
 
     key: str
     value: bytes
-    time_ms: int
-    keep_ms: int
+    keep_ms: int = LASTING_MS
     update: Callable[[bytes | None], bytes] | None = None
     """For a shared value: makes it from the stored one, in the place of `value`. No other write can come between."""
 
@@ -87,6 +90,9 @@ class Store(Reader, Protocol):
 
     def put(self, *writes: Write) -> None:
         """Writes shared values that no task has made."""
+
+    def drop_older(self, prefix: str, age_ms: int) -> None:
+        """Deletes the lasting shared values that start with these letters, and were last written that long ago."""
 
     def clear_outbox(self, lease: Lease) -> None:
         """The last commit's outputs have been delivered. Does nothing if the lease is void."""

@@ -5,20 +5,17 @@ from typing import Final, Generic, TypeVar
 
 import msgspec
 
-from models.events import NEVER
 from models.keys import digest
-from models.options import DAY
 from streams.errors import GoalstreamError
 from streams.state.schema import model_address, version_address
 from streams.state.store import Address, Store, Write
 
 M = TypeVar("M")
 
-KEEP_MS: Final = 3650 * DAY
 _MODELS_IN_MEMORY: Final = 32
 
 
-def save_model(store: Store, kind: str, app: str, name: str, model: msgspec.Struct, wall_ms: int) -> str:
+def save_model(store: Store, kind: str, app: str, name: str, model: msgspec.Struct) -> str:
     """Replaces the model, and returns its version. That goes in last, so whoever sees it finds the model there."""
     raw = msgspec.msgpack.encode(model)
     version = digest(raw)[:12]
@@ -26,7 +23,7 @@ def save_model(store: Store, kind: str, app: str, name: str, model: msgspec.Stru
         (model_address(kind, app, name), raw),
         (version_address(kind, app, name), version.encode()),
     ):
-        store.put(Write(address.key, value, wall_ms, KEEP_MS))
+        store.put(Write(address.key, value))
     return version
 
 
@@ -45,9 +42,7 @@ def decode_model(raw: bytes, kind: type[M], known_format: int) -> M:
 def copies(store: Store, kind: str, app: str, name: str) -> list[Write]:
     """What would put this model into another store."""
     addresses = [model_address(kind, app, name), version_address(kind, app, name)]
-    return [
-        Write(address.key, raw, NEVER, 0) for address, raw in zip(addresses, store.fetch(addresses), strict=True) if raw
-    ]
+    return [Write(address.key, raw) for address, raw in zip(addresses, store.fetch(addresses), strict=True) if raw]
 
 
 class TrainedModels(Generic[M]):

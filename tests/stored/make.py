@@ -12,8 +12,8 @@ import msgspec
 import redis
 
 from streams.settings import RedisSettings
-from streams.state.migrations import FORMAT_VERSION
 from streams.state.redis import RedisStore
+from streams.state.versions import FORMAT_VERSION
 from tests.events import click, convert, dwell, show
 from tests.partitioned import TOPOLOGY, as_a_backlog
 from tests.rewrites import ubi_query
@@ -54,7 +54,7 @@ def make(folder, scratch):
         }
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
     (folder / "goalstream.sqlite.gz").write_bytes(gzip.compress((scratch / "goalstream.sqlite").read_bytes()))
-    with Redis(scratch) as server, closing(RedisStore(RedisSettings(server.url, "old"), 60_000)) as store:
+    with Redis(scratch) as server, closing(RedisStore(RedisSettings(server.url, "old"))) as store:
         store.check_layout(TOPOLOGY.stateful_partitions(), record=True)
         as_a_backlog(EVENTS, Random(1), 200, store, sent := [], close=False)
         client = redis.Redis.from_url(server.url)

@@ -2,36 +2,33 @@
 
 import gzip
 import json
-from base64 import b64encode
-from contextlib import closing
+from base64 import b64decode, b64encode
+from contextlib import closing, suppress
+from itertools import count
 from pathlib import Path
 
 import msgspec
-import redis
 
 from models.goals.method import MethodContext
 from models.goals.river import RiverMethod
 from models.keys import name_key, normal_query
-from streams.control.backup import Entry, read_backup
 from streams.settings import PipelineSettings, RedisSettings
-from streams.stages.base import TaskFactory
-from streams.stages.queries import QueriesStage
-from streams.state.commands import Commands
+from streams.state.migrations import upgrade, upgrade_entries
 from streams.state.redis import RedisStore
-from streams.state.schema import GOALS_CODEC, MOVED_PREFIX, QUERY_CODEC, QUERY_PREFIX, status_address
+from streams.state.schema import GOALS_CODEC, QUERY_CODEC, QUERY_PREFIX, status_address
 from streams.state.sqlite import SqliteStore
 from streams.state.store import Changes, Write
-from tests.events import T0
 from tests.partitioned import TOPOLOGY
 from tests.running import Embedded, goalstream
+from tests.stored.test_in_flight import restore
 
 V1 = Path(__file__).with_name("v1")
 GOALS = json.loads((V1 / "expected.json").read_text())["goals"]["goals"]
 OLD_SPELLINGS = ["kırmızı", "i\u0307stanbul", "καφέσ", "ısparta", "ılık", "νερό"]
 (JAGUAR,) = [
-    line.value
-    for line in read_backup(V1 / "export.gz")
-    if isinstance(line, Entry) and line.key == QUERY_PREFIX + name_key("default", "jaguar")
+    b64decode(line["value"])
+    for line in map(json.loads, gzip.decompress((V1 / "export.gz").read_bytes()).splitlines())
+    if line.get("key") == QUERY_PREFIX + name_key("default", "jaguar")
 ]
 
 
@@ -50,12 +47,11 @@ def test_the_embedded_store_moves_them_and_withdraws_the_old_spelling(tmp_path):
         lease = store.claim("queries/0")
         (status,) = store.fetch([status_address(TOPOLOGY.query_tasks()[0])])
         stored = stored_as("kırmızı") | stored_as("ısparta", 5) | stored_as("isparta", 9)
-        writes = [Write(key, value, T0, 2**50) for key, value in stored.items()]
+        writes = [Write(key, value) for key, value in stored.items()]
         store.commit(lease, lease.offset or 0, Changes(lease.state, status, owned=writes), b"")
+        store._db.execute("PRAGMA user_version = 1")
     with Embedded(folder=tmp_path) as live:
-        assert live.pipeline.has_commands()
         live.finish()
-        assert not live.pipeline.has_commands()
         assert [goal["id"] for goal in live.goals("KIRMIZI")["goals"]] == [goal["id"] for goal in GOALS]
         assert live.goals("Isparta")["sessions"] == 9
         latest = {update["query"]: len(update["goals"]) for update in live.outputs["goal-updates"]}
@@ -74,31 +70,31 @@ def test_an_import_moves_them(tmp_path):
         assert (live.goals("ΚΑΦΕΣ")["goals"], live.goals("ISPARTA")["sessions"]) == (GOALS, 9)
 
 
-def test_workers_hand_them_to_other_partitions_though_they_restart_at_every_commit(redis_url, unique):
+def test_they_move_to_other_partitions_though_the_upgrade_is_cut_short_at_every_step(redis_url, unique):
     keys, _ = msgspec.msgpack.decode(gzip.decompress((V1 / "redis-and-topics.msgpack.gz").read_bytes()))
     for query in OLD_SPELLINGS:
         task = TOPOLOGY.query_address("default", query).task
         keys |= {f"old:{{{task}}}:{key}".encode(): value for key, value in stored_as(query).items()}
-    with redis.Redis.from_url(redis_url) as client:
-        for key, value in keys.items():
-            name = unique.encode() + key.removeprefix(b"old")
-            client.hset(name, mapping=value) if isinstance(value, dict) else client.set(name, value)
+    restore(keys, redis_url, unique)
     old = [TOPOLOGY.goals_address("default", query) for query in OLD_SPELLINGS]
     new = [TOPOLOGY.goals_address("default", normal_query(query)) for query in OLD_SPELLINGS]
     assert len({(one.task, other.task) for one, other in zip(old, new, strict=True) if one.task != other.task}) == 2
-    with closing(RedisStore(RedisSettings(redis_url, unique), 60_000)) as store:
-        factory = TaskFactory(store, TOPOLOGY, PipelineSettings(), Commands())
-        for steps in range(1, 20):
-            for task in [factory.load(name, QueriesStage) for name in TOPOLOGY.query_tasks()]:
-                for _ in zip(range(steps), task.stage.apply_commands(), strict=False):
-                    task.commit()
-        assert not task.stage.has_commands
+    with closing(RedisStore(RedisSettings(redis_url, unique))) as store:
+        for steps in count(1):
+            with suppress(StopIteration):
+                upgrade(store, TOPOLOGY, PipelineSettings(), iter(range(steps)).__next__)
+                break
+        assert steps > 20
         assert [len(GOALS_CODEC.decode(raw).goals) for raw in store.fetch(new)] == [len(GOALS)] * len(new)
-        assert (store.fetch(old), list(store.scan("", MOVED_PREFIX))) == ([None] * len(old), [])
+        assert store.fetch(old) == [None] * len(old)
 
 
 def test_the_river_methods_clusters_keep_their_sessions():
     version_1 = [(30.0, {"car": 20.0, "#0": 9.0, "#1": 4.5}), (10.0, {"cat": 9.0, "#2": 4.5})]
     vectors = {0: {"car": 1.0}, 1: {"car": 1.0}, 2: {"cat": 1.0}}
-    clusters = RiverMethod(MethodContext(lambda: vectors), msgspec.msgpack.encode(version_1)).clusters()
+    state = msgspec.structs.replace(
+        QUERY_CODEC.decode(JAGUAR), method="river", method_state=msgspec.msgpack.encode(version_1)
+    )
+    (_, upgraded), _ = upgrade_entries([("q:", msgspec.msgpack.encode(state))])
+    clusters = RiverMethod(MethodContext(lambda: vectors), QUERY_CODEC.decode(upgraded).method_state).clusters()
     assert [cluster.members for cluster in clusters if cluster.sessions] == [{0: 20, 1: 10}, {2: 10}]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 import pytest
-import redis
 
 from streams.runtime.assignment import STAGE_CLASSES
 from streams.runtime.envelopes import EnvelopeCodec
@@ -14,16 +13,19 @@ from streams.settings import KafkaSettings, PipelineSettings, RedisSettings
 from streams.stages.base import TaskFactory
 from streams.stages.route import RouteStage
 from streams.state.commands import Commands
-from streams.state.migrations import FORMAT_VERSION
+from streams.state.migrations import upgrade_redis
 from streams.state.redis import RedisStore
 from streams.state.schema import QUERY_CODEC
+from streams.state.versions import FORMAT_VERSION
 from tests.events import click, show
 from tests.partitioned import TOPOLOGY
 from tests.running import Embedded, goalstream
 from tests.stored.make import SEARCH
+from tests.stored.test_in_flight import restore
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+# A version gets its fixture when it is released.
+@pytest.fixture(params=range(1, FORMAT_VERSION))
 def stored(request):
     return Path(__file__).with_name(f"v{request.param}")
 
@@ -55,18 +57,15 @@ def test_an_export_is_imported(stored, tmp_path):
 
 def test_redis_and_the_internal_topics_open(stored, redis_url, unique):
     keys, envelopes = msgspec.msgpack.decode(gzip.decompress((stored / "redis-and-topics.msgpack.gz").read_bytes()))
-    with redis.Redis.from_url(redis_url) as client:
-        for key, value in keys.items():
-            name = unique.encode() + key.removeprefix(b"old")
-            client.hset(name, mapping=value) if isinstance(value, dict) else client.set(name, value)
-    with closing(RedisStore(RedisSettings(redis_url, unique), 60_000)) as store:
+    restore(keys, redis_url, unique)
+    with closing(RedisStore(RedisSettings(redis_url, unique))) as store:
         assert store.check_layout(TOPOLOGY.stateful_partitions(), record=False).epoch
+        upgrade_redis(store, PipelineSettings())
         wiring = TaskFactory(store, TOPOLOGY, PipelineSettings(), Commands())
         stages = {task: wiring.load(task, STAGE_CLASSES.get(task.stage, RouteStage)).stage for task in TOPOLOGY.tasks()}
         assert sum(stage.counts["impressions"] for stage in stages.values()) == 703
-        assert stages[TOPOLOGY.session_tasks()[TOPOLOGY.session_partition("default", "open")]].session(
-            "default", "open"
-        )
+        task = TOPOLOGY.session_tasks()[TOPOLOGY.session_partition("default", "open")]
+        assert len(stages[task].table.open["default", "open"].events) == 4
         assert QUERY_CODEC.decode(store.fetch([TOPOLOGY.query_address("default", "jaguar")])[0]).view.goals
     codec = EnvelopeCodec(KafkaSettings(), "00")
     assert [bool(codec.decode(topic.rpartition("-")[2], value).records) for topic, value in envelopes.items()] == [

@@ -34,7 +34,7 @@ class Cluster(ExitStack):
         self.settings = KafkaSettings(kafka_address, group=name, topic_prefix=f"{name}-")
         self.kafka = ["--kafka", kafka_address, "--group", name, "--topic-prefix", f"{name}-"]
         self.both = [*self.kafka, *["--redis-cluster"] * redis_cluster, "--redis", redis_url]
-        self.store = self.enter_context(closing(RedisStore(RedisSettings(redis_url, name, redis_cluster), 1)))
+        self.store = self.enter_context(closing(RedisStore(RedisSettings(redis_url, name, redis_cluster))))
         self.redis = self.enter_context((redis.RedisCluster if redis_cluster else redis.Redis).from_url(redis_url))
         create_topics(self.settings, partitions, None)
         self.topology = topology_of(read_topics(self.settings), self.settings)

@@ -57,9 +57,7 @@ def test_the_api_in_front_of_a_worker(cluster, tmp_path):
         goals = cluster.wait_until(lambda: (g := call("/v1/goals?query=Jaguar")[1]["goals"])[2:] and g, "three goals")
         results = [{"url": goal["results"][0]} for goal in goals]
         assert len(call("/v1/group", {"query": "jaguar", "results": results})[1]["groups"]) > 1
-        cluster.wait_until(lambda: call("/healthz")[1]["clock"], "a clock for an event to be late against")
-        time.sleep(1)
-        events = [now(show(0)), *(now(click(n, "a", dwell_s=2)) for n in (1, 2, 3)), {"type": "end"}, show(-9e6)]
+        events = [now(show(0)), *(now(click(n, "a", dwell_s=2)) for n in (1, 2, 3)), {"type": "end"}, show(9e8)]
         reply = call("/v1/events", events)[1]
         assert (reply["accepted"], [one["index"] for one in reply["rejected"]]) == (4, [4, 5])
         cluster.wait_until(lambda: call("/v1/sessions/s")[1]["urls"] == {"a": {"sat": 0, "unsat": 3}}, "the counters")

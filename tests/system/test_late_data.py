@@ -2,8 +2,11 @@
 
 import time
 
+from streams.state.schema import QUERY_CODEC
+from streams.wall import wall_ms
 from tests.events import DAY, HOUR, MIN, at, write_log
 from tests.running import goalstream
+from tests.streams.stages.test_goals import EVERYTHING
 from tests.streams.stages.test_late_data import by_arrival, traffic
 from tests.system.test_same_as_replay import replayed
 
@@ -58,12 +61,46 @@ def test_yesterdays_file_after_todays_and_both_again(cluster, tmp_path):
     assert cluster.counts()["sessions"] == 240
 
 
-def test_send_fails_with_the_cause_when_much_of_a_file_is_too_old(cluster, tmp_path):
+def test_a_new_apps_long_history_is_taken_by_running_workers(cluster, tmp_path):
+    live = traffic("live", 30 * DAY, 30 * DAY + 10 * MIN, app="blog")
+    history = traffic("old", 0, 30 * DAY, HOUR // 2, app="shop")
     cluster.start_workers(1, "--idle-after", "1s")
-    cluster.send(write_log(tmp_path / "new", traffic("new", 30 * DAY, 30 * DAY + 10 * MIN)), "--close")
+    cluster.send(write_log(tmp_path / "live", live), "--close")
     cluster.wait_for(sessions=120)
-    time.sleep(1)
-    done = goalstream("send", write_log(tmp_path / "old", traffic("old", 0, MIN)), *cluster.both, check=False)
-    assert done.returncode == 1
-    assert "42 of the 42 records" in done.stderr
-    assert "late" in done.stderr
+    cluster.send(write_log(tmp_path / "history", history), "--close")
+    assert_nothing_lost(cluster, tmp_path, live + history)
+
+
+def test_clicks_that_come_a_day_late_amend_closed_sessions_and_forget_erases_those(cluster, tmp_path):
+    events = traffic("s", 0, 10 * MIN, user="anna")[:40] + traffic("t", 0, 10 * MIN)
+    clicks = [event for event in events if event["type"] == "click"][::2]
+    cluster.start_workers(1, "--idle-after", "1s")
+    cluster.send(write_log(tmp_path / "first", [event for event in events if event not in clicks]), "--close")
+    cluster.wait_for(records=len(events) - len(clicks))
+    cluster.send(write_log(tmp_path / "later", later := traffic("later", DAY, DAY + MIN)), "--close")
+    cluster.wait_until(lambda: len(list(cluster.redis.scan_iter(f"{cluster.name}:*:z:*"))) > 130, "the archive")
+    cluster.send(write_log(tmp_path / "clicks", clicks), "--close")
+    expected = replayed(tmp_path, write_log(tmp_path / "sorted", by_arrival(events + later))).outputs.feedback()
+    cluster.wait_until(lambda: cluster.outputs().feedback() == expected, "the amendments")
+
+    def stored():
+        return b"".join(cluster.redis.get(key) for key in cluster.redis.scan_iter(f"{cluster.name}:*:z:*"))
+
+    assert b"anna" in stored()
+    goalstream("forget", "--user", "anna", *cluster.both)
+    assert b"anna" not in stored()
+
+
+def test_text_waits_for_learning_and_then_goes(cluster, tmp_path):
+    options = "--idle-after", "1s", "--text-retention", "1s", "--late-after", "1s", "--session-timeout", "1s"
+    events = [event | {"time": wall_ms() + event["time"] % 900} for event in traffic("s", 0, 5 * MIN)]
+    cluster.send(write_log(tmp_path / "log", events), "--close")
+    cluster.start_worker("--role", "live", *options)
+    cluster.wait_for(records=len(events))
+    time.sleep(4)
+    texts = f"{cluster.name}:t:*"
+    assert len(list(cluster.redis.scan_iter(texts))) == len(EVERYTHING)
+    cluster.start_worker("--role", "learning", *options)
+    cluster.wait_until(lambda: not list(cluster.redis.scan_iter(texts)), "the texts to go")
+    (raw,) = cluster.store.fetch([cluster.topology.query_address("default", "jaguar")])
+    assert all(known.title for known in QUERY_CODEC.decode(raw).results.by_id.values())

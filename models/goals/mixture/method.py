@@ -29,7 +29,7 @@ from models.goals.mixture.click_model import ExpectedCounts, MixtureModel
 from models.goals.mixture.fit import UNWANTED, ClickMatrix, Fit, LikelihoodTerms, query_stops
 from models.goals.mixture.prior import Prior, TextPrior
 from models.goals.mixture.search import hill_climb, log_posterior, regrouped, resumed, start_from
-from models.goals.mixture.trial import PROOF, Trial
+from models.goals.mixture.trial import Trial
 from models.goals.river import RiverMethod
 
 # River's clusters stand as they are if fewer than this share of the impressions show what goes together, and the
@@ -104,10 +104,6 @@ class MixtureMethod(GoalMethod):
         self._river = RiverMethod(self.context, self._state.river, samples=True)
         self._text: TextPrior | None = None
         self._posteriors: dict[ClickPattern, tuple[list[float], float]] = {}
-        if not self._state.river:
-            # Format version 1 has no clusters of sessions, so River catches up on the window.
-            for entry, _ in self._window:
-                self._river.learn_pattern(*entry.pattern, entry.earlier)
 
     @property
     def needs_refit(self) -> bool:
@@ -119,7 +115,7 @@ class MixtureMethod(GoalMethod):
     @property
     def is_proven(self) -> bool:
         state = self._state
-        # A split without a trial is River's, newer than the last refit, or else was published by format version 1.
+        # A split without a trial is River's, or else is newer than the last refit.
         return state.trial.is_proven if state.trial else not state.river_stands
 
     def click_model(self) -> MixtureModel | None:
@@ -265,10 +261,6 @@ class MixtureMethod(GoalMethod):
         if state.trial and earlier:
             state.trial.evidence = earlier.evidence
             state.trial.is_proven = earlier.is_proven
-        elif state.trial and state.model and state.model.goals > 1 and not self._has_text():
-            # Format version 1 held no trials. A split that has no text to stand on keeps its goals unless it now loses.
-            state.trial.evidence = PROOF
-            state.trial.is_proven = True
 
     def _adopt(self, found: Refit, spread: Floats | None) -> None:
         state = self._state

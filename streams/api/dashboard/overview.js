@@ -92,9 +92,9 @@ function noticesOf(app) {
     h("p", null, "Post impressions and clicks to ", code("/v1/events"), ", or use ", code("goalstream send"), "."),
     h("p", null, "To look around first, run ", code("goalstream demo"), "."),
   ];
-  const advice = "Impressions whose clicks are missing teach nothing. Check the tracker that sends the clicks.";
+  const advice = "Clicks that come late still count. Check the tracker that sends the clicks.";
   return [
-    app.trouble && banner("bad", `${TROUBLES[app.trouble]}, so drift tests are paused. ${advice}`),
+    app.trouble && banner("bad", `${TROUBLES[app.trouble]}, so drift alerts are silenced. ${advice}`),
     app.frozen && banner("warn", "Learning is frozen. ", code("goalstream thaw"), " resumes it."),
     !app.totals.records && !app.traffic.length && !app.top.length && card("No traffic yet", howToStart),
   ];

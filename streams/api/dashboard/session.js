@@ -48,13 +48,11 @@ export function sessionPage(main, { name: session }) {
 function choice(session, recent) {
   const links = rows(recent, (id) => link("session", id));
   if (!session) return card("Choose a session", note("Type its id above, or pick one that has clicked lately."), links);
-  const advice = "Sessions are kept until 30 minutes after they close. If it is newer, check the id and the app.";
+  const advice = "Closed sessions are kept for up to 7 days by default. If it is newer, check the id and the app.";
   return card("No such session", note(advice), links);
 }
 
-function timeline({ timeline: steps, left_out, is_closed }, titleOf) {
-  const isLost = is_closed && !steps.some(({ type }) => type === "closed");
-  const lost = "This session's events were not kept when it closed, as happens in heavy traffic. Its counters were.";
+function timeline({ timeline: steps, left_out }, titleOf) {
   const line = (step) => {
     const facts = [step.rank && `rank ${step.rank}`, step.dwell_s !== undefined && `${step.dwell_s} s`];
     const parts = [
@@ -67,8 +65,7 @@ function timeline({ timeline: steps, left_out, is_closed }, titleOf) {
     return [figure(timeOfDay(step.time)), parts.map((part) => [part, " "])];
   };
   return [
-    isLost && note(lost),
-    left_out > 0 && note(`Its first ${counted(left_out, "event")} did not fit, and are left out.`),
+    left_out > 0 && note(`Its first ${counted(left_out, "step")} are not listed.`),
     steps.length > 0 && [
       note(`It starts on ${day(steps[0].time)}. Times are in ${ZONE}.`),
       table(["Time", "Event"], steps.map(line)),

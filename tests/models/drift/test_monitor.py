@@ -9,6 +9,7 @@ from models.drift.monitor import AlertSuppressor, kind_of
 from models.drift.rhythm import AppRhythm
 from models.events import NEVER, NO_TEXT, Impression, Text
 from models.goals.learner import GoalLearner
+from models.goals.query import Arrival
 from models.goals.settings import GoalSettings
 from models.impressions import ClosedImpression, JudgedClick
 from models.keys import packed_size
@@ -42,7 +43,7 @@ class App:
         clicked = [n for n in range(6) if random.random() < (n + 1) ** -0.3 * (0.8 if n % 2 == goal else 0.02)]
         shown = Impression(time_ms, "", query, RESULTS, [NO_TEXT] * 6, [])
         closed = ClosedImpression("", str(day), "", shown, [JudgedClick(n, time_ms, True) for n in clicked])
-        self.learner.learn(closed, time_ms, lambda positions: {n: TEXTS[n] for n in positions})
+        self.learner.learn(closed, Arrival.at(time_ms), lambda positions: {n: TEXTS[n] for n in positions})
         model = self.learner.models.get(("", query))
         return model.monitor.take_changes(self.rhythm) if model else []
 

@@ -6,6 +6,7 @@ import pytest
 
 from models.options import HOUR, MINUTE, SECOND
 from models.ranking.rates import SATISFIED, BurstLimiter, RateTable, with_total
+from models.spans import ALWAYS
 
 
 def keys(*numbers):
@@ -31,8 +32,12 @@ def test_a_table_is_bounded_keeps_what_is_used_most_and_is_stored_whole():
 
 def test_counts_fade_and_late_ones_have_the_weight_of_their_own_time():
     table = RateTable()
-    table.add(*with_total(keys(1), table.weight_at(0, HOUR) * np.ones((1, 3))), 10)
-    assert (table.weight_at(2 * HOUR, HOUR), table.weight_at(HOUR, HOUR), table.total()[0]) == (1, 0.5, 0.25)
+    table.add(*with_total(keys(1), table.weight_at(0, HOUR, ALWAYS) * np.ones((1, 3))), 10)
+    assert (table.weight_at(2 * HOUR, HOUR, ALWAYS), table.weight_at(HOUR, HOUR, ALWAYS), table.total()[0]) == (
+        1,
+        0.5,
+        0.25,
+    )
 
 
 @pytest.mark.parametrize("gap_ms", [100, 5 * SECOND, 2 * MINUTE])
@@ -54,6 +59,6 @@ def test_a_large_table_is_up_to_date_at_once_when_traffic_is_light():
     table.add(keys(*range(1, 10_001)), np.ones((10_000, 3)), 60_000)
     for minute in range(1, 4):
         new = keys(20_000 + minute)
-        table.weight_at(minute * MINUTE, 1000 * HOUR)
+        table.weight_at(minute * MINUTE, 1000 * HOUR, ALWAYS)
         table.add(new, np.ones((1, 3)), 60_000)
         assert table.get(new).tolist() == [[1, 1, 1]]

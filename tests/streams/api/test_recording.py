@@ -59,12 +59,12 @@ def test_only_a_key_that_may_read_and_send_records_and_only_in_its_app(tmp_path)
 def test_a_list_that_cannot_be_logged_is_reranked_and_counted(tmp_path):
     large = [{"id": number, "snippet": "x" * 2000} for number in range(600)]
     faults = {"session": {"session": None}, "future": {"time": wall_ms() + 10**7}, "bytes": {"results": large}}
-    with serving(tmp_path, "--data", tmp_path / "data") as call:
+    with serving(tmp_path, "--data", tmp_path / "data", "--max-session-events", "1") as call:
         for word, fault in faults.items():
             status, reply = call("/v1/rerank", ASKED | fault)
             assert (status, bool(reply["results"]), "impression" in reply) == (200, True, False)
             assert word in reply["not_recorded"]
-        call("/v1/events", [show(90 * 86400, session=name) for name in "xy"])
+        call("/v1/events", show(0, session=ASKED["session"]))
         call("/v1/rerank", ASKED | {"time": at(0)})
         wait_for_metric(call, 'unrecorded_total{cause="rejected"} 4.0')
         wait_for_metric(call, "recorded_total 0.0")

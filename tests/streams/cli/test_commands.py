@@ -59,12 +59,12 @@ def test_shadow_ranks_each_impression_from_what_came_before_it(tmp_path):
 
 
 def test_an_option_beats_a_variable_which_beats_the_file(tmp_path):
-    log = write_log(tmp_path / "log", [show(0), click(100, "a"), click(1000, "b"), click(2900, "c")])
+    log = write_log(tmp_path / "log", [show(0), show(100, "i2"), show(1000, "i3"), show(2900, "i4")])
     (tmp_path / "settings.toml").write_text('session-timeout = "1m"\nkafka = "unused:9092"\n')
     config, variable = ("--config", tmp_path / "settings.toml"), os.environ | {"GOALSTREAM_SESSION_TIMEOUT": "200"}
-    assert counts(log, *config)["orphan_clicks"] == 3
-    assert counts(log, *config, env=variable)["orphan_clicks"] == 2
-    assert counts(log, *config, "--session-timeout", "1h", env=variable)["orphan_clicks"] == 0
+    assert counts(log, *config)["sessions"] == 4
+    assert counts(log, *config, env=variable)["sessions"] == 3
+    assert counts(log, *config, "--session-timeout", "1h", env=variable)["sessions"] == 1
 
 
 def test_a_misspelt_setting_is_refused_with_a_hint(tmp_path):

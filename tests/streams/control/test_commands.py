@@ -66,8 +66,7 @@ def test_forgetting_in_one_app_spares_another_and_later_events_count(tmp_path):
         live.send(show(0), show(0, app="shop"))
     goalstream("forget", "--session", "s", "--app", "default", "--data", tmp_path)
     with Embedded(folder=tmp_path) as live:
-        stage = live.pipeline.sessions.stage
-        assert (stage.session("default", "s"), bool(stage.session("shop", "s"))) == (None, True)
+        assert list(live.open_sessions) == [("shop", "s")]
         live.send(show(3000 * DAY), click(3000 * DAY, "a", dwell_s=1))
         assert live.urls() == {"a": (0, 1)}
 
@@ -142,6 +141,8 @@ def test_an_import_carries_everything_and_its_log_is_not_learned_again(state, tm
         assert new.rerank(**request) == old.rerank(**request)
         assert new.goals("jaguar")["sessions"] == old.goals("jaguar")["sessions"]
         assert (new.counts["skipped"], new.counts["feedback_sessions"]) == (len(CARS_AND_CATS), 0)
+        new.send(*(event | {"time": event["time"] - 3 * DAY * 1000} for event in CARS_AND_CATS)).finish()
+        assert new.goals("jaguar")["sessions"] == 2 * old.goals("jaguar")["sessions"], "older history is still taken"
 
 
 def test_an_import_does_not_bring_a_forgotten_query_back(state, tmp_path):

@@ -8,6 +8,7 @@ from streams.errors import GoalstreamError
 from streams.formats.files import Log
 from streams.offline.replay import replay
 from streams.settings import FormatSettings, PipelineSettings
+from streams.stages.texts import TextReader
 from tests.events import at, click, show, write_log
 from tests.rewrites import FORMATS, native_log, ubi_event, ubi_query
 from tests.running import Embedded
@@ -191,7 +192,7 @@ def test_text_in_a_ubi_event_never_replaces_the_catalogues(live):
     for event in seen:
         event["event_attributes"]["object"]["description"] = "from the event"
     live.send({"type": "item", "id": "a", "title": "from the catalogue", "app": "shop"}).send(*seen)
-    texts = live.pipeline.sessions.stage._texts.items("shop", ["a", "b"])
+    texts = TextReader(live.pipeline.store).items("shop", ["a", "b"])
     assert [text.title for text in texts.values()] == ["from the catalogue", "from the event"]
 
 

@@ -4,9 +4,8 @@ from contextlib import suppress
 import pytest
 
 from models.events import Click
-from models.sessions.key_state import SessionKeyState
 from streams.errors import UnreachableError
-from streams.stages import sessions
+from streams.stages import session_table, sessions
 from streams.stages.route import RouteStage
 from tests.events import HOUR, click, clock_to, show
 from tests.streams.runtime.rig import Death
@@ -75,14 +74,12 @@ def test_a_large_output_is_committed_in_parts_and_a_death_between_them_repeats_n
 
 
 def test_a_record_that_breaks_the_commit_is_set_aside_with_its_cause_and_the_rest_count(rig, monkeypatch):
-    snapshot = SessionKeyState.snapshot
+    pack = session_table.pack
 
     def unpackable(session):
-        return (
-            1 / 0 if any(type(e) is Click and e.result == "b" for e in session.timeline.events()) else snapshot(session)
-        )
+        return 1 / 0 if any(type(e) is Click and e.result == "b" for e in session.events) else pack(session)
 
-    monkeypatch.setattr(SessionKeyState, "snapshot", unpackable)
+    monkeypatch.setattr(session_table, "pack", unpackable)
     routed(rig, *EVENTS)
     counts = rig.run(rig.start("sessions")).task.stage.counts
     (reject,) = rig.output("rejects")
@@ -93,7 +90,7 @@ def test_a_record_that_breaks_the_commit_is_set_aside_with_its_cause_and_the_res
 @pytest.mark.parametrize("stage", ["route", "sessions"])
 def test_a_record_that_kills_workers_is_set_aside_after_a_few_starts(rig, monkeypatch, stage):
     put, is_dead = rig.store.put, False
-    victim, method = {"route": (RouteStage, "_take"), "sessions": (sessions.SessionsStage, "_add")}[stage]
+    victim, method = {"route": (RouteStage, "_take"), "sessions": (sessions.SessionsStage, "_take")}[stage]
     take = getattr(victim, method)
 
     def deadly(self, record, *more):

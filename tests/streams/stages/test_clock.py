@@ -1,11 +1,9 @@
-import json
-from collections import Counter
 from random import Random
 
 from models.events import NO_TIME
 from models.watermarks import EndOfInput, Watermark, WatermarkTracker
 from streams.stages import query_cache
-from tests.events import DAY, HOUR, MIN, at, click, clock_to, end, show
+from tests.events import DAY, MIN, at, click, clock_to, other_traffic, show
 from tests.partitioned import as_a_backlog
 from tests.running import Embedded
 
@@ -28,16 +26,6 @@ def test_the_clock_never_passes_the_wall_clock(live):
     assert live.send(*clock_to(4 * MIN)).clock_ms == at(0)
 
 
-def test_a_late_event_is_rejected_whole(live):
-    late = show(DAY - 1, "late", app="shop", extra="kept")
-    live.send(*(event | {"app": "shop"} for event in clock_to(8 * DAY)), end(8 * DAY) | {"app": "shop"})
-    live.send(show(DAY - 1, "another app's"), show(DAY, "in time", session="t", app="shop"), late)
-    (reject,) = live.outputs["rejects"]
-    assert (reject["kind"], reject["app"], reject["source"]) == ("late", "shop", {"file": "test", "line": 3})
-    assert json.loads(reject["record"]) == late
-    assert reject["reason"].startswith("late: `time`")
-
-
 def test_an_event_over_five_minutes_ahead_of_the_wall_is_rejected(live):
     live.wall_ms = at(0)
     live.send(show(5 * MIN), show(5 * MIN + 1, "i2"))
@@ -50,36 +38,18 @@ def test_after_a_minute_of_silence_the_clock_runs_at_wall_speed(live):
     assert live.wait(10).counts["feedback_sessions"] == 1
 
 
-def test_everything_expires_when_traffic_stops(live):
-    for n in range(20):
-        results = [{"id": "a", "title": f"title {n}"}]
-        live.send(show(n, query=f"q{n % 12}", results=results, session=f"s{n}"), click(n + 1, "a", session=f"s{n}"))
-
-    def rows():
-        """Open sessions, and the other values by their keys' first letter. Each stage's funnel counts are left out."""
-        db = live.pipeline.store._db
-        kinds = Counter(key[0] for (key,) in db.execute("SELECT key FROM entries") if key[0] != "f")
-        return db.execute("SELECT count(*) FROM residents").fetchone()[0], dict(kinds)
-
-    assert rows() == (20, {"t": 20, "d": 1})
-    live.wait(7 * HOUR)
-    assert rows() == (0, {"q": 12, "g": 8, "k": 8, "a": 1, "r": 1, "w": 1, "p": 1, "d": 1, "n": 2})
-    live.wait(91 * DAY)
-    assert rows() == (0, {"r": 1, "w": 1, "p": 1}), "only the app's ranker is left"
-    live.wait(365 * DAY)
-    assert live.pipeline.store._db.execute("SELECT count(*) FROM entries").fetchone() == (0,)
-
-
 def test_a_query_that_does_not_come_again_goes_in_two_weeks_or_sooner_on_a_busy_site(monkeypatch):
-    def kept_after(seconds):
+    def kept_after(days):
         with Embedded() as live:
             for n in range(300):
                 live.send(show(n, query=f"q{n}", session=f"s{n}"), click(n, "a", session=f"s{n}"))
-            return len(list(live.wait(HOUR).wait(seconds).pipeline.store.scan("queries/0", "q:")))
+            for event in other_traffic(0, days):
+                live.wait(DAY // 2).send(event)
+            return len(list(live.pipeline.store.scan("queries/0", "q:")))
 
-    assert (kept_after(2 * DAY), kept_after(15 * DAY)) == (300, 0)
+    assert (kept_after(2), kept_after(15)) == (300, 0)
     monkeypatch.setattr(query_cache, "_RARE_QUERIES", 100)
-    assert kept_after(2 * DAY) == 0
+    assert kept_after(2) == 0
 
 
 def watermark(*sources):

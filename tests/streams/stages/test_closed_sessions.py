@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from models.keys import name_key
-from models.sessions import closed
-from streams.state.commands import Forget
+from streams.state.commands import Forget, quick_hash
 from tests.events import HOUR, at, click, clock_to, end, show
+from tests.rewrites import ubi_event, ubi_query
 from tests.running import Embedded
 
 BOUNCES = [show(0, query="private", user="ann"), *(click(n * 5, "a", dwell_s=1) for n in (1, 2, 3)), click(20, "c")]
@@ -19,7 +19,8 @@ def inspect(live, session="s"):
 
 
 def stored_sessions(live):
-    return b"".join(live.pipeline.store.open_state("sessions/0"))
+    store = live.pipeline.store
+    return b"".join([*store.open_state("sessions/0"), *(raw for _, raw in store.scan("sessions/0", "z:"))])
 
 
 @pytest.mark.parametrize("closing", [[end(100), *clock_to(400)], clock_to(HOUR * 0.6)], ids=["ended", "timed out"])
@@ -37,37 +38,52 @@ def test_it_keeps_its_timeline_and_reasons_across_a_restart(tmp_path, closing):
 def test_a_click_after_its_end_follows_the_rest_of_the_timeline(live):
     live.send(*BOUNCES, end(100), *clock_to(400), click(410, "b"))
     steps = [(step.type, step.verdict) for step in inspect(live).timeline]
-    assert (len(steps), steps[-2:]) == (8, [("closed", None), ("click", "orphan")])
+    assert (len(steps), steps[-2:]) == (8, [("closed", None), ("click", "satisfied")])
+
+
+def forget(live, subject, name):
+    command = Forget(subject, name_key("default", name), at(500), hint=quick_hash(name), app="default")
+    live.pipeline.store.add_command(msgspec.json.encode(command))
+    return live.send()
 
 
 @pytest.mark.parametrize(("subject", "name"), [("user", "ann"), ("session", "s"), ("query", "private")])
-def test_forgetting_erases_it(live, subject, name):
-    live.send(*BOUNCES, end(100), *clock_to(400))
-    assert b"private" in stored_sessions(live)
-    command = Forget(subject, name_key("default", name), at(500), app="default")
-    live.pipeline.store.add_command(msgspec.json.encode(command))
-    live.send()
-    assert (inspect(live).timeline, b"private" in stored_sessions(live)) == ([], False)
+def test_forgetting_erases_it_and_sending_it_again_brings_nothing_back(live, subject, name):
+    live.send(*BOUNCES, show(1, session="bystander"), *clock_to(HOUR))
+    assert (b"private" in stored_sessions(live), ("default", "s") in live.open_sessions) == (True, False)
+    forget(live, subject, name)
+    assert b"private" not in stored_sessions(live)
+    assert bool(inspect(live).timeline) == (subject == "query")
+    assert inspect(live, "bystander").timeline
+    live.send(*clock_to(5 * HOUR)).send(*BOUNCES).finish()
+    assert (b"private" in stored_sessions(live), live.counts["clicks"]) == (False, 4)
 
 
-def test_a_long_session_keeps_only_its_latest_events(live):
-    results = [f"{'x' * 200}{n}" for n in range(50)]
-    live.send(*(show(n * 10, f"i{n}", results, f"q{n}") for n in range(40))).finish()
-    found = inspect(live)
-    assert (found.left_out + len(found.timeline) - 1, found.timeline[-2].query) == (40, "q39")
-    assert 50_000 < len(stored_sessions(live)) < 110_000
+def test_forgetting_erases_a_closed_ubi_search_and_its_clients_other_queries(live):
+    live.send(ubi_query(at(0), query="private"), ubi_event(at(1), "click", "a", user_id="ann"), *clock_to(3 * HOUR))
+    live.send(*clock_to(4 * HOUR))
+    assert b"private" in b"".join(raw for _, raw in live.pipeline.store.scan("join/0", "z:"))
+    forget(live, "user", "ann")
+    assert not list(live.pipeline.store.scan("join/0", "z:"))
+    assert len(live.pipeline.join.stage.status.linked_sessions) == 2
 
 
-def test_a_task_keeps_only_so_many_and_prefers_a_logs_last(live, monkeypatch):
-    monkeypatch.setattr(closed, "_TASK_BYTES", 500)
+def test_forgetting_reads_only_the_sessions_that_closed_with_the_one_it_is_after(live, monkeypatch):
+    live.send(*(show(n * 60, session=f"s{n}", user=f"u{n}") for n in range(3000))).finish()
+    read = []
+    fetch = live.pipeline.store.fetch
+    monkeypatch.setattr(live.pipeline.store, "fetch", lambda wanted: read.extend(wanted) or fetch(wanted))
+    forget(live, "user", "u3")
+    assert 0 < sum(address.key.startswith("z:") for address in read) <= 60
+    assert (inspect(live, "s3").timeline, len(inspect(live, "s4").timeline)) == ([], 2)
 
-    def kept():
-        return [n for n in range(60) if inspect(live, f"s{n}").timeline and inspect(live, f"s{n}").is_closed]
 
-    for n in range(60):
-        live.send(show(n, session=f"s{n}"), click(n + 0.2, "a", session=f"s{n}"), *[end(n + 0.5, f"s{n}")] * (n < 40))
-    live.send(*clock_to(400))
-    at_first = kept()
-    assert 3 < len(at_first) < 15
-    live.finish()
-    assert (kept()[-1], len(kept()) < 15, set(at_first) & set(kept())) == (59, True, set())
+def test_a_long_timeline_says_how_much_of_it_is_left_out(live):
+    found = inspect(live.send(*(show(n * 10, f"i{n}", query=f"query {n}.") for n in range(300))).finish())
+    assert (found.left_out, len(found.timeline), found.timeline[-2].query) == (101, 200, "query 299.")
+
+
+def test_every_session_of_a_busy_site_keeps_its_timeline(live):
+    live.send(*(show(n / 10, session=f"s{n}", results=[f"{n}-{k}" * 20 for k in range(20)]) for n in range(3000)))
+    live.send(*clock_to(HOUR))
+    assert all(len(inspect(live, f"s{n}").timeline) == 2 for n in range(0, 3000, 150))

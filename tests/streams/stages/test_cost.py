@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from models.sessions.key_state import MAX_SESSION_BYTES
+from models.sessions.session import MAX_SESSION_BYTES
 from tests.events import at, click, convert, dwell, end, show
 from tests.running import Embedded
 

@@ -93,12 +93,12 @@ def spoil(events, how):
 
 
 @pytest.mark.parametrize("trouble", ["clicks_vanished", "clicks_orphaned", "clicks_late"])
-def test_an_outage_is_one_alert_for_the_app_and_pauses_learning_until_it_clears(live, trouble):
+def test_an_outage_is_one_alert_for_the_app_and_no_drift_and_pauses_nothing(live, trouble):
     (alert,) = alerts(live, spoil(steady(CHANGE + 30 * MIN), trouble))
     assert (alert["kind"], alert["trouble"], alert["query"]) == ("data_quality", trouble, "")
     assert 0 < seconds_after_the_change(alert) < 3 * MIN
-    assert 10 * MIN < live.counts["paused_pages"] < 15 * MIN
-    assert live.goals("jaguar")["goals"][0]["share"] == pytest.approx(0.77, abs=0.05)
+    assert live.goals("jaguar")["sessions"] == live.counts["feedback_sessions"]
+    assert live.goals("jaguar")["goals"][0]["share"] == pytest.approx(0.77, abs=0.1)
     assert live.history("jaguar")["periods"][-1]["end"] > at(CHANGE + 29 * MIN)
     assert live.overview()["trouble"] is None
 
@@ -110,7 +110,7 @@ def test_an_outage_spares_other_apps_and_shows_while_it_lasts(live):
     assert (live.overview()["trouble"], live.overview("other")["trouble"]) == ("clicks_orphaned", None)
 
 
-def test_one_client_cannot_pause_learning(live):
+def test_one_client_cannot_cause_an_outage(live):
     live.send(*(events := steady(10 * MIN))[:-400])
     for n, event in enumerate(events[-400:]):
         orphans = [click((event["time"] - at(0)) / 1000, "x", session=f"{n}-{more}") for more in range(3)]

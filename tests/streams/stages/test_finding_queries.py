@@ -11,11 +11,12 @@ from streams.cli.stores import service_on
 from streams.errors import BadRecordError
 from streams.serving.insights import Insights
 from streams.settings import PipelineSettings
+from streams.state.owned import OwnedValues
 from streams.state.query_index import BUCKET_CODEC, ListedQuery, QueryIndexWriter
 from streams.state.schema import INDEX_PREFIX
 from streams.state.sqlite import SqliteStore
 from streams.state.store import Changes
-from tests.events import DAY, click, show
+from tests.events import click, other_traffic, show
 from tests.partitioned import TOPOLOGY, as_a_backlog
 from tests.running import Embedded, goalstream
 
@@ -71,23 +72,26 @@ def test_paging_gives_each_query_of_every_partition_once_busiest_first():
 def test_a_change_rewrites_one_small_bucket_however_many_queries_there_are():
     with closing(SqliteStore(None)) as store:
         lease = store.claim("task")
-        index = QueryIndexWriter("task", store, 10**9)
+        index = QueryIndexWriter(values := OwnedValues("task", store))
         for first in range(0, 20_000, 4000):
             for query in map(str, range(first, first + 4000)):
                 index.put(name_key("app", query), ListedQuery(query, 2, 1))
-            store.commit(lease, first, Changes(b"", b"", owned=index.take_writes()), b"")
+            index.flush()
+            store.commit(lease, first, Changes(b"", b"", owned=values.take_writes()), b"")
         buckets = [BUCKET_CODEC.decode(raw) for _, raw in store.scan("task", f"{INDEX_PREFIX}{app_scope('app')}:")]
         assert sorted(int(one.query) for bucket in buckets for one in bucket.values()) == list(range(20_000))
         index.put(name_key("app", "7"), None)
-        assert 0 < sum(len(write.value) for write in index.take_writes()) < 5000
+        index.flush()
+        assert 0 < sum(len(write.value) for write in values.take_writes()) < 6000
 
 
 def test_an_expired_query_leaves_the_list_and_the_index(live):
     live.send(*searched({"older": 3})).finish()
-    live.send(*searched({"seen once": 1, "once too": 1}, 100 * DAY)).finish()
-    assert listed(live.insights) == []
-    live.send(*searched({"newer": 2}, 101 * DAY)).finish()
-    assert (listed(live.insights), b"older" in index_of(live)) == ([("newer", 2)], False)
+    live.send(*other_traffic(0, 89)).finish()
+    assert listed(live.insights) == [("older", 3)]
+    live.send(*other_traffic(89, 92)).finish()
+    assert (listed(live.insights), b"older" in index_of(live)) == ([], False)
+    assert [key for prefix in "qgk" for key, _ in live.pipeline.store.scan("queries/0", prefix + ":")] == []
 
 
 def test_forgetting_and_importing_keep_the_list_right(tmp_path):

@@ -111,7 +111,6 @@ def searches(on_list=(), on_click=()):
         ({}, {"app": "shop"}, "orphan_clicks.another_app", 2),
         ({"id": "007"}, {"impression": 7}, "orphan_clicks.another_spelling", 2),
         ({}, {"impression": "never"}, "orphan_clicks.impression_unknown", 2),
-        ({}, {"time": at(7200)}, "orphan_clicks.impression_closed", 2),
         ({}, {"result": "z"}, "orphan_clicks.result_not_shown", 2),
     ],
 )

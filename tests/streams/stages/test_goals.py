@@ -9,7 +9,7 @@ from models.simulation.corpus import DEMO_QUERIES
 from models.simulation.traffic import simulate
 from streams.settings import PipelineSettings
 from streams.state.schema import EMBEDDED
-from tests.events import DAY, T0, click, clock_to, show
+from tests.events import DAY, T0, click, clock_to, other_traffic, show
 from tests.running import Embedded
 
 JAGUAR = DEMO_QUERIES[1]
@@ -82,11 +82,11 @@ def test_a_goal_keeps_its_id_for_life_and_no_id_is_used_again(live):
     live.send(*searches(0, [CARS, CATS] * 20))
     first = ids_by_goal()
     for month in range(1, 6):
-        live.send(*searches(month * 30 * DAY, [CATS, CATS, GUITARS] * 10))
+        live.send(*other_traffic(month * 30 - 30, month * 30), *searches(month * 30 * DAY, [CATS, CATS, GUITARS] * 10))
     later = ids_by_goal()
     assert (set(first), set(later)) == ({"car", "cat"}, {"cat", "gui"})
     assert later["cat"] == first["cat"]
-    live.send(*searches(400 * DAY, [CARS, CATS] * 20))
+    live.send(*other_traffic(151, 400), *searches(400 * DAY, [CARS, CATS] * 20))
     assert not {*ids_by_goal().values()} & {*first.values(), *later.values()}
     versions = [update["version"] for update in live.outputs["goal-updates"]]
     assert versions == sorted(set(versions))
@@ -130,6 +130,7 @@ def test_a_query_costs_a_few_bytes_if_seen_once_and_is_bounded_however_its_lists
 
 def test_one_goal_splits_in_two_and_merges_again_and_the_id_follows_the_users(live):
     def after(start_s, wishes):
+        live.send(*other_traffic(max(start_s // DAY - 79, 0), start_s // DAY))
         return (
             live.send(*searches(start_s, wishes, [{"id": name} for name in ids(CARS + CATS)])).finish().goals("jaguar")
         )

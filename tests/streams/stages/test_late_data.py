@@ -1,17 +1,23 @@
-"""Lateness delays a result, and never loses one."""
+"""A late event amends its session, and history can be added in any order."""
 
 import json
 from random import Random
 
 import pytest
 
-from models.sessions import table
-from tests.events import DAY, HOUR, MIN, at, click, clock_to, show, write_log
+from models.ranking.settings import RankingSettings
+from models.sessions.rules import SessionRules
+from streams.settings import PipelineSettings, Retention
+from streams.stages import sessions
+from streams.state.schema import SESSION_CODEC
+from tests.events import DAY, HOUR, MIN, at, click, clock_to, other_traffic, show, write_log
 from tests.partitioned import as_a_backlog
-from tests.rewrites import FORMATS, native_log
+from tests.rewrites import FORMATS, native_log, ubi_event, ubi_query
 from tests.running import Embedded, goalstream
 from tests.streams.stages.test_drift import traffic as one_query
 from tests.streams.stages.test_goals import CARS, CATS, EVERYTHING
+from tests.streams.stages.test_join import interaction, ranking
+from tests.streams.stages.test_meanings import feedback, orphans
 from tests.traffic import untidy_traffic
 
 LOSSES = ("rejected", "orphan_clicks", "paused_pages", "drift_alerts")
@@ -76,18 +82,6 @@ def test_a_feed_that_resumes_live_and_sends_its_backlog_afterwards_loses_nothing
     assert results(in_posts(live, by_arrival(events, delay_s))) == on_time(events)
 
 
-def test_clicks_that_never_come_are_waited_for_within_the_bound_and_only_their_impressions_go_unlearned(live):
-    events = [e for e in traffic("s", 0, 6 * HOUR, 10) if e["type"] != "click" or e["time"] < at(HOUR)]
-    in_posts(live, events)
-    sessions = live.pipeline.sessions.stage
-    assert [bool(sessions.session("default", f"s{time_s // 10}")) for time_s in (HOUR + 10 * MIN, 3 * HOUR)] == [
-        False,
-        True,
-    ]
-    assert live.counts["paused_pages"] > 2 * 80 * MIN / 10
-    assert live.goals("jaguar")["sessions"] > 0.95 * 270
-
-
 def test_a_quiet_site_closes_its_sessions_on_time(live):
     events = traffic("s", 0, 20 * MIN)
     live.wall_ms = events[-1]["time"]
@@ -95,18 +89,45 @@ def test_a_quiet_site_closes_its_sessions_on_time(live):
     assert live.counts["sessions"] == 240
 
 
-def test_a_producer_that_uploads_every_hour_loses_nothing_once_its_schedule_has_shown(live):
-    events = traffic("s", 0, 6 * HOUR, 7)
-    for hour in range(1, 8):
-        live.wall_ms = at((hour - 1) * HOUR)
-        for _ in range(12):
-            live.wait(5 * MIN)
-        live.send(*(event for event in events if at((hour - 1) * HOUR) <= event["time"] < at(hour * HOUR)))
-    live.wall_ms = at(30 * DAY)
-    (feedback, _, losses), expected = results(live), on_time(events)[0]
-    cut_short = {record["session"] for name, record in expected.items() if feedback.get(name) != record}
-    straddling = {f"s{n}" for hour in (1, 2) for n in range((hour * HOUR - 40) // 7, hour * HOUR // 7 + 1)}
-    assert (cut_short <= straddling, losses["rejected"], losses["paused_pages"]) == (True, 0, 0)
+@pytest.mark.parametrize("kinds", [("click",), ("click", "impression")], ids=["its clicks", "everything"])
+@pytest.mark.parametrize("every_s", [7, 3 * MIN])
+def test_a_site_that_uploads_every_hour_loses_nothing_from_the_first_hour_on(live, kinds, every_s):
+    events = traffic("s", 0, 4 * HOUR, every_s)
+    in_posts(live, by_arrival(events, lambda e: (e["type"] in kinds) * ((at(0) - e["time"]) / 1000 % HOUR)), 20)
+    assert results(live) == on_time(events)
+    assert live.goals("jaguar")["sessions"] == live.counts["feedback_sessions"]
+
+
+def test_a_list_whose_first_click_comes_late_is_shown_once_and_learned_once(live):
+    live.send(*traffic("s", 0, MIN), show(100, results=EVERYTHING, query="jaguar"), *clock_to(HOUR))
+    shown = live.pipeline.queries.stage._learner.models["default", "jaguar"].state.results.by_id["car0"]
+    before = shown.shown, shown.clicks, live.counts["unused_pages.no_click"]
+    live.send(click(105, "car0"), *clock_to(2 * HOUR)).send(click(150, "car1"), *clock_to(3 * HOUR))
+    after = shown.shown, shown.clicks - 1, live.counts["unused_pages.no_click"] + 1
+    assert after == pytest.approx(before, abs=0.05)
+    assert live.goals("jaguar")["sessions"] == 10
+
+
+def test_a_list_that_proves_to_be_a_resend_is_withdrawn_and_its_original_is_not_learned_again(live):
+    live.send(show(7), click(9, "a"), *clock_to(HOUR)).send(show(0)).finish()
+    assert feedback(live) == [("i1", "S"), ("i1", ""), ("i1", "S")]
+    assert (live.counts["taught_pages"], live.counts["impressions"], len(live.outputs.feedback())) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("late", [0, 1], ids=["its list", "the click"])
+@pytest.mark.parametrize(
+    "records",
+    [(ubi_query(at(0)), ubi_event(at(5), "click", "b")), (ranking(0, "q1", session="s"), interaction(5, "q1"))],
+    ids=["ubi", "metarank"],
+)
+def test_records_that_share_only_a_lists_id_join_though_one_comes_days_late(tmp_path, records, late):
+    with Embedded(folder=tmp_path) as live:
+        live.send(records[1 - late], *clock_to(3 * HOUR)).send(*clock_to(DAY)).send(*clock_to(2 * DAY))
+        assert not list(live.pipeline.store.open_state("join/0"))
+    with Embedded(folder=tmp_path) as live:
+        live.send(records[late]).finish()
+        assert (feedback(live), orphans(live)) == ([("q1", "-S")], {})
+        assert [live.counts[name] for name in ("impressions", "clicks", "unused_pages.no_click")] == [1, 1, 0]
 
 
 def test_after_a_downtime_live_searches_do_not_close_what_a_producers_buffer_goes_on_with(tmp_path):
@@ -181,11 +202,36 @@ def test_an_event_sent_again_counts_once_however_late_and_through_restarts(tmp_p
         )
 
 
-def test_a_minute_with_thousands_of_events_is_remembered_in_8_bytes_each(live):
-    events = [show(n / 100, session=f"s{n}") for n in range(3500)]
-    in_posts(live, events, 333).finish().send(*clock_to(DAY), *events)
-    stored = [raw for _, raw in live.pipeline.store.scan("sessions/0", "d:")]
-    assert (live.counts["duplicates"], sum(map(len, stored))) == (3500, 8 * 3502)
+def keeping(**rules):
+    return Embedded(PipelineSettings(session=SessionRules(**rules), retention=Retention(query_retention_ms=DAY * 1000)))
+
+
+@pytest.mark.parametrize("rules", [{"late_after_ms": DAY * 1000}, {"keep_closed_bytes": 100_000}], ids=str)
+def test_past_the_bound_a_click_is_too_late_and_a_repeat_still_counts_once(rules):
+    events = traffic("s", 0, 2 * DAY, 10 * MIN)
+    with keeping(**rules) as live:
+        in_posts(live, events, 20).send(click(50, "car0", "i0", "s0"), click(2 * DAY - 500, "car0", "i1", "s287"))
+        live.send(*events[:2]).finish()
+        assert orphans(live) == {"too_late": 1, "impression_unknown": 1}
+        assert (live.counts["duplicates"], live.counts["rejected"]) == (2, 0)
+        store = live.pipeline.store
+        kept = [raw for prefix in ("y:", "z:") for _, raw in store.scan("sessions/0", prefix)]
+        assert 50_000 < sum(map(len, kept)) <= live.pipeline.settings.session.keep_closed_bytes
+        dropped = len(events) - sum(
+            len(SESSION_CODEC.decode(raw[4:]).events) for _, raw in store.scan("sessions/0", "z:")
+        )
+        assert sum(len(raw) for _, raw in store.scan("sessions/0", "d:")) == pytest.approx(8 * dropped, abs=16)
+
+
+def test_an_event_is_refused_only_if_it_may_have_been_seen_and_forgotten():
+    with keeping(late_after_ms=DAY * 1000) as live:
+        for day in range(10, 16):
+            live.wait(DAY).send(*traffic(f"d{day}-", day * DAY, (day + 1) * DAY, 30 * MIN))
+        late = show(10 * DAY + 5, "late", session="t", extra="kept")
+        live.send(show(DAY, session="older history"), late, late | {"app": "another"})
+    (reject,) = live.outputs["rejects"]
+    assert (reject["kind"], reject["source"]) == ("late", {"file": "test", "line": 2})
+    assert json.loads(reject["record"]) == late
 
 
 def test_a_ubi_log_sent_again_days_later_counts_once(tmp_path):
@@ -199,20 +245,34 @@ def test_a_ubi_log_sent_again_days_later_counts_once(tmp_path):
     assert [runs[2][name] for name in ("feedback_sessions", "impressions", "orphan_clicks", "rejected")] == [0] * 4
 
 
-def test_a_long_old_file_makes_progress_by_its_own_times(live, monkeypatch):
-    monkeypatch.setattr(table, "LATE_SESSIONS", 50)
-    events, most = traffic("s", 0, 10 * HOUR, 30), 0
-    live.send(*clock_to(2 * DAY))
+def test_past_the_cap_on_open_sessions_they_close_early_and_lose_nothing(live, monkeypatch):
+    events = traffic("s", 0, 3 * HOUR, 2)
+    expected = on_time(events)
+    monkeypatch.setattr(sessions, "MOST_OPEN_SESSIONS", 10)
     for first in range(0, len(events), 100):
-        most = max(most, len(live.send(*events[first : first + 100]).pipeline.sessions.stage._sessions))
-    assert most < 150
-    assert results(live) == on_time(events)
+        assert len(live.send(*events[first : first + 100]).open_sessions) <= 10
+    assert results(live) == expected
 
 
-def test_held_sessions_are_bounded_in_number(live, monkeypatch):
-    monkeypatch.setattr(table, "MOST_HELD_SESSIONS", 100)
-    in_posts(live, [event for event in traffic("s", 0, 2 * HOUR) if event["type"] != "click"])
-    assert sum(session.is_open() for session in live.pipeline.sessions.stage._sessions.values()) < 100 + 360
+def test_an_id_in_endless_use_gives_up_its_oldest_windows(live):
+    events = [e for n in range(1500) for e in (show(n * HOUR / 2 + n, f"i{n}"), click(n * HOUR / 2 + n, "a", f"i{n}"))]
+    live.send(*clock_to(40 * DAY))
+    in_posts(live, events, 700).send(*events[:10], click(5, "b", "i0")).finish()
+    assert [live.counts[name] for name in ("feedback_sessions", "duplicates", "rejected")] == [1500, 10, 0]
+    assert orphans(live) == {"too_late": 1}
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (2, 1, 0)])
+def test_history_in_any_order_teaches_as_much_as_in_time_order(order):
+    def learned(order):
+        with Embedded(PipelineSettings(ranking=RankingSettings(example_every_ms=200_000))) as live:
+            for part in order:
+                start_s = part * 300 * DAY
+                live.send(*traffic(f"p{part}-", start_s, start_s + 2 * DAY, MIN)).finish()
+            examples = live.pipeline.ranker.stage.ranker("default").view.examples
+            return examples, live.goals("jaguar")["sessions"], len(live.goals("jaguar")["goals"])
+
+    assert learned(order) == pytest.approx((3 * 2 * 1080, 3 * 2 * 1080, 2), rel=0.03)
 
 
 def test_late_impressions_are_learned_from_but_raise_no_drift_alert(live):
@@ -235,6 +295,7 @@ def test_a_much_older_log_counts_with_the_weight_of_its_own_time(tmp_path):
         with Embedded(folder=tmp_path / "state") as live:
             return live.goals("jaguar")
 
+    goalstream("replay", write_log(tmp_path / "between", other_traffic(0, 70)), "--data", tmp_path / "state")
     new, both = replayed("new", 70, [0.8, 0.2, 0]), replayed("old", 0, [0, 1, 0])
     assert both["sessions"] > 1.9 * new["sessions"]
     assert both["goals"][0]["share"] == pytest.approx(new["goals"][0]["share"], abs=0.06)
@@ -251,24 +312,9 @@ def test_apps_whose_logs_are_far_apart_each_keep_their_own(tmp_path, days):
 
 
 def test_a_replay_that_rejects_much_of_a_file_fails_with_the_cause_and_keeps_the_rest(tmp_path):
-    goalstream(
-        "replay", write_log(tmp_path / "new", traffic("new", 100 * DAY, 100 * DAY + MIN)), "--data", tmp_path / "s"
-    )
-    good = write_log(tmp_path / "good", traffic("good", 50 * DAY, 50 * DAY + HOUR))
-    done = goalstream(
-        "replay", good, write_log(tmp_path / "old", traffic("old", 0, MIN)), "--data", tmp_path / "s", check=False
-    )
+    good = write_log(tmp_path / "good", traffic("good", 0, HOUR))
+    bad = write_log(tmp_path / "bad", traffic("bad", 9000 * DAY, 9000 * DAY + MIN))
+    done = goalstream("replay", good, bad, "--data", tmp_path / "s", check=False)
     assert done.returncode == 1
-    assert f"42 of the 42 records in {tmp_path / 'old'} were rejected, most like line 1: late" in done.stderr
+    assert f"42 of the 42 records in {bad} were rejected, most like line 1: future" in done.stderr
     assert json.loads(goalstream("replay", good, "--data", tmp_path / "s", "--json").stdout)["sessions"] == 0
-
-
-def test_bursts_of_searches_between_lulls_are_no_stall_of_clicks(live):
-    for start_s in range(0, 3 * HOUR, 10 * MIN):
-        sessions = [f"s{start_s}-{n}" for n in range(40)]
-        live.send(*(show(start_s, session=name) for name in sessions))
-        live.send(*(click(start_s + 10, "a", session=name) for name in sessions))
-    waits_ms = [
-        one["time"] - at(int(one["session"][1:].partition("-")[0])) for one in live.outputs["feedback-sessions"]
-    ]
-    assert max(waits_ms[200:]) <= 41 * MIN * 1000

@@ -109,17 +109,28 @@ def test_the_latest_impression_takes_clicks_until_its_session_closes(live):
     assert feedback(live.send(show(0), click(29 * MIN, "a")).finish()) == [("i1", "S")]
 
 
-def test_an_older_impression_takes_clicks_until_five_minutes_pass_without_one(live):
+def test_an_older_impression_is_published_after_five_minutes_without_a_click_and_again_if_it_gets_more(live):
     live.send(show(0), show(60, "i2"), click(5 * MIN, "a"), click(9 * MIN, "b"), click(14 * MIN, "c"))
     assert feedback(live.send(*clock_to(15 * MIN))) == [("i1", "SS")]
-    assert orphans(live.finish()) == {"impression_closed": 1}
-    assert "c" not in live.urls()
+    assert feedback(live.finish()) == [("i1", "SS"), ("i1", "SSS")]
+    first, second = live.outputs["feedback-sessions"]
+    assert (second["id"], first["version"], second["version"]) == (first["id"], 1, 2)
+    assert (live.counts["feedback_sessions"], live.counts["amended_feedback_sessions"]) == (1, 1)
 
 
-def test_a_click_that_comes_after_its_page_has_gone_changes_nothing(live):
-    live.send(show(0), click(5, "a"), show(60, "i2"), *clock_to(10 * MIN), click(10, "b"), click(10, "b")).finish()
-    assert (feedback(live), live.urls()) == ([("i1", "S")], {"a": (1, 0)})
-    assert (orphans(live), live.counts["duplicates"]) == ({"impression_closed": 1}, 1)
+def test_a_click_that_comes_after_its_list_was_published_amends_it(live):
+    live.send(show(0), click(5, "a"), show(60, "i2"), *clock_to(10 * MIN))
+    live.send(click(10, "b"), click(10, "b")).finish()
+    assert feedback(live) == [("i1", "S"), ("i1", "uS")]
+    assert live.urls() == {"a": (0, 1), "b": (1, 0)}
+    assert (orphans(live), live.counts["duplicates"]) == ({}, 1)
+
+
+@pytest.mark.parametrize("closing", [[end(20)], []])
+def test_a_click_on_an_old_tab_joins_its_list_and_is_published_after_a_minute(live, closing):
+    live.send(show(0), click(5, "a"), *closing, *clock_to(100 * MIN)).send(click(120 * MIN, "c"))
+    assert feedback(live.send(*clock_to(121 * MIN))) == [("i1", "S"), ("i1", "S-S")]
+    assert (live.urls(), live.finish().counts["sessions"]) == ({"a": (1, 0), "c": (1, 0)}, 1)
 
 
 @pytest.mark.parametrize("click_s", [15, 10, 8])
@@ -129,8 +140,8 @@ def test_a_click_waits_for_its_impression_even_if_stamped_before_it(live, click_
 
 
 def test_orphans_are_counted_by_cause(live):
-    live.send(show(0), click(1, "z"), click(2, "a", "i9"), end(3), click(4, "a"), convert(5, "a", "other")).finish()
-    assert orphans(live) == {"result_not_shown": 1, "impression_unknown": 1, "impression_closed": 1}
+    live.send(show(0), click(1, "z"), click(2, "a", "i9"), end(3), convert(5, "a", "other")).finish()
+    assert orphans(live) == {"result_not_shown": 1, "impression_unknown": 1}
     assert (feedback(live), live.urls()) == ([], {})
 
 

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from streams.state.schema import buyer_key
+from streams.state.schema import BUYER_CODEC, buyer_key
 from streams.wall import wall_ms
 from tests.events import DAY, HOUR, MIN, T0, at, click, clock_to, convert, show, write_log
 from tests.running import Embedded, goalstream
@@ -116,7 +116,8 @@ def test_what_is_bought_rises_above_what_is_clicked_more(live, when):
             events.append(convert(time_s + later_s, wanted, session + "-again" * bool(user)) | user)
     live.send(*sorted(events, key=lambda event: event["time"])).finish()
     assert order(live)[0] == "p1"
-    assert not [name for name, count in live.counts.items() if name.startswith("orphan_conversions")]
+    joined = asyncio.run(live.insights.funnel("default", 8)).steps[2]
+    assert (joined.passed, joined.losses) == (joined.entered, [])
 
 
 def test_the_holdout_follows_the_user_and_counts_their_later_purchases():
@@ -141,7 +142,31 @@ def test_forgetting_a_user_erases_what_the_ranker_remembers_of_them(tmp_path):
     goalstream("replay", log, "--data", tmp_path / "state")
     goalstream("forget", "--user", "anna", "--data", tmp_path / "state")
     with Embedded(folder=tmp_path / "state") as live:
-        assert [key for key, _ in live.pipeline.store.scan("ranker/0", "u:")] == [buyer_key("user", "bo")]
+        keys = {key for key, _ in live.pipeline.store.scan("ranker/0", "u:")}
+        assert keys == {buyer_key("user", "bo"), buyer_key("session", "t0")}
+
+
+@pytest.mark.parametrize(("subject", "name"), [("session", "s"), ("user", "anna")])
+def test_a_forgotten_session_leaves_no_example_with_its_user_even_if_they_logged_in_late(tmp_path, subject, name):
+    def examples():
+        with Embedded(folder=tmp_path) as live:
+            stored = (BUYER_CODEC.decode(raw) for _, raw in live.pipeline.store.scan("ranker/0", "u:"))
+            return sum(len(buyer.examples) for apps in stored for buyer in apps.values())
+
+    with Embedded(folder=tmp_path) as live:
+        live.send(show(0), click(1, "a"), show(60, "i2", query="more"), show(20 * MIN, "i3", user="anna")).finish()
+    assert examples() == 1
+    goalstream("forget", f"--{subject}", name, "--data", tmp_path)
+    assert examples() == 0
+
+
+@pytest.mark.parametrize("is_search_late", [False, True])
+def test_a_purchase_counts_in_the_arm_of_an_earlier_search_whichever_comes_first(is_search_late):
+    search = visits(["p0"], user="anna", arm="holdout")
+    purchase = [convert(DAY, "p0", "later") | {"user": "anna", "value": 20}, *clock_to(DAY + HOUR)]
+    with controlled(holdout=0.5) as live:
+        live.send(*(purchase if is_search_late else search)).send(*(search if is_search_late else purchase)).finish()
+        assert report(live)["arms"]["holdout"]["conversions"] == 1
 
 
 def test_rates_are_exported_and_go_with_a_forgotten_query(tmp_path):

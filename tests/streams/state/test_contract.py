@@ -1,5 +1,6 @@
 """Both stores are held to the same rules."""
 
+import time
 from contextlib import closing
 from dataclasses import replace
 
@@ -16,15 +17,13 @@ from streams.state.store import Address, Changes, Write
 def store(request, unique):
     is_redis = request.param == "redis"
     with closing(
-        RedisStore(RedisSettings(request.getfixturevalue("redis_url"), unique), 60_000)
-        if is_redis
-        else SqliteStore(None)
+        RedisStore(RedisSettings(request.getfixturevalue("redis_url"), unique)) if is_redis else SqliteStore(None)
     ) as store:
         yield store
 
 
 def changes(mark=b"1"):
-    owned, shared = [Write("q", b"owned" + mark, 0, 60_000)], [Write("t", b"shared", 0, 60_000)]
+    owned, shared = [Write("q", b"owned" + mark, 60_000)], [Write("t", b"shared", 60_000)]
     return Changes(b"state" + mark, b"status" + mark, {"s": b"open" + mark}, owned, shared)
 
 
@@ -72,7 +71,7 @@ def test_an_owner_that_is_ahead_of_a_restored_store_is_refused(store):
 
 
 def test_a_shared_value_can_be_put_without_a_claim(store):
-    store.put(Write("model", b"weights", 0, 60_000))
+    store.put(Write("model", b"weights", 60_000))
     assert store.fetch([Address("shared", key="model")]) == [b"weights"]
 
 
@@ -85,7 +84,7 @@ def test_a_delivered_outbox_is_not_found_again(store):
 
 def test_a_large_commit_with_deletions(store):
     lease, names = store.claim("a"), [str(n) for n in range(12_000)]
-    owned = [Write(name, name.encode(), 0, 60_000) for name in names]
+    owned = [Write(name, name.encode(), 60_000) for name in names]
     store.commit(lease, 1, Changes(b"", b"", {name: name.encode() for name in names}, owned), b"")
     store.commit(lease, 2, Changes(b"", b"", dict.fromkeys(names[1:])), b"")
     assert list(store.open_state("a")) == [b"0"]
@@ -96,11 +95,19 @@ def test_an_update_is_made_from_the_latest_stored_value(store):
     def update(old):
         if old is None and isinstance(store, RedisStore):
             # Only Redis has other writers, and one gets in between this read and its write.
-            store.put(Write("item", b"title", 0, 60_000))
+            store.put(Write("item", b"title", 60_000))
         return (old or b"title" * isinstance(store, SqliteStore)) + b" price"
 
-    store.put(Write("item", b"", 0, 60_000, update))
-    store.put(Write("item", b"", 0, 60_000, update))
+    store.put(Write("item", b"", 60_000, update))
+    store.put(Write("item", b"", 60_000, update))
     assert store.fetch([Address("shared", key="item")]) == [b"title price price"]
-    store.put(Write("item", b"", 0, 60_000, lambda _: b""))
+    store.put(Write("item", b"", 60_000, lambda _: b""))
     assert store.fetch([Address("shared", key="item")]) == [None]
+
+
+def test_old_lasting_values_are_dropped_by_their_prefix(store):
+    store.put(Write("t:old", b"1"), Write("other", b"1"))
+    time.sleep(0.3)
+    store.put(Write("t:new", b"1"))
+    store.drop_older("t:", 250)
+    assert store.fetch([Address("shared", key=key) for key in ("t:old", "other", "t:new")]) == [None, b"1", b"1"]

@@ -13,7 +13,7 @@ from tests.streams.state.test_contract import changes, visible
 
 @pytest.fixture
 def store(redis_url, unique):
-    with closing(RedisStore(RedisSettings(redis_url, unique), 60_000)) as store:
+    with closing(RedisStore(RedisSettings(redis_url, unique))) as store:
         yield store
 
 
@@ -72,7 +72,7 @@ def test_sessions_that_have_been_evicted_are_noticed(store, client, unique, redi
         store.commit(lease, 2, changes(), b"")
     with pytest.raises(LossError, match="evicted or deleted"):
         store.claim("a")
-    with closing(RedisStore(RedisSettings(redis_url, unique), 60_000, accept_loss=True)) as resigned:
+    with closing(RedisStore(RedisSettings(redis_url, unique), accept_loss=True)) as resigned:
         assert resigned.claim("a").offset == 1
     assert store.claim("a").offset == 1
 
@@ -95,5 +95,5 @@ def test_eviction_is_noticed_where_info_leaves_fields_out(store, client, monkeyp
 
 def test_an_error_shows_no_password():
     with pytest.raises(GoalstreamError, match=r"cannot reach Redis at 127\.0\.0\.1") as raised:
-        RedisStore(RedisSettings(f"redis://user:hunter2@127.0.0.1:{free_ports(1)[0]}", "x"), 1)
+        RedisStore(RedisSettings(f"redis://user:hunter2@127.0.0.1:{free_ports(1)[0]}", "x"))
     assert "hunter2" not in str(raised.value)

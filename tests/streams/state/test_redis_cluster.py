@@ -56,13 +56,13 @@ def settings(redis_nodes, unique):
 
 @pytest.fixture
 def store(settings):
-    with closing(RedisStore(settings, 60_000)) as store:
+    with closing(RedisStore(settings)) as store:
         yield store
 
 
 @pytest.fixture
 def successor(settings):
-    with closing(RedisStore(settings, 60_000)) as store:
+    with closing(RedisStore(settings)) as store:
         yield store
 
 
@@ -96,7 +96,7 @@ def test_commits_and_claims_go_on_while_a_slot_moves(store, successor, migrate, 
     if moved:
         migration.move(*moved)
     second = changes(b"2")
-    second.owned.append(Write("new", b"new", 0, 60_000))
+    second.owned.append(Write("new", b"new", 60_000))
     second.open_state["other"] = b"other"
     store.commit(lease, 2, second, b"unsent")
     assert visible(store, TASK) == [b"open2", b"owned2", b"status2"]
@@ -105,7 +105,7 @@ def test_commits_and_claims_go_on_while_a_slot_moves(store, successor, migrate, 
     assert (later.offset, later.state, later.outbox) == (2, b"state2", b"unsent")
     with pytest.raises(FencedError):
         store.commit(lease, 3, changes(b"stale"), b"")
-    successor.commit(later, 3, Changes(b"", b"status3", {"s": None}, [Write("q", b"", 0, 1)]), b"")
+    successor.commit(later, 3, Changes(b"", b"status3", {"s": None}, [Write("q", b"")]), b"")
 
     migration.finish()
     assert store.claim(TASK).offset == 3
@@ -221,7 +221,7 @@ def test_state_with_tasks_names_for_hash_tags_opens_whole(store, settings, uniqu
     store._redis.set(f"{unique}:layout", '{"format": 1, "partitions": {"queries": 1}, "epoch": "00"}')
     store._redis.hset(f"{unique}:{{{TASK}}}:head", mapping={"serial": 1, "offset": 7, "residents": 0})
     store._redis.set(f"{unique}:{{{TASK}}}:q", "old")
-    with closing(RedisStore(settings, 60_000)) as opened:
+    with closing(RedisStore(settings)) as opened:
         assert opened.claim(TASK).offset == 7
         assert not opened.check_layout({"queries": 1}, record=True).spread_tags
         assert list(opened.scan(TASK, "q")) == [("q", b"old")]

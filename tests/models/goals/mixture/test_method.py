@@ -7,6 +7,7 @@ from river.cluster import TextClust
 from models.events import NEVER, NO_TEXT, Impression, Text
 from models.goals.learner import GoalLearner
 from models.goals.method import MethodContext
+from models.goals.query import Arrival
 from models.goals.river import RiverMethod
 from models.goals.settings import GoalSettings
 from models.impressions import ClosedImpression, JudgedClick
@@ -64,7 +65,9 @@ def learn(clicks, titles=TITLES, learner=None):
         time_ms = start_ms + number * MINUTE
         shown = Impression(time_ms, "", "games", results, [NO_TEXT] * len(results), [])
         closed = ClosedImpression("", str(time_ms), "", shown, [JudgedClick(n, time_ms, True) for n in sorted(clicked)])
-        if model := learner.learn(closed, time_ms, lambda positions: {n: Text(titles[n]) for n in positions}):
+        if model := learner.learn(
+            closed, Arrival.at(time_ms), lambda positions: {n: Text(titles[n]) for n in positions}
+        ):
             published.append(model.state.for_serving())
     return learner, published + [model.state.for_serving() for model in learner.finish()]
 
