@@ -65,7 +65,7 @@ def wait_until_done(cluster, events, each_look=lambda: None):
     """Until every session has closed, and no task has anything left to read."""
     sessions, tasks = len({event["session"] for event in events}), cluster.topology.tasks()
     names = [TopicPartition(topic_of(task, cluster.settings), task.partition) for task in tasks]
-    unsent = [cluster.store._keys.of(str(task), "head") for task in cluster.topology.session_tasks()]
+    unsent = [cluster.store.keys.of(str(task), "head") for task in cluster.topology.session_tasks()]
     stages, ends = ["queries", "ranker"], {}
 
     def done():

@@ -4,7 +4,6 @@ from itertools import accumulate
 from random import Random
 
 from models.drift.monitor import ImpressionRate
-from models.drift.rhythm import AppRhythm
 from models.events import NEVER, NO_TEXT, Impression
 from models.goals.learner import GoalLearner
 from models.goals.query import Arrival
@@ -39,5 +38,5 @@ def _alerts(topics, queries, pages):
             Arrival.at(time_ms),
             lambda _: {},
         )
-    alerts = sum(len(model.monitor.take_changes(AppRhythm())) for model in learner.models.values())
+    alerts = sum(len(model.monitor.take_changes()) for model in learner.models.values())
     return {"clicked_pages": pages, "allowed": _BUDGET, "false_alerts": alerts}

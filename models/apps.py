@@ -7,7 +7,6 @@ from msgspec import Struct, field
 
 from models.drift.monitor import ShareChange
 from models.drift.quality import Alarm, QualityMonitor
-from models.drift.rhythm import AppRhythm
 from models.events import NO_TIME
 from models.goals.history import ServedGoal
 from models.goals.view import GoalView
@@ -98,7 +97,7 @@ _TROUBLES: Final = {
 }
 
 
-class AppState(Struct, tag=2, array_like=True, gc=False):
+class AppState(Struct, tag=3, array_like=True, gc=False):
     app: str
     quality: QualityMonitor = field(default_factory=QualityMonitor)
     summary: AppSummary = field(default_factory=AppSummary)
@@ -107,7 +106,6 @@ class AppState(Struct, tag=2, array_like=True, gc=False):
     """The latest event of any closed impression, leaving out those that a wrong clock stamped."""
     imported_ms: int = NO_TIME
     """Impressions shown from `imported_from_ms` up to this time were learned elsewhere."""
-    rhythm: AppRhythm = field(default_factory=AppRhythm)
     active: Spans = field(default_factory=Spans)
     """When it has had traffic. Only that time fades or expires what it has taught."""
     clicked_ms: int = NO_TIME

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from models.events import Impression
-from models.keys import record_id
+from models.events import NEVER, Impression
+from models.keys import rates_name, record_id
 from models.records import FeedbackResult, FeedbackSession
 from models.sessions.counters import Counters
 
@@ -80,6 +80,9 @@ class ClosedImpression(Struct, array_like=True, gc=False):
         """Unlike goals, rates and weights are learned from filtered lists and browse pages too."""
         return bool(self.clicks) and not self.impression.is_sorted()
 
+    def query_name(self) -> tuple[str, str]:
+        return self.app, rates_name(self.impression.query, self.impression.filters)
+
     def is_trainable(self) -> bool:
         return not why_untrainable(self.impression)
 
@@ -117,6 +120,7 @@ class SessionOutcome(Struct, array_like=True, gc=False):
     """Negative totals take earlier ones back. Conversions with no arm are under "", for the user's last arm."""
     late_conversions: dict[str, str]
     """The results whose conversion no closed impression carries, each with its cause if it counts as an orphan."""
+    closed_ms: int = NEVER
 
 
 def why_untrainable(shown: Impression) -> str:

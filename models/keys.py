@@ -67,3 +67,8 @@ def app_scope(app: str) -> str:
 @lru_cache(maxsize=4096)
 def name_key(app: str, *name: str) -> str:
     return app_scope(app) + digest(app, *name)
+
+
+def rates_name(query: str, filters: str) -> str:
+    """Whose rates a list has: its query's or, on a browse page, its filters'. No query starts with a space."""
+    return query or f" {filters}"

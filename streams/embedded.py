@@ -37,7 +37,7 @@ from streams.wall import wall_ms
 _RECORDS_BETWEEN_WEIGHTS: Final = 2000
 _UNCOMMITTED: Final = 5000
 """How many changed queries or searches a replay keeps in memory before it writes them."""
-_UNWRITTEN_BYTES: Final = 32_000_000
+_UNWRITTEN_BYTES: Final = 4_000_000
 
 
 class InUseError(GoalstreamError):
@@ -186,8 +186,9 @@ class Pipeline:
         """Runs the sessions stage's output through the learning stages."""
         of_sessions = self.sessions.stage.take_output(broadcast=True)
         envelopes = of_sessions.to("queries")
-        if self.sessions.stage.table.unwritten_bytes > _UNWRITTEN_BYTES:
-            self.sessions.commit()
+        # A commit would also write every open session, and most of those will have closed before the last one.
+        if (archived := self.sessions.stage.table.values).unwritten_bytes > _UNWRITTEN_BYTES:
+            self.store.write(self.sessions.lease.task, archived.take_writes())
         if self.on_closed:
             for routed in (routed for envelope in envelopes for routed in envelope.records):
                 if isinstance(routed, RoutedImpression):

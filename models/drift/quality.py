@@ -15,6 +15,10 @@ _MIN_SEARCHES: Final = 100
 _MIN_CLICKS: Final = 40
 # The usual rates cover about this many clicks. A longer memory is steadier, and slower to accept a real change.
 _MEMORY_CLICKS: Final = 2000
+# The pace of clicks is taken over this many of them or this long, whichever is more, so that it follows day and night.
+# They were tuned on simulated sites with a steady bot, at 1,000 to 20,000 searches a day.
+_PACE_CLICKS: Final = 20
+_PACE_MS: Final = 30 * MINUTE
 # The test for vanished clicks expects this part of them to be left. It is low so that a merely worse engine raises no
 # alarm.
 _VANISHED_RATIO: Final = 0.03
@@ -84,6 +88,8 @@ class QualityMonitor(Struct, array_like=True, gc=False):
     healthy_until_ms: int = 0
     """Traffic is known to have been healthy up to this time."""
     outages: list[Outage] = []
+    lately: _Sums = field(default_factory=_Sums)
+    """Like `usual`, with a short memory."""
 
     def outage(self) -> Outage | None:
         """The outage that is going on, if there is one."""
@@ -100,25 +106,28 @@ class QualityMonitor(Struct, array_like=True, gc=False):
             min(self.pending_since_ms, self.latest_ms) if outage else self.outages[-1].until_ms
         ):
             return None
-        elapsed_ms = max(end_ms - (self.latest_ms or traffic.time_ms), 0)
+        elapsed_ms = PERIOD_MS * (end_ms > self.latest_ms)
         new = _Sums(traffic.searches, traffic.clicks, traffic.strays, traffic.late, elapsed_ms)
         self.latest_ms = max(self.latest_ms, end_ms)
         self.pending_since_ms = min(self.pending_since_ms, traffic.time_ms)
+        expected = -self._expected_clicks(self.pending)
         self.pending = self.pending.plus(new)
+        expected += self._expected_clicks(self.pending)
         if outage:
             self._look_for_recovery(outage)
             return None
         if self.usual.searches >= _MIN_SEARCHES and self.usual.clicks >= _MIN_CLICKS:
-            self.evidence = [max(sum(pair), 0.0) for pair in zip(self.evidence, self._log_odds(new), strict=True)]
+            odds = self._log_odds(new, expected)
+            self.evidence = [max(sum(pair), 0.0) for pair in zip(self.evidence, odds, strict=True)]
         if max(self.evidence) < _WARNING:
             self._accept_pending()
         elif max(self.evidence) > _ALARM and end_ms - self.pending_since_ms >= _MIN_SPAN_MS:
             return self._alarm()
         return None
 
-    def _log_odds(self, new: _Sums) -> list[float]:
-        per_search, orphan_rate, late_rate = self.usual.rates()
-        odds = [(new.clicks + new.late) * math.log(_VANISHED_RATIO) + (1 - _VANISHED_RATIO) * per_search * new.searches]
+    def _log_odds(self, new: _Sums, expected_clicks: float) -> list[float]:
+        _, orphan_rate, late_rate = self.usual.rates()
+        odds = [(new.clicks + new.late) * math.log(_VANISHED_RATIO) + (1 - _VANISHED_RATIO) * expected_clicks]
         for rate, wrong, right in (
             (orphan_rate, new.orphans, new.clicks - new.orphans),
             (late_rate, new.late, new.clicks),
@@ -132,35 +141,37 @@ class QualityMonitor(Struct, array_like=True, gc=False):
         pending = self.pending
         outage = Outage(_TROUBLES[test], self.pending_since_ms - _MIN_SPAN_MS)
         self._reset()
-        if not test and self._clicks_keep_pace(pending):
-            return None
         if self.outages and outage.from_ms < self.outages[-1].until_ms + _RELAPSE_MS:
             self.outages[-1].until_ms = NEVER
             return None
         self.outages = [*self.outages, outage][-_REMEMBERED_OUTAGES:]
         return Alarm(outage, usual.rates()[test], pending.rates()[test])
 
-    def _clicks_keep_pace(self, recent: _Sums) -> bool:
-        """Whether clicks per second have held up. A crawler lowers clicks per search, but takes no clicks away."""
-        return recent.clicks * self.usual.ms > 0.7 * self.usual.clicks * recent.ms > 0
+    def _expected_clicks(self, traffic: _Sums) -> float:
+        """A bot adds searches and no clicks, so no more are expected than have been coming lately."""
+        by_searches = self.usual.rates()[0] * traffic.searches
+        return min(by_searches, self.lately.clicks / self.lately.ms * traffic.ms) if self.lately.ms else by_searches
 
     def _look_for_recovery(self, outage: Outage) -> None:
         usual = self.usual.rates()
         recent = self.pending
-        enough = max(recent.clicks, usual[0] * recent.searches) >= _MIN_CLICKS
+        expected = self._expected_clicks(recent)
+        enough = max(recent.clicks, expected) >= _MIN_CLICKS
         if not enough or self.latest_ms - self.pending_since_ms < _MIN_SPAN_MS:
             return
         now = recent.rates()
-        back = now[0] > 0.7 * usual[0] or self._clicks_keep_pace(recent)
+        back = recent.clicks > 0.7 * expected
         if back and now[1] < usual[1] + _FAULTY_SHARE / 3 and now[2] < usual[2] + _FAULTY_SHARE / 3:
             outage.until_ms = self.latest_ms
         elif self.latest_ms - outage.from_ms > _NEW_NORMAL_MS and recent.clicks > recent.orphans:
             outage.until_ms = self.latest_ms
-            self.usual = recent
+            self.usual = self.lately = recent
         self._reset()
 
     def _accept_pending(self) -> None:
         self.usual = self.usual.plus(self.pending, math.exp(-self.pending.clicks / _MEMORY_CLICKS))
+        by_time = math.exp((self.healthy_until_ms - self.latest_ms) / _PACE_MS)
+        self.lately = self.lately.plus(self.pending, max(by_time, _PACE_CLICKS / max(self.lately.clicks, _PACE_CLICKS)))
         self.pending = _Sums()
         self.pending_since_ms = NEVER
         self.healthy_until_ms = self.latest_ms

@@ -6,6 +6,7 @@ The constants were tuned on simulated users with step and sine rhythms, at 100 t
 import math
 import struct
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Final
 
 import numpy as np
@@ -34,16 +35,13 @@ _SPAN_IMPRESSIONS: Final = 80
 # happens to look large, so the part is well under 1.
 _PART_OF_CHANGE: Final = 0.4
 _SAME_CHANGE_ERRORS: Final = 3.0
-# The shares before a change were estimated from about this many impressions.
-_BASELINE_IMPRESSIONS: Final = 200
+# It must also have reached this part of the way to the new shares.
+_PART_OF_LEVEL: Final = 0.5
 # A departure is this share of the users, by this many standard errors, over at least these hours and impressions.
 _DEPARTURE: Final = 0.2
 _DEPARTURE_ERRORS: Final = 4.5
 _DEPARTURE_HOURS: Final = 4
 _DEPARTURE_IMPRESSIONS: Final = (100, 300)
-# Queries move together at a time if this many made a usual move then, which is twice as many as at an average time.
-_FEWEST_QUERIES: Final = 2
-_CONCENTRATION: Final = 2
 
 
 class HourlyUsers(Struct, array_like=True, gc=False):
@@ -115,58 +113,40 @@ class Rhythm(Struct, array_like=True, gc=False):
     """By period, when it last explained a change."""
     alert_hour: int = 0
 
-    def start_of(self, impressions: int) -> int:
-        """The hour in which the latest so many impressions began."""
-        totals = self.users.table().sum(1)[::-1].cumsum()
-        return self.users.hour - min(int(np.searchsorted(totals, impressions)), len(totals) - 1)
-
-    def unknown_periods(self, start: int) -> list[int]:
-        """Those in which the query is too young to have made a move at this hour before."""
-        return [period for period in (DAILY, WEEKLY) if start - period - max(_SHIFTS) < self.users.first_hour]
-
-    def known_period(self) -> int | None:
+    def _known_period(self) -> int | None:
         """The longest period that has explained a change lately."""
         lately = (period for period, hour in self.usual_hours.items() if self.users.hour - hour <= period + WEEKLY)
         return max(lately, default=None)
 
-    def period_of(self, before: Shares, after: Shares, impressions: int, start: int) -> int | None:
-        """The period with which this change has happened before, if it has. `after` rests on `impressions`."""
+    def explains(self, before: Shares, after: Shares, start: int | None, impressions: int) -> bool:
+        """Whether an earlier cycle made this change. It began at `start`, or else with the latest `impressions`."""
         users = self.users
         old, new = (np.array([some.get(goal, 0.0) for goal in users.goals]) for some in (before, after))
         if not (size := distance(old, new)):
-            return None
+            return False
         table = users.table()
+        start = start or users.hour - min(
+            int(np.searchsorted(table.sum(1)[::-1].cumsum(), impressions)), len(table) - 1
+        )
         hours = max(users.hour - start, 0) + 1
-        # How far some shares are along the change, from 0 to 1, is their product with this, less `origin`.
+        # How far some shares are along the change, from 0 to 1, is their product with this, less that of `old`.
         along = (new - old) / ((new - old) @ (new - old))
-        origin = old @ along
-        known = self.known_period()
-        for period, cycles in _CYCLES:
+        for (period, cycles), shift in product(_CYCLES, _SHIFTS):
             reach = period // 2
+            first = start - users.first_hour + shift
+            later = _summed(table, first, max(hours, reach), period, cycles)
+            shares, count = next(_spans(later, hours), None) or _shares(later)
+            lead_up = _summed(table, first - reach, reach, period, cycles)[::-1]
+            lowest, lowest_count = min(list(_spans(lead_up, 1)) or [_shares(lead_up)], key=lambda span: span[0] @ along)
+            has_moved = _is_real((shares - lowest) @ along, size, count, lowest_count)
             # An alert has already told of any change in level since the earlier cycle.
-            judges_level = self.alert_hour < start - period
-            for shift in _SHIFTS if hours <= period - max(_SHIFTS) else ():
-                first = start - users.first_hour + shift
-                later = _summed(table, first, max(hours, reach), period, cycles)
-                shares, count = next(_spans(later, hours), None) or _shares(later)
-                # Once a rhythm is known, shares that are usual for their time are no news, however they were reached.
-                is_usual = count >= _SPAN_IMPRESSIONS and distance(shares, new) < min(MIN_CHANGE, size * 0.75)
-                if period == known and judges_level and is_usual:
-                    self.usual_hours[period] = users.hour
-                    return period
-                lead_up = _summed(table, first - reach, reach, period, cycles)[::-1]
-                spans = list(_spans(lead_up, 1)) or [_shares(lead_up)]
-                lowest, lowest_count = min(spans, key=lambda span: span[0] @ along)
-                if not _is_real((shares - lowest) @ along, size, count, lowest_count):
-                    continue
-                is_as_far = _is_real(shares @ along - origin, size, count, _BASELINE_IMPRESSIONS)
-                is_near = distance(shares, new) < _DEPARTURE + 2 * _error(count, impressions)
-                if not judges_level or (is_as_far and is_near):
-                    self.usual_hours[period] = users.hour
-                    return period
-        return None
+            is_as_far = self.alert_hour >= start - period or (shares - old) @ along >= _PART_OF_LEVEL
+            if hours <= period - max(_SHIFTS) and has_moved and is_as_far:
+                self.usual_hours[period] = users.hour
+                return True
+        return False
 
-    def recent(self, impressions: int = _DEPARTURE_IMPRESSIONS[0]) -> tuple[Floats, float, int] | None:
+    def _recent(self, impressions: int) -> tuple[Floats, float, int] | None:
         """The shares in enough of the latest whole hours, their impressions, and how many hours those are."""
         latest_first = self.users.table()[-2::-1]
         hours = max(int(np.searchsorted(latest_first.sum(1).cumsum(), impressions)) + 1, _DEPARTURE_HOURS)
@@ -177,9 +157,9 @@ class Rhythm(Struct, array_like=True, gc=False):
 
         This finds a change that looks like a usual move, by the move back that then fails to come.
         """
-        if not (period := self.known_period()):
+        if not (period := self._known_period()):
             return None
-        for now, count, hours in filter(None, map(self.recent, _DEPARTURE_IMPRESSIONS)):
+        for now, count, hours in filter(None, map(self._recent, _DEPARTURE_IMPRESSIONS)):
             if hours > period - max(_SHIFTS) or self.alert_hour >= self.users.hour - period - hours:
                 return None
             usual, usual_count = self._nearest(now, hours, period, _ALL_CYCLES[period])
@@ -188,7 +168,7 @@ class Rhythm(Struct, array_like=True, gc=False):
             # The sum of the cycles may hold a holiday, or a level that an alert has since replaced.
             singly = (self._nearest(now, hours, back, (1,)) for back in (period, 2 * period, WEEKLY))
             if all(distance(then, now) >= MIN_CHANGE for then, then_count in singly if then_count):
-                return self.named(usual), self.named(now)
+                return self._named(usual), self._named(now)
         return None
 
     def _nearest(self, now: Floats, hours: int, period: int, cycles: Sequence[int]) -> tuple[Floats, float]:
@@ -197,34 +177,8 @@ class Rhythm(Struct, array_like=True, gc=False):
         spans = (_shares(_summed(table, len(table) - 1 - hours + shift, hours, period, cycles)) for shift in _SHIFTS)
         return min(spans, key=lambda span: distance(span[0], now) if span[1] else math.inf)
 
-    def named(self, shares: Floats) -> Shares:
+    def _named(self, shares: Floats) -> Shares:
         return dict(zip(self.users.goals, shares.tolist(), strict=True))
-
-
-class AppRhythm(Struct, array_like=True, gc=False):
-    """When an app's queries have made their usual moves. A query that is too young to know its own borrows these.
-
-    A change that is not usual counts for nothing here, so one that strikes many queries at once alerts in all of them.
-    """
-
-    moves: dict[int, dict[int, int]] = {}
-    """By period and hour, over a little more than the last period."""
-
-    def add(self, period: int, start: int) -> None:
-        moves = {hour: count for hour, count in self.moves.get(period, {}).items() if hour > start - period - DAILY}
-        moves[start] = moves.get(start, 0) + 1
-        self.moves[period] = moves
-
-    def moves_at(self, period: int, start: int, slack: int) -> bool:
-        """Whether the queries move together within `slack` hours of this time of the day or week."""
-        moves = self.moves.get(period, {})
-
-        def between(first: int, last: int) -> int:
-            return sum(count for hour, count in moves.items() if first <= hour <= last)
-
-        together = max(between(hour - slack, hour + slack) for hour in (start, start - period))
-        average = between(start + slack - period + 1, start + slack) * (2 * slack + 1) / period
-        return together >= max(_FEWEST_QUERIES, _CONCENTRATION * average)
 
 
 def _summed(table: Floats, first: int, hours: int, period: int, cycles: Sequence[int]) -> Floats:

@@ -16,10 +16,12 @@ from models.goals.method import NO_FEEDBACK, Feedback, MethodContext, open_metho
 from models.goals.results import ResultTable, TextLookup
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
-from models.impressions import ClosedImpression, PastImpression, has_clicked_for
+from models.impressions import ClosedImpression, PastImpression
 from models.keys import digest, fingerprint, next_version
-from models.quota import SESSION_BURST, USER_BURST, Quota
+from models.options import MINUTE
+from models.quota import USER_BURST
 from models.ranking.encoders.base import Encoder
+from models.ranking.rates import name_hash
 from models.records import Basis, Goal
 from models.spans import ALWAYS, Spans
 from models.text.terms import terms
@@ -27,6 +29,10 @@ from models.text.terms import terms
 _REMEMBERED_SESSIONS: Final = 2000
 _DECAYS_A_HALF_LIFE: Final = 16
 _CHECKS_A_MEMORY: Final = 8
+# However busy a query is, its goals are checked only this often, once it has this many sessions. With fewer, waiting
+# delayed the proof of a simulated split.
+_CHECK_EVERY_MS: Final = 5 * MINUTE
+_SETTLED_SESSIONS: Final = 60
 _RELABEL_GROWTH: Final = 3
 _EARLIER_RESULTS: Final = 10
 _HANDOVER_SESSIONS: Final = 200
@@ -59,16 +65,12 @@ class RareQuery(Struct, tag=0, array_like=True, gc=False):
         # One named user and one anonymous session may be one person, before and after logging in.
         return named > 1 or len(people) - named > 1
 
-    def add(self, closed: ClosedImpression, time_ms: int) -> bool:
-        """Returns whether the impression was within its sender's quota."""
+    def add(self, closed: ClosedImpression, time_ms: int) -> None:
         self.sessions += 1
         self.last_ms = max(self.last_ms, time_ms)
-        person = _person(closed)
-        if self.people.count(person) >= (USER_BURST if closed.user or closed.client else SESSION_BURST):
-            return False
-        self.people.append(person)
-        self.clicked_later.append(_clicked(closed))
-        return True
+        if self.people.count(person := _person(closed)) < USER_BURST:
+            self.people.append(person)
+            self.clicked_later.append(_clicked(closed))
 
 
 class QueryState(Struct, tag=1, array_like=True):
@@ -76,7 +78,6 @@ class QueryState(Struct, tag=1, array_like=True):
     decayed_ms: int
     results: ResultTable
     view: GoalView
-    quota: Quota = field(default_factory=Quota)
     sessions: int = 0
     """Feedback sessions, with those that the quota turned away."""
     learned: int = 0
@@ -89,11 +90,10 @@ class QueryState(Struct, tag=1, array_like=True):
     method_state: bytes = b""
     monitor: MonitorState = field(default_factory=MonitorState)
     history: History = field(default_factory=History)
-    unclicked: Quota = field(default_factory=Quota)
-    """Impressions without a click lower click rates, so they have a quota too."""
     handover: int = 0
     """After a change of method, the published goals stand until `learned` reaches this."""
     relabel_at: int = 0
+    checked_ms: int = 0
 
     def for_serving(self, with_moves: bool = True) -> GoalView:
         """The published goals, with what changes too often to publish."""
@@ -173,7 +173,7 @@ class QueryModel:
         """Learns the earlier clicks too. This impression gives back the text of the results that they were on."""
         view = GoalView(closed.app, closed.impression.query)
         model = cls(settings, app, QueryState(rare.last_ms, rare.last_ms, ResultTable(), view, sessions=rare.sessions))
-        shown = list(map(_short, closed.impression.results))
+        shown = list(map(name_hash, closed.impression.results))
         for hashes in (rare.clicked, *rare.clicked_later):
             clicked = [position for position, result in enumerate(shown) if result in hashes]
             model._learn(closed, clicked, look_up, Arrival.at(rare.last_ms))
@@ -184,17 +184,10 @@ class QueryModel:
         self.state.monitor = self.monitor.snapshot()
         return self.state
 
-    def admits(self, closed: ClosedImpression, time_ms: int) -> bool:
-        """Counts an impression, and says whether its client may teach this query any more."""
-        state = self.state
-        state.sessions += bool(closed.clicks)
-        return (state.quota if closed.clicks else state.unclicked).admits(
-            (closed.session, closed.user, closed.client), time_ms
-        )
-
-    def learn(self, closed: ClosedImpression, arrival: Arrival, look_up: TextLookup) -> bool:
+    def learn(self, closed: ClosedImpression, arrival: Arrival, look_up: TextLookup, is_repeat: bool) -> bool:
         """Returns whether the published goals have changed."""
         state = self.state
+        state.sessions += bool(closed.clicks)
         time_ms = arrival.time_ms
         if time_ms > state.last_ms:
             state.last_ms = time_ms
@@ -208,11 +201,15 @@ class QueryModel:
             if state.recent < before / 4:
                 # After a long pause the first few sessions outweigh the past, but are too few to overrule it.
                 state.checked = max(state.checked, state.learned + min(int(before), _RESUME_SESSIONS))
-        self._learn(closed, closed.clicked_positions(), look_up, arrival)
-        # Checks get rarer as evidence grows, so that a busy query costs little.
+        self._learn(closed, closed.clicked_positions(), look_up, arrival, is_repeat)
+        return bool(closed.clicks) and self._is_due() and self.check()
+
+    def _is_due(self) -> bool:
+        """Checks get rarer as evidence grows, so that a busy query costs little."""
+        state = self.state
         since = state.learned - state.checked
-        due = since > 0 and (since >= state.recent / _CHECKS_A_MEMORY or self.method.needs_refit)
-        return due and self.check()
+        has_waited = state.recent < _SETTLED_SESSIONS or state.last_ms >= state.checked_ms + _CHECK_EVERY_MS
+        return since > 0 and ((has_waited and since >= state.recent / _CHECKS_A_MEMORY) or self.method.needs_refit)
 
     def check(self, final: bool = False) -> bool:
         """Returns whether the published goals have changed. A `final` check publishes even a small change."""
@@ -225,6 +222,7 @@ class QueryModel:
             return False
         self._decay()
         state.checked = state.learned
+        state.checked_ms = state.last_ms
         self.method.refresh(final)
         results = state.results
         # Clicks move between a goal's results, so its label is looked at again as the sessions grow.
@@ -243,7 +241,14 @@ class QueryModel:
         self.monitor.follow(view.goals)
         return changed
 
-    def _learn(self, closed: ClosedImpression, clicked: list[int], look_up: TextLookup, arrival: Arrival) -> None:
+    def _learn(
+        self,
+        closed: ClosedImpression,
+        clicked: list[int],
+        look_up: TextLookup,
+        arrival: Arrival,
+        is_repeat: bool = False,
+    ) -> None:
         state = self.state
         propensity = self._app_stats.propensity()
         search = state.results.record(closed.impression, clicked, look_up, propensity, closed.was_shown)
@@ -254,7 +259,7 @@ class QueryModel:
             if state.view.goals:
                 self._add_to_history(closed, clicked, arrival.time_ms)
             if arrival.feeds_drift and (pattern := pattern_of(search))[1]:
-                self.monitor.update(pattern, arrival.closed_ms, self._is_repeat(closed, arrival.paced_ms))
+                self.monitor.update(pattern, arrival.closed_ms, is_repeat)
             state.learned += 1
             state.recent += 1
 
@@ -272,14 +277,6 @@ class QueryModel:
     def _add_to_history(self, closed: ClosedImpression, clicked: list[int], time_ms: int) -> None:
         goal = self.state.view.goal_with_most([closed.impression.results[position] for position in clicked])
         self.state.history.add(time_ms, goal, any(click.satisfied for click in closed.clicks))
-
-    def _is_repeat(self, closed: ClosedImpression, time_ms: int) -> bool:
-        """One person's impressions all have the same goal, and drift tests must not take them for a crowd's."""
-        if closed.history and has_clicked_for(closed.impression.query, closed.history):
-            return True
-        return bool(closed.user or closed.client) and self.state.quota.is_returning(
-            (closed.session, closed.user, closed.client), time_ms
-        )
 
     def _earlier(self, history: Sequence[PastImpression]) -> Feedback:
         slots = self.state.results.slots
@@ -308,14 +305,10 @@ class QueryModel:
 
 
 def _clicked(closed: ClosedImpression) -> list[int]:
-    return [_short(closed.impression.results[position]) for position in closed.clicked_positions()[:_RARE_CLICKS]]
+    return [name_hash(closed.impression.results[position]) for position in closed.clicked_positions()[:_RARE_CLICKS]]
 
 
 def _person(closed: ClosedImpression) -> int:
     """Sixteen bits tell a few people apart, and are too few to identify anybody. Named users are negative."""
     person = fingerprint(closed.impression.query, closed.user or closed.client or closed.session) >> 48
     return ~person if closed.user else person
-
-
-def _short(result_id: str) -> int:
-    return fingerprint(result_id) >> 32

@@ -73,6 +73,7 @@ class Example(Struct, array_like=True, gc=False):
     """The `buyer_key` of its session, if a later conversion could be credited to it."""
     user: str = ""
     """The `buyer_key` of its user, if it has one."""
+    closed_ms: int = NO_TIME
 
     def columns(self) -> Columns:
         matrix = np.frombuffer(self.features, "<f4").reshape(len(self.keys), len(self.names))

@@ -13,6 +13,7 @@ from models.arrays import Floats, Ints
 from models.events import Impression, Text
 from models.goals.view import SATISFIED_LOG_ODDS, UNSATISFIED_LOG_ODDS, GoalView
 from models.impressions import PastImpression
+from models.keys import rates_name
 from models.ranking.fields import PREFIX, RATE, Choice, FieldTable, Row, Strings, standardised
 from models.ranking.rates import (
     CLICKS,
@@ -23,7 +24,6 @@ from models.ranking.rates import (
     hashes,
     name_hash,
     paired,
-    rates_name,
 )
 from models.records import Goal
 from models.sessions.counters import Counters

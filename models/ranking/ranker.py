@@ -12,6 +12,7 @@ from msgspec import Struct, field
 
 from models.arrays import Floats
 from models.measures.metrics import average_precision
+from models.options import MINUTE
 from models.ranking.examples import Example
 from models.ranking.experiment import Experiment
 from models.ranking.features import (
@@ -30,6 +31,7 @@ from models.ranking.rates import (
     EXAMINATIONS,
     MAX_APP_ROWS,
     SATISFIED,
+    Batch,
     BurstLimiter,
     Keys,
     RateTable,
@@ -53,6 +55,9 @@ _CAUTIOUS_FEATURES: Final = ("engine_rank", "repeated_unsat")
 _MAX_FIELD_FEATURES: Final = 2 * MAX_FIELDS
 # A field that has been absent for this many examples gives up its place to a new one.
 _ABSENT_EXAMPLES: Final = 500
+# Adding to an app's rates copies and stores them, at up to 1.2 MB. So a large, busy table takes examples in batches.
+_ROWS_A_BATCH: Final = 2000
+_LONGEST_WAIT_MS: Final = MINUTE
 
 
 class StoredWeights(Struct, array_like=True, gc=False):
@@ -195,6 +200,10 @@ class RankerState(Struct, array_like=True, gc=False):
     experiment: Experiment
     active: Spans = field(default_factory=Spans)
     """When the app has had examples."""
+    bursts: BurstLimiter = field(default_factory=BurstLimiter)
+    batches: list[Batch] = []
+    """The counts that its table of rates still lacks."""
+    updated_ms: int = 0
 
     @classmethod
     def empty(cls) -> "RankerState":
@@ -208,14 +217,25 @@ class Ranker:
         self._max_move = max_move
         self._half_life_ms = half_life_ms
         self._model = ChoiceModel(table, state.model)
-        self._bursts = BurstLimiter()
+        self._bursts = state.bursts
+        self._batches = state.batches
+        self._updated_ms = state.updated_ms
         self.view = state.view
         self.experiment = state.experiment
         self._active = state.active
         self.rates = rates
+        self.has_new_rates = False
 
     def snapshot(self) -> RankerState:
-        return RankerState(self.view, self._model.snapshot(), self.experiment, self._active)
+        return RankerState(
+            self.view,
+            self._model.snapshot(),
+            self.experiment,
+            self._active,
+            self._bursts,
+            self._batches,
+            self._updated_ms,
+        )
 
     def take(self, example: Example) -> tuple[Columns, Floats] | None:
         """Learns from an example, and completes its features. Returns what `learn` was given, if it was called."""
@@ -224,8 +244,7 @@ class Ranker:
         counts[example.good, SATISFIED] = 1
         counts[example.converted, CONVERSIONS] = 1
         counts[:, EXAMINATIONS] = example.propensity
-        first_ms = self.rates.first_ms if self.rates else example.time_ms
-        if not self._bursts.admits(keys[example.good].tolist(), example.time_ms, first_ms):
+        if not self._bursts.admits(keys[example.good].tolist(), example.time_ms):
             return None
         lesson = None
         gains = counts @ (1, _CONVERSION_GAIN, 0)
@@ -262,7 +281,6 @@ class Ranker:
     def _count(self, example: Example, keys: Keys, counts: Floats) -> None:
         lookups = example.lookups
         self._active.add(example.time_ms, example.time_ms)
-        counts = counts * self.rates.weight_at(example.time_ms, self._half_life_ms, self._active)
         parts = [with_total(keys, counts)]
         # Beside results and strings, only what was chosen gets a row, which keeps the table small.
         if len(good := counts[:, SATISFIED].nonzero()[0]) and lookups.grams:
@@ -274,7 +292,18 @@ class Ranker:
         for name, strings in lookups.strings.items():
             parts.append((string_keys(name, strings)[strings.numbers], counts[strings.rows]))
         more_keys, more_counts = zip(*parts, strict=True)
-        self.rates.add(np.concatenate(more_keys), np.concatenate(more_counts), MAX_APP_ROWS)
+        batches = self._batches
+        batches.append(Batch.of(np.concatenate(more_keys), np.concatenate(more_counts), example.time_ms))
+        is_due = abs(example.time_ms - self._updated_ms) >= _LONGEST_WAIT_MS
+        if is_due or len(batches) * _ROWS_A_BATCH > len(self.rates):
+            self.update_rates()
+
+    def update_rates(self) -> None:
+        if self._batches:
+            self.rates.add(self._batches, self._half_life_ms, self._active, MAX_APP_ROWS)
+            self._updated_ms = self._batches[-1].time_ms
+            self._batches.clear()
+            self.has_new_rates = True
 
     def _gain(self, columns: Columns, gains: Floats, example: Example) -> float:
         """How much better our order is than the engine's on one example.

@@ -30,7 +30,6 @@ from streams.state.schema import (
     MODEL_PREFIX,
     MODEL_VERSION_PREFIX,
     QUERY_PREFIX,
-    RATES_PREFIX,
     SESSION_CODEC,
     SWITCH_PREFIX,
     ImportPart,
@@ -203,7 +202,7 @@ class Staging:
     def _add(self, entry: Entry) -> None:
         topology = self._topology
         app = self._imports[-1].app
-        if entry.key.startswith((QUERY_PREFIX, RATES_PREFIX)):
+        if entry.key.startswith(QUERY_PREFIX):
             tasks = [f"queries/{topology.key_partition(entry.key)}"]
         elif entry.key == click_stats_key(app):
             tasks = list(map(str, topology.query_tasks()))
@@ -270,8 +269,7 @@ def _entries(store: Reader, topology: Topology, app: str) -> Iterator[Entry]:
     stored = store.fetch([ranker._replace(key=key) for key in keys])
     yield from (Entry(key, raw) for key, raw in zip(keys, stored, strict=True) if raw)
     for task in tasks:
-        for prefix in (QUERY_PREFIX, RATES_PREFIX):
-            yield from (Entry(*pair) for pair in store.scan(task, prefix + app_scope(app)))
+        yield from (Entry(*pair) for pair in store.scan(task, QUERY_PREFIX + app_scope(app)))
 
 
 def _counted(lines: Iterable[App | Entry], counts: Counter[str]) -> Iterator[App | Entry]:

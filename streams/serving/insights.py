@@ -115,7 +115,7 @@ class Insights:
 
     async def _query_state(self, app: str, query: str) -> QueryState | None:
         (raw,) = await self._fetch([self._topology.query_address(app, normal_query(query))])
-        return state if raw and isinstance(state := QUERY_CODEC.decode(raw), QueryState) else None
+        return QUERY_CODEC.decode(raw).state if raw else None
 
 
 def busiest_queries(store: Store, topology: Topology, app: str, limit: int) -> list[GoalView]:
@@ -128,7 +128,7 @@ def busiest_queries(store: Store, topology: Topology, app: str, limit: int) -> l
 def one_query(store: Store, topology: Topology, app: str, query: str) -> tuple[GoalView, dict[str, ResultStats]]:
     """Its goals, and the results that it has shown."""
     view, raw = store.fetch([topology.goals_address(app, query), topology.query_address(app, query)])
-    state = QUERY_CODEC.read(raw)
+    state = QUERY_CODEC.decode(raw).goals if raw else None
     if not (view and isinstance(state, QueryState)):
         return GoalView(app, query, sessions=state.sessions if state else 0), {}
     return GOALS_CODEC.decode(view), state.results.by_id

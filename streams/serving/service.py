@@ -5,13 +5,15 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import lru_cache
 from typing import Any, Final, TypeVar
 
+from cachetools import LRUCache
+
 from models.events import NEVER, Text
 from models.goals.view import GoalView
 from models.grouping.categories.classifier import MODEL_FORMAT, Facet, StoredFacet, facet_name
-from models.keys import normal_query
+from models.keys import normal_query, rates_name
 from models.ranking.features import considered
 from models.ranking.ranker import RankerState
-from models.ranking.rates import RateTable, rates_name
+from models.ranking.rates import RateTable
 from models.records import GoalUpdate, RerankSignal
 from models.sessions.session import Session, join
 from streams.background import WorkThread
@@ -126,7 +128,7 @@ class Service:
         self.settings = settings
         self._facets = TrainedModels("facet", lambda raw, _: Facet(decode_model(raw, StoredFacet, MODEL_FORMAT)))
         self._encoders = Encoders(settings.ranking.encoder)
-        self._app_rates: dict[str, tuple[int, RateTable]] = {}
+        self._app_rates = LRUCache[str, tuple[int, RateTable]](_APPS_IN_MEMORY)
         self._catalogued: set[str] = set()
         self._grouping_thread = WorkThread("grouping")
         self._long_lists = asyncio.Semaphore(_LONG_LISTS_WAITING)
@@ -244,8 +246,6 @@ class Service:
         held_version, rates = self._app_rates.get(app) or (0, _NO_RATES)
         if held_version != version:
             (raw,) = await self.fetch([self.topology.weights_address(app)._replace(key=app_rates_key(app))])
-            if len(self._app_rates) >= _APPS_IN_MEMORY:
-                self._app_rates.clear()
             rates = RateTable(RATES_CODEC.read(raw))
             self._app_rates[app] = version, rates
         return rates

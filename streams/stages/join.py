@@ -334,15 +334,14 @@ class JoinStage(InnerStage[RoutedUbiRecord, JoinCheckpoint]):
                 self._link_session(app, client, clients[app, client])
 
     def _is_forgotten(self, app: str, record: UbiRecord) -> bool:
-        commands = self._commands
-        return record.time_ms <= commands.forgotten_through_ms and bool(
+        query = record.query if isinstance(record, UbiQuery) else ""
+        return bool(self._commands.forgotten) and bool(
             self._user_forgotten_through(app, record)
-            or commands.forgets("session", app, record.session, record.time_ms)
-            or (isinstance(record, UbiQuery) and commands.forgets("query", app, record.query, record.time_ms))
+            or self._commands.forgets(app, record.time_ms, record.session, "", query)
         )
 
     def _user_forgotten_through(self, app: str, record: UbiRecord) -> int:
-        return max(self._commands.forgets("user", app, user, record.time_ms) for user in (record.user, record.client))
+        return max(self._commands.forgets(app, record.time_ms, user=user) for user in (record.user, record.client))
 
     def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
         if not any(watermark.joins for watermark in self._watermarks.sources.values()):

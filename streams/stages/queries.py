@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Final
 
+from msgspec.structs import replace
+
 from models.apps import AppState, quality_alert
 from models.events import NEVER
-from models.goals.learner import RARE_QUERY_MS, GoalLearner
-from models.goals.query import Arrival, QueryModel, QueryState
+from models.goals.learner import GoalLearner, Query
+from models.goals.query import Arrival, QueryModel
 from models.goals.view import GoalView
 from models.impressions import ClosedImpression, SessionOutcome
 from models.keys import app_scope, name_key
@@ -39,7 +41,6 @@ from streams.state.schema import (
     GOALS_PREFIX,
     QUERY_CODEC,
     QUERY_PREFIX,
-    RATES_PREFIX,
     ImportPart,
     QueriesCheckpoint,
     pack,
@@ -62,39 +63,28 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         self._texts = TextReader(self._store)
         self._goal_encoders = Encoders([name] if (name := settings.goals.goal_encoder) else [])
         self._to_ranker = RepartitionWriter[RoutedExample](self._name, "ranker", self._topology.ranker)
-        self._learner = GoalLearner(settings.goals, keep_ms, self.counts, self._goal_encoder, self._run_length)
-        self._cache = QueryCache(self._name, self._store, self._learner, keep_ms, self.status)
+        self._learner = GoalLearner(settings.goals, keep_ms, self._goal_encoder, self._run_length)
+        self._cache = QueryCache(self._name, self._store, self._learner, settings, self.status)
         self._silence_ms = min(SILENCE_MS, keep_ms)
-        self.examples = ExampleMaker(
-            self._cache,
-            self._topology.queries,
-            self._store,
-            settings,
-            self._texts,
-            self._published_goals,
-            self.propensity,
-        )
+        self.examples = ExampleMaker(self._cache, self._learner, self._store, settings, self._texts)
 
     @property
     def uncommitted(self) -> int:
         """How many queries are held in memory until the next commit."""
-        return max(len(self._learner.changed), self.examples.uncommitted)
+        return len(self._learner.changed)
 
     def count_only(self) -> None:
         """From now on it counts what would teach goals, and learns none."""
         self._learner.only_counts = True
 
     def propensity(self, app: str) -> list[float]:
-        self._cache.app(app)
-        return self._learner.click_stats[app].propensity()
+        return list(self._cache.fading(app).propensity)
 
     def process(self, envelopes: Iterable[Envelope[ToQueries]]) -> Iterator[None]:
         self._texts.refresh()
         for envelope in envelopes:
             # One round trip loads the queries of the whole envelope.
             self._cache.load({name for record in envelope.records if (name := record.query_name())})
-            impressions = (record.impression for record in envelope.records if type(record) is RoutedImpression)
-            self.examples.load(closed for closed in impressions if closed.clicks)
             for record in self._unseen(envelope):
                 try:
                     if type(record) is RoutedImpression:
@@ -104,7 +94,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
                     elif type(record) is RoutedTraffic:
                         self._take_traffic(record)
                     else:
-                        self._take_outcome(record.outcome)
+                        self._take_outcome(replace(record.outcome, closed_ms=record.clock_ms))
                 except Exception as error:
                     self.set_aside(envelope.source, record, error)
                 if self._alerts.held:
@@ -122,7 +112,6 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         return super().take_output(broadcast)
 
     def take_changes(self) -> Changes:
-        self.examples.flush()
         self._cache.flush(self._checkpoint.rate.per_day())
         self._delete(self._cache.expired())
         writes = self._cache.take_writes(self.clock_ms)
@@ -144,20 +133,27 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
                 self._count_unused(closed, "paused" if app.frozen else "erased")
             return
         arrival = self._arrival(app, routed)
-        if teaches_ranking and (made := self.examples.take(closed, arrival)):
-            self._send_to_ranker(closed.app, RoutedExample(self._next_seq(), made))
         now_ms = routed.clock_ms or NEVER
         last_ms = max(closed.clicks[-1].time_ms, shown.time_ms) if closed.clicks else shown.time_ms
         # An import skips events up to `seen_ms`, so a time far ahead of the clock must not set it.
         if app.seen_ms < last_ms <= now_ms + self._settings.session.session_timeout_ms:
             app.seen_ms = last_ms
-        if not is_trainable:
+        name = closed.query_name()
+        if not (closed.clicks or name in self._learner.models):
             return
-        if closed.clicks and arrival.feeds_drift:
+        if is_trainable and closed.clicks and arrival.feeds_drift:
             self._checkpoint.rate.add(arrival.time_ms)
-        if changed := self._learn_goals(closed, arrival):
-            self._publish(changed.state.view, routed.clock_ms)
-        if (model := self._learner.models.get((closed.app, shown.query))) and model.monitor.findings:
+        if not (query := self._learner.admit(name, closed, arrival)):
+            self.counts["capped_pages"] += is_trainable
+            if is_trainable and closed.clicks:
+                self._count_unused(closed, "capped")
+            return
+        if teaches_ranking and (made := self.examples.take(closed, query.rates, arrival)):
+            made.closed_ms = routed.clock_ms
+            self._send_to_ranker(closed.app, RoutedExample(self._next_seq(), made))
+        if is_trainable:
+            self._learn_goals(query, closed, arrival, routed.clock_ms)
+        if (model := self._learner.models.get(name)) and model.monitor.changes:
             self._hold_alerts(model, min(last_ms, now_ms), routed.clock_ms)
 
     def _arrival(self, app: AppState, routed: RoutedImpression) -> Arrival:
@@ -175,28 +171,21 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         feeds_drift = not is_behind and self._is_sound(app, closed.impression.query, time_ms)
         return Arrival(time_ms, closed_ms, paced_ms, is_behind, feeds_drift)
 
-    def _learn_goals(self, closed: ClosedImpression, arrival: Arrival) -> QueryModel | None:
-        """Counts what the learner makes of the impression, for the funnel."""
-        learner = self._learner
+    def _learn_goals(self, query: Query, closed: ClosedImpression, arrival: Arrival, clock_ms: int) -> None:
         shown = closed.impression
-        name = closed.app, shown.query
-        model = learner.models.get(name)
-        is_new = model is None and name not in learner.rare
-        learned = model.state.learned if model else 0
-        capped = self.counts["capped_pages"]
-        changed = learner.learn(closed, arrival, partial(self._texts.texts, closed.app, shown))
-        if closed.clicks and self.counts["capped_pages"] > capped:
-            self._count_unused(closed, "capped")
-        elif closed.clicks:
+        if closed.clicks:
             self.tally.count(closed.app, "taught_pages")
-            if is_new:
+            if not query.goals:
                 self.tally.note(closed.app, "clicked_queries", Occurrence(None, closed.session, shown))
-        if model := learner.models.get(name):
-            if learned < self._settings.goals.min_query_sessions <= model.state.learned:
+        learned = state.learned if (state := query.state) else 0
+        changed = self._learner.learn(closed, arrival, partial(self._texts.texts, closed.app, shown))
+        if state := query.state:
+            if learned < self._settings.goals.min_query_sessions <= state.learned:
                 self.tally.count(closed.app, "busy_queries")
             if shown.as_sent:
-                model.state.view.note_spellings(shown, model.state.results)
-        return changed
+                state.view.note_spellings(shown, state.results)
+            if changed:
+                self._publish(state.view, clock_ms)
 
     def _count_unused(self, closed: ClosedImpression, cause: str) -> None:
         self.tally.note(closed.app, f"unused_pages.{cause}", Occurrence(None, closed.session, closed.impression))
@@ -206,14 +195,8 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
 
     def _is_excluded(self, app: AppState, query: str, session: str, user: str, time_ms: int) -> bool:
         """Whether an import has covered it, or it has been forgotten."""
-        commands = self._commands
-        return app.imported_from_ms <= time_ms <= app.imported_ms or (
-            commands.may_forget(time_ms, query, session, user)
-            and bool(
-                commands.forgets("query", app.app, query, time_ms)
-                or commands.forgets_person(app.app, session, user, time_ms)
-            )
-        )
+        is_imported = app.imported_from_ms <= time_ms <= app.imported_ms
+        return is_imported or bool(self._commands.forgets(app.app, time_ms, session, user, query))
 
     def _is_sound(self, app: AppState, query: str, time_ms: int) -> bool:
         """Whether the app's traffic of this time may feed a drift test."""
@@ -244,11 +227,6 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
 
     def _send_to_ranker(self, app: str, routed: RoutedExample) -> None:
         self._to_ranker.add(self._topology.ranker_partition(app), routed)
-
-    def _published_goals(self, app: str, query: str) -> GoalView | None:
-        self._cache.load([(app, query)])
-        model = self._learner.models.get((app, query))
-        return model.state.for_serving(with_moves=False) if model else None
 
     def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
         return self._to_ranker.take(Watermark(self.clock_ms, end=self._watermarks.end), broadcast)
@@ -286,7 +264,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         return self._checkpoint.rate.per_day() * self._topology.queries / budget if budget else math.inf
 
     def _hold_alerts(self, model: QueryModel, clicked_ms: int, clock_ms: int) -> None:
-        for change in model.monitor.take_changes(self._cache.app(model.state.view.app).rhythm):
+        for change in model.monitor.take_changes():
             self._alerts.add(model.state.view, change, clicked_ms, clock_ms)
 
     def _announce(self, alerts: Iterable[DriftAlert]) -> None:
@@ -313,13 +291,15 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
                             self._cache.app(app).summary.sessions.clear()
                 case Forget() | Reset() if command.app != EVERY_APP:
                     self._delete_query(command)
-                case EditGoal() | MergeGoals() if state := self._cache.take_out(command.app, command.key):
+                case EditGoal() | MergeGoals() if state := (
+                    query := self._cache.take_out(command.app, command.key)
+                ).state:
                     if isinstance(command, EditGoal):
                         state.view.edit(command.goal, command.label, command.hidden)
                     else:
                         state.view.merge(command.goal, command.into)
                     self._publish(state.view)
-                    self._cache.write_query(command.key, state)
+                    self._cache.write(command.app, command.key, query)
         yield from ()
 
     def _freeze(self, command: Freeze) -> None:
@@ -329,7 +309,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             app.frozen = command.frozen
 
     def _delete_query(self, command: Forget | Reset) -> None:
-        state = self._cache.take_out(command.app, command.key)
+        state = self._cache.take_out(command.app, command.key).state
         if state and isinstance(command, Reset):
             self._retract(state.view)
         self._delete({command.key})
@@ -337,8 +317,8 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         self._alerts.held = [held for held in self._alerts.held if name_key(held[1].app, held[1].query) != command.key]
 
     def _delete(self, keys: set[str]) -> None:
-        for holder in (self._cache, self.examples) if keys else ():
-            holder.drop(lambda name: name_key(*name) in keys)
+        if keys:
+            self._cache.drop(lambda name: name_key(*name) in keys)
         for key in keys:
             self._cache.delete(key)
 
@@ -346,26 +326,23 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         """An import that is cut short can be done again."""
         app = command.app
         self._cache.drop(lambda name: name[0] == app)
-        self.examples.drop(lambda name: name[0] == app)
         replaced = {
             key.removeprefix(GOALS_PREFIX): GoalView(view.app, view.query, view.version, view.time_ms)
             for key, raw in self._store.scan(self._name, GOALS_PREFIX + app_scope(app))
             if (view := GOALS_CODEC.decode(raw)).version
         }
+        for span in command.active:
+            self._cache.app(app).active.add(*span)
         imported = set()
         for part in parts:
-            for key, raw in part:
-                query_key = key[len(QUERY_PREFIX) :]
-                if not key.startswith((QUERY_PREFIX, RATES_PREFIX)):
+            for stored_key, raw in part:
+                key = stored_key.removeprefix(QUERY_PREFIX)
+                if key == stored_key:
                     yield
                     self._cache.drop_app(app)
                     self._cache.values.write(key, raw)
-                elif ("query", query_key) in self._commands.forgotten:
-                    continue
-                elif key.startswith(RATES_PREFIX):
-                    self.examples.write(query_key, raw, command.learned_ms)
-                    imported.add(key)
-                elif self._import_query(query_key, raw, replaced.get(query_key)):
+                elif ("query", key) not in self._commands.forgotten:
+                    self._import_query(app, key, QUERY_CODEC.decode(raw), replaced.get(key))
                     imported.add(key)
             yield
         if not command.merge:
@@ -374,45 +351,31 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         state.imported_from_ms = command.from_ms
         state.imported_ms = command.learned_ms
         state.seen_ms = max(state.seen_ms, command.learned_ms)
-        for span in command.active:
-            state.active.add(*span)
         self._list_app(app, state.quality.outage() is not None)
 
-    def _import_query(self, key: str, raw: bytes, replaced: GoalView | None) -> bool:
-        """Returns false for a query that has been forgotten, which an import must not bring back."""
-        state = QUERY_CODEC.decode(raw)
-        if isinstance(state, QueryState):
-            view = state.view
-            if self._commands.forgets("query", view.app, view.query, 0):
-                return False
-            if view.version or replaced:
-                # Whoever reads goal-updates keeps the highest version, so a rollback must go forward.
-                view.version = max(view.version, (replaced or view).version) + 1
-                self._publish(view)
-            self._cache.write_query(key, state)
-        else:
+    def _import_query(self, app: str, key: str, query: Query, replaced: GoalView | None) -> None:
+        if query.state is None:
             self._cache.delete(key)
-            self._cache.values.write(QUERY_PREFIX + key, raw, RARE_QUERY_MS)
-            if replaced:
-                self._retract(replaced)
-        return True
+            self._retract(replaced)
+        elif self._commands.forgets(app, 0, query=(view := query.state.view).query):
+            return
+        elif view.version or replaced:
+            # Whoever reads goal-updates keeps the highest version, so a rollback must go forward.
+            view.version = max(view.version, (replaced or view).version) + 1
+            self._publish(view)
+        self._cache.write(app, key, query)
 
     def _delete_others(self, app: str, kept: set[str], replaced: dict[str, GoalView]) -> Iterator[None]:
-        """`kept` has the stored keys that the import has brought."""
-        prefixes = QUERY_PREFIX, RATES_PREFIX
-        stored = [key for prefix in prefixes for key, _ in self._store.scan(self._name, prefix + app_scope(app))]
-        for number, key in enumerate((key for key in stored if key not in kept), 1):
-            query_key = key[len(QUERY_PREFIX) :]
-            self._cache.values.delete(key)
-            if kept.isdisjoint(prefix + query_key for prefix in prefixes):
-                self._cache.delete(query_key)
-            if key.startswith(QUERY_PREFIX) and query_key in replaced:
-                self._cache.values.delete(GOALS_PREFIX + query_key)
-                self._retract(replaced[query_key])
+        stored = {
+            key.removeprefix(QUERY_PREFIX) for key, _ in self._store.scan(self._name, QUERY_PREFIX + app_scope(app))
+        }
+        for number, key in enumerate(sorted(stored - kept), 1):
+            self._cache.delete(key)
+            self._retract(replaced.get(key))
             if not number % _KEYS_A_COMMIT:
                 yield
-        self._cache.app(app).summary.drop_queries(lambda query: QUERY_PREFIX + name_key(app, query) not in kept)
+        self._cache.app(app).summary.drop_queries(lambda query: name_key(app, query) not in kept)
 
-    def _retract(self, view: GoalView) -> None:
-        if view.version:
+    def _retract(self, view: GoalView | None) -> None:
+        if view and view.version:
             self._publish(GoalView(view.app, view.query, view.version + 1, view.time_ms))

@@ -5,10 +5,11 @@ from typing import Final
 
 from models.apps import AppState
 from models.goals.app import AppStats
-from models.goals.learner import RARE_QUERY_MS, GoalLearner, QueryName
-from models.goals.query import QueryState
+from models.goals.learner import RARE_QUERY_MS, GoalLearner, Query, QueryName
 from models.keys import app_scope, name_key
 from models.options import DAY
+from models.ranking.rates import Fading
+from streams.settings import PipelineSettings
 from streams.state.owned import OwnedValues
 from streams.state.query_index import ListedQuery, QueryIndexWriter
 from streams.state.schema import (
@@ -28,7 +29,7 @@ from streams.state.schema import (
 from streams.state.store import Reader, Write
 
 _IN_MEMORY: Final = 500
-# A task keeps at most about this many queries that have not come again, which take 90 MB of Redis.
+# A task keeps at most about this many queries that have not come again, which take 130 MB of Redis.
 _RARE_QUERIES: Final = 500_000
 # A query may take 128 KB in Redis, which rounds a value's size up by as much as a quarter.
 _QUERY_BYTES: Final = 100_000
@@ -39,18 +40,21 @@ _SWEEPS: Final = 100
 class QueryCache:
     """Loads a query when an impression for it comes, and keeps only the busiest in memory."""
 
-    def __init__(self, task: str, store: Reader, learner: GoalLearner, keep_ms: int, status: Status) -> None:
+    def __init__(
+        self, task: str, store: Reader, learner: GoalLearner, settings: PipelineSettings, status: Status
+    ) -> None:
         self._task = task
         self._store = store
         self._learner = learner
-        self._keep_ms = keep_ms
+        self._keep_ms = settings.retention.query_retention_ms
+        self._half_life_ms = settings.goals.goal_half_life_ms
         self._status = status
         self._stored_counts: dict[str, tuple[float, int]] = {}
         """By app. Its statistics are written only when one of these counts has moved."""
         self._keys: dict[QueryName, str] = {}
         """Of the queries that have been looked for since the last commit."""
         self.values = OwnedValues(task, store)
-        self.index = QueryIndexWriter(self.values)
+        self._index = QueryIndexWriter(self.values)
         self._apps: dict[str, AppState] = {}
         self._changed_apps: set[str] = set()
 
@@ -65,6 +69,10 @@ class QueryCache:
         self._changed_apps.add(app)
         return self._apps[app]
 
+    def fading(self, app: str) -> Fading:
+        active = self.app(app).active
+        return Fading(self._learner.click_stats[app].propensity(), self._half_life_ms, active)
+
     def every_app(self) -> Iterator[AppState]:
         """This scans the store, so it is for operators' commands only."""
         stored = {APP_CODEC.decode(raw).app for _, raw in self._store.scan(self._task, APP_PREFIX)}
@@ -74,24 +82,23 @@ class QueryCache:
         learner = self._learner
         for app in {app for app, _ in names}:
             self.app(app)
-        missing = {name: name_key(*name) for name in names if name not in learner.models and name not in self._keys}
+        missing = {name: name_key(*name) for name in names if name not in learner.queries and name not in self._keys}
         self._keys |= missing
         for name, raw in zip(missing, self.values.fetch([QUERY_PREFIX + key for key in missing.values()]), strict=True):
             if raw:
                 learner.load(name, QUERY_CODEC.decode(raw))
 
-    def take_out(self, app: str, key: str) -> QueryState | None:
+    def take_out(self, app: str, key: str) -> Query:
         """A query as it was last committed or written. What memory holds of it is dropped."""
         self.drop(lambda name: name[0] == app and name_key(*name) == key)
-        state = QUERY_CODEC.read(*self.values.fetch([QUERY_PREFIX + key]))
-        return state if isinstance(state, QueryState) else None
+        return QUERY_CODEC.read(*self.values.fetch([QUERY_PREFIX + key])) or Query()
 
     def drop(self, matches: Callable[[QueryName], bool]) -> None:
         """Drops queries from memory, and leaves the store as it is."""
         learner = self._learner
-        for name in filter(matches, {*learner.models, *self._keys}):
+        for name in filter(matches, {*learner.queries, *self._keys}):
+            learner.queries.pop(name, None)
             learner.models.pop(name, None)
-            learner.rare.pop(name, None)
             learner.changed.discard(name)
             self._keys.pop(name, None)
 
@@ -104,43 +111,48 @@ class QueryCache:
     def delete(self, key: str) -> None:
         for prefix in (QUERY_PREFIX, GOALS_PREFIX, RATES_PREFIX):
             self.values.delete(prefix + key)
-        self.index.put(key, None)
+        self._index.put(key, None)
 
     def expired(self) -> set[str]:
         """The keys of the queries that have gone unused for too much of their app's traffic. It must follow `flush`."""
         keys: set[str] = set()
         for app in map(self._apps.__getitem__, self._changed_apps):
             if (oldest_ms := app.active.start_of_last(self._keep_ms)) > max(app.swept_ms, 0) + self._keep_ms // _SWEEPS:
-                keys.update(self.index.unused_since(app_scope(app.app), oldest_ms))
+                keys.update(self._index.unused_since(app_scope(app.app), oldest_ms))
                 app.swept_ms = oldest_ms
         return keys
 
-    def write_query(self, key: str, state: QueryState) -> None:
+    def write(self, app: str, key: str, query: Query, rare_ms: int = RARE_QUERY_MS) -> None:
+        """Writes a query's record, and the goals and rates that servers read. One that has neither goes by itself."""
+        state = query.state
+        if not (state or query.rates.has_come_again):
+            self.values.write(QUERY_PREFIX + key, pack(query), rare_ms)
+            return
+        rates = pack(query.rates.with_tick(self.fading(app))) if query.rates.has_come_again else b""
         while True:
-            learned = compress(pack(state))
-            published = compress(pack(state.for_serving()))
-            if len(learned) + len(published) <= _QUERY_BYTES or not state.shrink():
+            learned = compress(pack(query))
+            published = compress(pack(state.for_serving())) if state else b""
+            if not state or len(learned) + len(published) <= _QUERY_BYTES or not state.shrink():
                 break
-        self.values.write(QUERY_PREFIX + key, learned)
-        self.values.write(GOALS_PREFIX + key, published)
-        self.index.put(key, ListedQuery(state.view.query, state.sessions, state.last_ms))
-        self.app(state.view.app).summary.lines[state.view.query] = state.line()
+        for prefix, value in ((QUERY_PREFIX, learned), (GOALS_PREFIX, published), (RATES_PREFIX, rates)):
+            self.values.write(prefix + key, value)
+        self._index.put(key, ListedQuery.of(query))
+        if state:
+            self.app(app).summary.lines[state.view.query] = state.line()
 
     def flush(self, clicked_a_day: float) -> None:
         """`clicked_a_day` is the task's rate of clicked impressions. The busier it is, the sooner rare queries go."""
         learner = self._learner
         rare_ms = min(self._keep_ms, RARE_QUERY_MS, round(_RARE_QUERIES * DAY / max(clicked_a_day, 1)))
         for name in learner.changed:
-            key = self._keys.get(name) or name_key(*name)
             if model := learner.models.get(name):
-                self.write_query(key, model.snapshot())
-            elif rare := learner.rare.get(name):
-                self.values.write(QUERY_PREFIX + key, pack(rare), rare_ms)
+                model.snapshot()
+            self.write(name[0], self._keys.get(name) or name_key(*name), learner.queries[name], rare_ms)
 
     def take_writes(self, clock_ms: int) -> list[Write]:
         for app in self._changed_apps:
             self._write_app(self._apps[app], clock_ms)
-        self.index.flush()
+        self._index.flush()
         self._free_memory()
         return self.values.take_writes()
 
@@ -155,10 +167,11 @@ class QueryCache:
 
     def _free_memory(self) -> None:
         learner = self._learner
-        for held in (learner.changed, learner.rare, self._keys, self._changed_apps):
+        for held in (learner.changed, self._keys, self._changed_apps):
             held.clear()
         while len(learner.models) > _IN_MEMORY:
             learner.models.popitem(last=False)
+        learner.queries = {name: learner.queries[name] for name in learner.models}
         if len(self._apps) > _IN_MEMORY:
             for app in self._apps.keys() - {app for app, _ in learner.models}:
                 self._unload(app)

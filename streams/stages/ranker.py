@@ -8,12 +8,12 @@ from models.arrays import Floats
 from models.events import NEVER
 from models.impressions import ArmTotals, SessionOutcome
 from models.keys import next_version
-from models.options import DAY, MINUTE
+from models.options import DAY
 from models.ranking.examples import Buyer, Example, find_example
 from models.ranking.experiment import HELD_OUT
 from models.ranking.features import Columns, Lookups
 from models.ranking.ranker import Ranker, RankerState
-from models.ranking.rates import MAX_APP_ROWS, RateTable
+from models.ranking.rates import RateTable
 from models.ranking.semantic import feature_table
 from streams.stages.base import InnerStage, TaskContext
 from streams.state.commands import EVERY_APP, Command, Forget, Import
@@ -34,9 +34,6 @@ from streams.state.schema import (
 from streams.state.store import Address, Changes, Write
 
 _APPS_IN_MEMORY: Final = 50
-# An app's rates can reach 1.2 MB, so a large table is written less often. A crash loses only its latest counts.
-_ROWS_AN_UNWRITTEN_EXAMPLE: Final = 50
-_LONGEST_UNWRITTEN_MS: Final = 10 * MINUTE
 # A conversion is credited to one of its user's last few examples, for this long.
 _BUYER_EXAMPLES: Final = 5
 _BUYER_MS: Final = 7 * DAY
@@ -52,8 +49,6 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         self._watermarks.expect([str(source) for source in self._topology.query_tasks()])
         self._imported: dict[str, bytes] = {}
         self._rankers: OrderedDict[str, Ranker] = OrderedDict()
-        self._unwritten: dict[str, int] = {}
-        """By app: the examples that its stored rates lack."""
         self._buyers: dict[str, dict[str, Buyer]] = {}
         """Those that have been read since the last commit, by key and app."""
         self._changed_buyers: set[str] = set()
@@ -85,21 +80,19 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
                     self.set_aside(envelope.source, routed, error)
             has_ended = self._update_clock(envelope)
             self._credit_due(NEVER if has_ended else self.clock_ms)
-            if has_ended:
-                self._write_whole(self._unwritten)
+            for app, ranker in self._rankers.items() if has_ended else ():
+                ranker.update_rates()
+                self.changed.add(app)
 
     def take_changes(self) -> Changes:
         leaving = list(self._rankers)[:-_APPS_IN_MEMORY]
-        self._write_whole(leaving)
         values = self._imported
         self._imported = {}
         for app in self.changed:
             ranker = self._rankers[app]
             view = ranker.view
-            unwritten = self._unwritten.get(app, 0)
-            is_stale = unwritten and self.clock_ms > view.rates_version + _LONGEST_UNWRITTEN_MS
-            if is_stale or unwritten * _ROWS_AN_UNWRITTEN_EXAMPLE > len(ranker.rates):
-                del self._unwritten[app]
+            if ranker.has_new_rates:
+                ranker.has_new_rates = False
                 view.rates_version = next_version(view.rates_version, self.clock_ms)
                 values[app_rates_key(app)] = pack(ranker.rates.snapshot())
             values[ranker_key(app)] = pack(ranker.snapshot())
@@ -127,7 +120,6 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
 
     def _note_lesson(self, example: Example, lesson: tuple[Columns, Floats] | None) -> None:
         self.changed.add(example.app)
-        self._unwritten[example.app] = self._unwritten.get(example.app, 0) + 1
         if self.on_learned and lesson:
             self.on_learned(example, *lesson)
 
@@ -178,7 +170,10 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         keys = list(dict.fromkeys([session, user, *self._buyer(user, app).sessions]))
         self._load_buyers(keys)
         owned = [(one, key) for key in keys for one in self._buyer(key, app).examples]
-        examples = [one for one, _ in owned if outcome.time_ms - _BUYER_MS < one.time_ms]
+        # An example that closed later could be here already only by the luck of batches.
+        examples = [
+            one for one, _ in owned if outcome.time_ms - _BUYER_MS < one.time_ms and one.closed_ms <= outcome.closed_ms
+        ]
         for result, cause in list(outcome.late_conversions.items()):
             if found := find_example(examples, result):
                 self._note_lesson(found[0], self.ranker(app).take_conversion(*found))
@@ -223,9 +218,8 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         for command in commands:
             if isinstance(command, Forget) and command.buyer:
                 self._delete_buyers([command.buyer], command.app)
-        forgets_person = self._commands.forgets_person
         early = self._checkpoint.early
-        early[:] = [one for one in early if not forgets_person(one.app, one.session, one.user, one.time_ms)]
+        early[:] = [one for one in early if not self._commands.forgets(one.app, one.time_ms, one.session, one.user)]
         yield from ()
 
     def _restore(self, command: Import, parts: Iterator[ImportPart]) -> Iterator[None]:
@@ -233,16 +227,9 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         values = {key: value for part in parts for key, value in part}
         if self._topology.ranker_partition(app) == self._partition and (values or not command.merge):
             self._rankers.pop(app, None)
-            self._unwritten.pop(app, None)
             keys = ranker_key(app), weights_key(app), app_rates_key(app)
             self._imported |= {key: values.get(key, b"") for key in keys}
             yield
-
-    def _write_whole(self, apps: Iterable[str]) -> None:
-        """Has the next commit write these apps' rates, however large they are."""
-        for app in [app for app in apps if self._unwritten.get(app)]:
-            self._unwritten[app] = MAX_APP_ROWS
-            self.changed.add(app)
 
     def _fetch(self, keys: list[str]) -> list[bytes | None]:
         return self._store.fetch([Address("owned", self._name, key) for key in keys]) if keys else []

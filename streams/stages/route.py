@@ -159,15 +159,12 @@ class RouteStage(Stage):
         if checkpoint.imported_ms and self._is_imported(app, event.time_ms):
             self._count_skipped(app, "(imported)", source)
             return False
-        if event.time_ms <= self._commands.forgotten_through_ms and self._commands.may_forget(
-            event.time_ms, valid.session, user, event.query if type(event) is Impression else ""
-        ):
-            if through_ms := self._commands.forgets_person(app, valid.session, user, event.time_ms):
+        if self._commands.forgotten:
+            if through_ms := self._commands.forgets(app, event.time_ms, valid.session, user):
                 event = Erased(event.time_ms, through_ms)
                 user = ""
                 raw = b""
-            elif isinstance(event, Impression) and self._commands.forgets("query", app, event.query, event.time_ms):
-                event.query = ""
+            elif self._commands.blank_queries(app, [event]):
                 raw = b""
         if valid.listed and type(event) is Impression:
             self._store_text(app, event, valid.listed)

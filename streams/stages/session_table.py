@@ -30,11 +30,11 @@ class SessionTable:
     def __init__(self, context: TaskContext, checkpoint: SessionsCheckpoint) -> None:
         settings = context.settings
         self._rules = rules = settings.session
-        self._values = OwnedValues(str(context.task), context.store)
-        self.archive = Archive(self._values, checkpoint.archive, _SESSIONS, rules.late_after_ms)
+        self.values = OwnedValues(str(context.task), context.store)
+        self.archive = Archive(self.values, checkpoint.archive, _SESSIONS, rules.late_after_ms)
         # A disk has room to remember what it has replayed for longer than Redis has.
         memory_ms = settings.retention.query_retention_ms if context.topology.is_embedded() else DAY
-        self.seen = SeenEvents(self._values, checkpoint.memory, max(rules.late_after_ms, memory_ms))
+        self.seen = SeenEvents(self.values, checkpoint.memory, max(rules.late_after_ms, memory_ms))
         stored = map(SESSION_CODEC.decode, context.store.open_state(str(context.task)))
         self.open = {(session.app, session.id): session for session in stored}
         self.timers = self.all_timers()
@@ -43,10 +43,6 @@ class SessionTable:
         self._stored = set(self.open)
         self._has_counters = not context.topology.is_embedded()
         self._last_counters: dict[SessionName, CountersWrite] = {}
-
-    @property
-    def unwritten_bytes(self) -> int:
-        return self._values.unwritten_bytes
 
     def all_timers(self) -> Timers:
         return sorted((*session.due, name) for name, session in self.open.items())
@@ -96,7 +92,7 @@ class SessionTable:
 
     def take_changes(self) -> Changes:
         self.archive.flush()
-        changes = Changes(b"", b"", owned=self._values.take_writes(), counters=list(self._last_counters.values()))
+        changes = Changes(b"", b"", owned=self.values.take_writes(), counters=list(self._last_counters.values()))
         for name in self.changed:
             session = self.open.get(name)
             changes.open_state[session_key(*name)] = pack(session) if session else None

@@ -268,7 +268,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         # While the join stage is in use, its archive takes a quarter of the room.
         room = self._rules.keep_closed_bytes * (3 if self._awaits_join else 4) // 4 // self._topology.sessions
         for _ in self.table.drop_oldest(room, self._watermarks.wall_ms()):
-            if self.table.unwritten_bytes > self._commit_bytes:
+            if self.table.values.unwritten_bytes > self._commit_bytes:
                 yield
 
     def _close(self, timers: Timers, until_ms: int) -> Iterator[None]:
@@ -357,7 +357,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         name = session.app, session.id
         first_ms = session.events[0].time_ms if session.events else 0
         users = {"", *(user for _, user in session.users)}
-        if through_ms := max(self._commands.forgets_person(*name, user, first_ms) for user in users):
+        if through_ms := max(self._commands.forgets(session.app, first_ms, session.id, user) for user in users):
             self._erase(name, session, self.clock_ms, through_ms)
         return not through_ms
 
@@ -370,7 +370,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         """Whether this event belongs to a session that is forgotten. Its other events may not name the user."""
         name = routed.app, routed.session
         event = routed.event
-        if through_ms := self._commands.forgets_person(*name, routed.user, event.time_ms):
+        if through_ms := self._commands.forgets(routed.app, event.time_ms, routed.session, routed.user):
             self._erase(name, self._open.get(name), event.time_ms, through_ms)
         self._commands.blank_queries(routed.app, event.impressions if type(event) is Revision else [event])
         erased = self._checkpoint.erased

@@ -92,10 +92,10 @@ class Commands:
         self.log_id = log_id
         """Changes if the log is made anew."""
         self.end = 0
-        self.forgotten: dict[tuple[Subject, str], int] = {}
+        self.forgotten: dict[tuple[str, str], int] = {}
         self.forgotten_buyers: dict[tuple[str, str], int] = {}
         """By app and `buyer_key`."""
-        self.forgotten_through_ms = -1
+        self._through_ms = -1
         """No later event is forgotten, so live traffic needs no look-up."""
         self._hints: set[int | None] = set()
         self._group = group
@@ -112,35 +112,26 @@ class Commands:
             self.forgotten[name] = max(self.forgotten.get(name, 0), command.through_ms)
             self._hints.add(command.hint)
             self.forgotten_buyers[command.app, command.buyer] = command.through_ms
-            self.forgotten_through_ms = max(self.forgotten_through_ms, command.through_ms)
+            self._through_ms = max(self._through_ms, command.through_ms)
 
     def since(self, offset: int) -> list[tuple[int, Command]]:
         return self._entries[bisect_left(self._entries, offset, key=lambda entry: entry[0]) :]
 
-    def may_forget(self, time_ms: int, *names: str) -> bool:
-        """A quick test. If it is false, none of these users, sessions or queries is forgotten at this time."""
-        if time_ms > self.forgotten_through_ms:
-            return False
-        hints = self._hints
-        for name in names:
-            if name and quick_hash(name) in hints:
-                return True
-        return None in hints
-
-    def forgets(self, subject: Subject, app: str, name: str, time_ms: int) -> int:
-        """The time through which this name is forgotten, if that covers `time_ms`; or else 0."""
-        if not (name and self.may_forget(time_ms, name)):
+    def forgets(self, app: str, time_ms: int, session: str = "", user: str = "", query: str = "") -> int:
+        """The time through which one of these names is forgotten, if that covers `time_ms`; or else 0."""
+        if time_ms > self._through_ms:
             return 0
-        through_ms = max(self.forgotten.get((subject, name_key(scope, name)), 0) for scope in (app, EVERY_APP))
+        through_ms = 0
+        for subject, name in ("session", session), ("user", user), ("query", query):
+            if name and (quick_hash(name) in self._hints or None in self._hints):
+                for scope in app, EVERY_APP:
+                    through_ms = max(through_ms, self.forgotten.get((subject, name_key(scope, name)), 0))
         return through_ms if time_ms <= through_ms else 0
-
-    def forgets_person(self, app: str, session: str, user: str, time_ms: int) -> int:
-        return self.forgets("session", app, session, time_ms) or self.forgets("user", app, user, time_ms)
 
     def blank_queries(self, app: str, events: Iterable[object]) -> bool:
         """Takes forgotten queries out of these events. Returns whether there were any."""
         lists = [event for event in events if type(event) is Impression]
-        forgotten = [shown for shown in lists if self.forgets("query", app, shown.query, shown.time_ms)]
+        forgotten = [shown for shown in lists if self.forgets(app, shown.time_ms, query=shown.query)]
         for shown in forgotten:
             shown.query = ""
         return bool(forgotten)

@@ -85,9 +85,8 @@ class RoutedImpression(Struct, tag=0, array_like=True, gc=False):
     due_ms: int
     """When it was due to close. In a backlog the clock jumps, and passes many such times at once."""
 
-    def query_name(self) -> tuple[str, str] | None:
-        closed = self.impression
-        return (closed.app, closed.impression.query) if closed.is_trainable() else None
+    def query_name(self) -> tuple[str, str]:
+        return self.impression.query_name()
 
     def quote(self) -> Quote:
         closed = self.impression

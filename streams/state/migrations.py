@@ -19,24 +19,24 @@ from msgspec import Struct, convert, msgpack
 
 from models.events import NEVER, NO_TIME, Event
 from models.goals.app import AppStats
-from models.goals.learner import RARE_QUERY_MS
+from models.goals.learner import RARE_QUERY_MS, Query
 from models.goals.method import ImpressionWindow, MethodContext, StoredWindow
 from models.goals.mixture.click_model import MixtureModel
 from models.goals.mixture.trial import PROOF, Trial
-from models.goals.query import QueryState
+from models.goals.query import QueryState, RareQuery
 from models.goals.river import RiverMethod
 from models.goals.view import GoalView
 from models.impressions import PastImpression, RankerUse
 from models.keys import app_scope, fingerprint, name_key, normal_query
 from models.options import DAY, HOUR, MINUTE, SECOND
 from models.ranking.features import FEATURES
-from models.ranking.rates import MAX_QUERY_ROWS, RateTable, hashes, with_total
+from models.ranking.rates import MAX_QUERY_ROWS, Batch, QueryRates, RateTable, StoredRates, hashes, with_total
 from models.sessions.closing import Outlet, Publisher, closings
 from models.sessions.counters import Counters
 from models.sessions.rules import SessionRules
 from models.sessions.session import NO_MOMENT, Session
 from models.sessions.window import assemble
-from models.spans import Spans
+from models.spans import ALWAYS, Spans
 from models.tally import Tally
 from streams.errors import FencedError, GoalstreamError
 from streams.settings import PipelineSettings
@@ -47,7 +47,6 @@ from streams.state.query_index import ListedQuery, QueryIndexWriter
 from streams.state.redis import RedisStore
 from streams.state.schema import (
     GOALS_PREFIX,
-    QUERY_CODEC,
     QUERY_PREFIX,
     RATES_PREFIX,
     AppMemory,
@@ -84,8 +83,27 @@ def upgrade_redis(store: RedisStore, settings: PipelineSettings, is_worker: bool
         store.set_layout(msgspec.structs.replace(layout, format=FORMAT_VERSION, is_upgrading=True))
         # If the lock lapses, another process takes the tasks over, and this one goes back to waiting.
         with suppress(FencedError):
+            for task in topology.tasks():
+                _finish_journal(store, str(task))
             upgrade(store, topology, settings, lambda: store.hold("upgrade", token, _LOCK_MS))
             store.set_layout(msgspec.structs.replace(layout, format=FORMAT_VERSION, is_upgrading=False))
+
+
+def _finish_journal(store: RedisStore, task: str) -> None:
+    """While its slot moved, a worker would commit to its head alone, with a journal of the writes still to be made."""
+    head = store.keys.of(task, "head")
+    if store.pipelined([("HEXISTS", head, "journal")])[0]:
+        _, journal = store.pipelined([("HDEL", head, "token"), ("HGET", head, "journal")])
+        open_state, owned = msgpack.decode(journal) if journal else ({}, {})
+        residents = store.keys.of(task, "residents")
+        store.pipelined(
+            [("HSET", residents, key, raw) if raw else ("HDEL", residents, key) for key, raw in open_state.items()]
+        )
+        names = {store.keys.of(task, key): value for key, value in owned.items()}
+        store.pipelined(
+            [("SET", name, raw, "PX", life) if raw else ("DEL", name) for name, (raw, life) in names.items()]
+        )
+        store.pipelined([("HDEL", head, "journal")])
 
 
 def upgrade(store: Store, topology: Topology, settings: PipelineSettings, on_step: Callable[[], object] = int) -> None:
@@ -133,6 +151,9 @@ class _OldTask:
             if self.values.unwritten_bytes > _COMMIT_BYTES:
                 self.commit()
 
+    def query(self, key: str) -> Query:
+        return _query(*self.values.fetch([QUERY_PREFIX + key, RATES_PREFIX + key]))
+
     def commit(self) -> None:
         changes = self.changes
         changes.owned = self.values.take_writes()
@@ -166,8 +187,9 @@ def _version_2_checkpoint(stage: str, fields: list[Any]) -> list[Any]:
 
 
 def _value(key: str, raw: bytes) -> bytes:
-    if key.startswith("a:") and (fields := _PLAIN.decode(raw))[0] != 2:
-        return _version_1_app(*fields)
+    if key.startswith("a:") and (fields := _PLAIN.decode(raw))[0] != 3:
+        # Version 2 has the app's rhythm after these fields.
+        return pack([3, *fields[1:7]]) if fields[0] == 2 else _version_1_app(*fields)
     if key.startswith("r:") and len(fields := _PLAIN.decode(raw)) == 2:
         return _version_1_ranker(*fields)
     if key.startswith("p:"):
@@ -187,7 +209,7 @@ def _version_1_app(app: str, quality: Any, summary: list[Any], _quota: Any, *res
             total[0] += counts[0]
             total[1] += counts[1]
         summary.append(totals)
-    return pack([2, app, quality, summary, *rest])
+    return pack([3, app, quality, summary, *rest])
 
 
 def _version_1_ranker(view: dict[str, Any], model: Any) -> bytes:
@@ -215,30 +237,30 @@ def _upgrade_queries(
     first_ms: dict[str, int] = {}
     # Version 2 handed a query to its new task through a shared key.
     handed_over = dict(store.scan("", "o:"))
-    moved: list[tuple[_OldTask | None, str, Any]] = [(None, "", _query(raw)) for raw in handed_over.values()]
+    moved: list[tuple[_OldTask | None, str, Query]] = [(None, "", _query(raw)) for raw in handed_over.values()]
     for task in tasks:
         for key, raw in task.scan(GOALS_PREFIX):
             if (view := schema.GOALS_CODEC.decode(raw)).query != normal_query(view.query):
-                moved.append((task, key[2:], _query(task.values.fetch([QUERY_PREFIX + key[2:]])[0] or b"")))
-    for old_task, old_key, state in moved:
-        if isinstance(state, QueryState):
-            _move_query(state, old_task, old_key, tasks[topology.key_partition(_key_of(state))])
+                moved.append((task, key[2:], task.query(key[2:])))
+    for old_task, old_key, query in moved:
+        if state := query.state:
+            _move_query(query, state, old_task, old_key, tasks[topology.key_partition(_key_of(state))])
     store.put(*(Write(key, b"") for key in handed_over))
     for task in tasks:
         _index_queries(task, first_ms)
     return first_ms
 
 
-def _move_query(state: QueryState, old_task: _OldTask | None, old_key: str, task: _OldTask) -> None:
+def _move_query(query: Query, state: QueryState, old_task: _OldTask | None, old_key: str, task: _OldTask) -> None:
     """Version 1 folded case in fewer scripts. Two spellings' models cannot be added together, so the busier stays."""
     view = state.view
     key = _key_of(state)
     retraction = GoalView(view.app, view.query, view.version + 1, view.time_ms).update()
-    present = QUERY_CODEC.read(*task.values.fetch([QUERY_PREFIX + key]))
-    if not isinstance(present, QueryState) or present.sessions < state.sessions:
+    present = task.query(key).state
+    if not present or present.sessions < state.sessions:
         view.query = normal_query(view.query)
-        view.version = max(view.version, present.view.version if isinstance(present, QueryState) else 0) + 1
-        task.values.write(QUERY_PREFIX + key, schema.compress(pack(state)))
+        view.version = max(view.version, present.view.version if present else 0) + 1
+        task.values.write(QUERY_PREFIX + key, schema.compress(pack(query)))
         task.values.write(GOALS_PREFIX + key, schema.compress(pack(state.for_serving())))
         _publish(task, view.update())
         task.commit()
@@ -263,17 +285,21 @@ def _index_queries(task: _OldTask, first_ms: dict[str, int]) -> None:
         values.delete(key)
     task.commit()
     for key, raw in task.scan(RATES_PREFIX):
-        values.write(key, raw)
-        index.put(key[2:], ListedQuery("", 0, schema.RATES_CODEC.decode(raw).decayed_ms))
+        if not values.fetch([QUERY_PREFIX + key[2:]])[0]:
+            values.write(QUERY_PREFIX + key[2:], pack(_query(None, raw)))
+    task.commit()
     for key, raw in task.scan(QUERY_PREFIX):
-        if not isinstance(state := _query(raw), QueryState):
-            values.write(key, raw, RARE_QUERY_MS)
+        query = _query(raw, *values.fetch([RATES_PREFIX + key[2:]]))
+        state = query.state
+        if not (state or query.rates.stored):
+            values.write(key, pack(query), RARE_QUERY_MS)
             continue
-        values.write(key, schema.compress(pack(state)))
+        values.write(key, schema.compress(pack(query)))
+        values.write(RATES_PREFIX + key[2:], pack(query.rates.stored or StoredRates()))
+        index.put(key[2:], ListedQuery.of(query))
+        if not state:
+            continue
         values.write(GOALS_PREFIX + key[2:], schema.compress(pack(state.for_serving())))
-        if not values.fetch([RATES_PREFIX + key[2:]])[0]:
-            values.write(RATES_PREFIX + key[2:], _rates_from_goals(state))
-        index.put(key[2:], ListedQuery(state.view.query, state.sessions, state.last_ms))
         starts_ms = [period.start_ms for period in state.history.periods[:1]]
         first_ms[state.view.app] = min(first_ms.get(state.view.app, NEVER), state.last_ms, *starts_ms)
     index.flush()
@@ -291,14 +317,32 @@ def _key_of(state: QueryState) -> str:
     return name_key(state.view.app, normal_query(state.view.query))
 
 
-def _query(raw: bytes) -> Any:
-    state = QUERY_CODEC.read(raw)
-    if isinstance(state, QueryState) and state.method_state:
-        if state.method == "mixture":
+def _query(raw: bytes | None, raw_rates: bytes | None = None) -> Query:
+    """A query's goals and its rates used to be stored apart."""
+    fields = _PLAIN.read(raw)
+    if fields and fields[0] == 2:
+        return convert(fields, Query)
+    if fields and fields[0] == 1:
+        fields[13][2:3] = [_last_change(fields[13][2][0])]
+        # These are the two quotas.
+        del fields[15:16], fields[5]
+    query = Query(convert(fields, RareQuery | QueryState | None), QueryRates(schema.RATES_CODEC.read(raw_rates)))
+    if state := query.state:
+        query.rates.stored = query.rates.stored or _rates_from_goals(state)
+        if state.method_state and state.method == "mixture":
             state.method_state = _mixture(msgpack.decode(state.method_state), state)
-        elif state.method == "river":
+        elif state.method_state and state.method == "river":
             state.method_state = _river(state.method_state)
-    return state
+    query.last_ms = max(query.goals.last_ms if query.goals else 0, (query.rates.stored or StoredRates()).decayed_ms)
+    return query
+
+
+def _last_change(moves: list[list[Any]]) -> list[Any] | None:
+    """Each goal's part in a change used to be kept apart, as time, impression, goal, whether it rose, and share."""
+    last = [move for move in moves if move[:2] == moves[-1][:2]]
+    after = {move[2]: move[4] for move in last}
+    before = {move[2]: float(not move[3]) for move in last}
+    return [before, after, *last[0][:2]] if last else None
 
 
 def _mixture(fields: list[Any], state: QueryState) -> bytes:
@@ -331,27 +375,32 @@ def _river(raw: bytes) -> bytes:
     return pack([micros, sessions])
 
 
-def _rates_from_goals(state: QueryState) -> bytes:
+def _rates_from_goals(state: QueryState) -> StoredRates:
     """In version 1 a query's click rates are part of its goals, and have no key of their own."""
     usage = state.results.usage(with_moves=False)
     table = RateTable()
     counts = np.column_stack([usage.satisfied, usage.clicks, usage.examinations])
-    table.add(*with_total(hashes(usage.results), counts), MAX_QUERY_ROWS)
-    return pack(table.snapshot())
+    table.add([Batch.of(*with_total(hashes(usage.results), counts), state.last_ms)], DAY, ALWAYS, MAX_QUERY_ROWS)
+    return table.snapshot()
 
 
 def upgrade_entries(entries: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:
     """Takes one app's part of an export. Where it gives a key twice, the later value stands."""
-    sessions: dict[str, int] = {}
+    parts: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
     for key, raw in entries:
-        if key.startswith(QUERY_PREFIX) and isinstance(state := _query(raw), QueryState):
-            if state.sessions > sessions.get(query_key := _key_of(state), -1):
-                sessions[query_key] = state.sessions
-                state.view.query = normal_query(state.view.query)
-                yield QUERY_PREFIX + query_key, schema.compress(pack(state))
-                yield RATES_PREFIX + query_key, _rates_from_goals(state)
+        if key.startswith((QUERY_PREFIX, RATES_PREFIX)):
+            parts[key[2:]][key[:2]] = raw
         else:
             yield key, _value(key, raw)
+    sessions: dict[str, int] = {}
+    for key, of_query in parts.items():
+        query = _query(of_query.get(QUERY_PREFIX), of_query.get(RATES_PREFIX))
+        if state := query.state:
+            key = _key_of(state)
+            state.view.query = normal_query(state.view.query)
+        if (count := state.sessions if state else 0) > sessions.get(key, -1):
+            sessions[key] = count
+            yield QUERY_PREFIX + key, schema.compress(pack(query))
 
 
 # Sessions

@@ -11,6 +11,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from models.goals.learner import Query
 from models.keys import SCOPE_CHARS
 from streams.state.owned import OwnedValues
 from streams.state.schema import INDEX_PREFIX, Codec, pack
@@ -26,6 +27,11 @@ class ListedQuery(Struct, array_like=True, gc=False):
     """It is empty while its text is not kept."""
     sessions: int
     last_ms: int
+
+    @classmethod
+    def of(cls, query: Query) -> "ListedQuery":
+        state = query.state
+        return cls(state.view.query, state.sessions, query.last_ms) if state else cls("", 0, query.last_ms)
 
 
 class IndexHead(Struct, array_like=True, gc=False):
@@ -60,7 +66,7 @@ class QueryIndexWriter:
         self._changes: defaultdict[str, list[tuple[str, ListedQuery | None]]] = defaultdict(list)
 
     def put(self, key: str, listed: ListedQuery | None) -> None:
-        """`key` is the query's `name_key`. None takes the query off the list. An entry with no text only renews it."""
+        """`key` is the query's `name_key`. None takes the query off the list."""
         self._changes[key[:SCOPE_CHARS]].append((key[SCOPE_CHARS:], listed))
 
     def unused_since(self, scope: str, time_ms: int) -> Iterator[str]:
@@ -77,11 +83,8 @@ class QueryIndexWriter:
             buckets = self._read(scope, sorted({head.bucket_of(name) for name, _ in changes}))
             for name, listed in changes:
                 bucket = buckets[head.bucket_of(name)]
-                old = bucket.pop(name, None)
-                if listed and old:
-                    kept = listed if listed.query else old
-                    bucket[name] = ListedQuery(kept.query, kept.sessions, max(listed.last_ms, old.last_ms))
-                elif listed:
+                bucket.pop(name, None)
+                if listed:
                     bucket[name] = listed
                     if len(bucket) > _BUCKET_QUERIES:
                         self._split(scope, head, buckets)

@@ -2,7 +2,6 @@
 
 import re
 import secrets
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,7 +14,6 @@ import redis
 from redis.backoff import ExponentialBackoff, NoBackoff
 from redis.cluster import ClusterNode
 from redis.exceptions import (
-    ClusterDownError,
     ClusterError,
     NoPermissionError,
     OutOfMemoryError,
@@ -48,14 +46,12 @@ _TRANSIENT: Final = (
     redis.TimeoutError,
     OutOfMemoryError,
     ReadOnlyError,
-    ClusterDownError,
+    ClusterError,
     RedisClusterException,
 )
-"""A full Redis, or one that has just become a replica, is waited for as a restarting one is."""
+"""A full Redis, one that has just become a replica, and a slot that is moving are waited for as a restart is."""
 _RETRIES: Final = 12
 _KEYS_A_READ: Final = 200
-_JOURNAL_FOR_S: Final = 10
-"""How long a task whose slot is moving commits by journal before it tries the single script again."""
 
 _T = TypeVar("_T")
 
@@ -80,14 +76,6 @@ class Memory(NamedTuple):
     may_evict: bool
 
 
-class _Journal(msgspec.Struct, array_like=True):
-    """A commit's writes to keys other than the head."""
-
-    open_state: dict[str, bytes | None]
-    owned: dict[str, tuple[bytes, int]]
-    """Each key's value and life."""
-
-
 class _Cluster(redis.RedisCluster):
     # These are the attempts at one command. Each TRYAGAIN in the later half of them sleeps for 50 ms.
     RedisClusterRequestTTL = 6
@@ -104,19 +92,18 @@ class _Cluster(redis.RedisCluster):
 class RedisStore:
     def __init__(self, settings: RedisSettings, accept_loss: bool = False) -> None:
         """Fails at once if Redis is not there."""
-        self._keys = Keys(settings)
+        self.keys = Keys(settings)
         self._is_cluster = settings.redis_cluster
         self._accept_loss = accept_loss
-        self._journal_until_s: dict[str, float] = {}
         self.run: Callable[[Callable[[], Any]], Any] = lambda request: request()
         """Every request goes through this. A worker replaces it, so that its event loop does not wait for Redis."""
         # The cluster client would ignore this list of errors, so neither client retries by itself.
         self._retry = Retry(ExponentialBackoff(2, 0.1), _RETRIES, _TRANSIENT)
         client: Any = _Cluster if settings.redis_cluster else redis.Redis
         never = Retry(NoBackoff(), 0)
-        with self._keys.explained():
+        with self.keys.explained():
             with client.from_url(settings.redis, socket_timeout=3, retry=never) as once:
-                self._keys.follow(once.get(self._keys.layout))
+                self.keys.follow(once.get(self.keys.layout))
             self._redis = client.from_url(settings.redis, socket_connect_timeout=3, socket_timeout=10, retry=never)
 
     def close(self) -> None:
@@ -125,8 +112,8 @@ class RedisStore:
     def check_layout(self, partitions: dict[str, int], *, record: bool) -> StoredLayout:
         """Refuses state of a newer format, or state that was spread over another number of partitions."""
         if record and not self.layout().partitions:
-            ours = StoredLayout(FORMAT_VERSION, partitions, secrets.token_hex(4), self._keys.spread_tags)
-            self._call(self._redis.set, self._keys.layout, msgspec.json.encode(ours), nx=True, px=LASTING_MS)
+            ours = StoredLayout(FORMAT_VERSION, partitions, secrets.token_hex(4), self.keys.spread_tags)
+            self._call(self._redis.set, self.keys.layout, msgspec.json.encode(ours), nx=True, px=LASTING_MS)
         if (stored := self.layout()).partitions and stored.partitions != partitions:
             raise GoalstreamError(
                 f"the partition count has changed: the state in Redis is spread over {stored.partitions}, but the "
@@ -135,35 +122,35 @@ class RedisStore:
         return stored
 
     def set_layout(self, layout: StoredLayout) -> None:
-        self._call(self._redis.set, self._keys.layout, msgspec.json.encode(layout), px=LASTING_MS)
+        self._call(self._redis.set, self.keys.layout, msgspec.json.encode(layout), px=LASTING_MS)
 
     def layout(self) -> StoredLayout:
         """It has no partitions if no worker has run yet."""
-        raw = self._call(self._redis.get, self._keys.layout)
-        self._keys.follow(raw)
+        raw = self._call(self._redis.get, self.keys.layout)
+        self.keys.follow(raw)
         if raw is None:
             return StoredLayout(FORMAT_VERSION)
-        check_format(msgspec.json.decode(raw)["format"], f"Redis at {self._keys.server}")
+        check_format(msgspec.json.decode(raw)["format"], f"Redis at {self.keys.server}")
         return msgspec.json.decode(raw, type=StoredLayout)
 
     def check_sound(self, epoch: str) -> None:
         """That Redis still holds the state that a worker started with, and will not drop any of it."""
         if self.layout().epoch != epoch:
             raise GoalstreamError(
-                f"Redis at {self._keys.server} has lost its state: it was flushed, or restarted without persistence. "
+                f"Redis at {self.keys.server} has lost its state: it was flushed, or restarted without persistence. "
                 "Workers that start now will rebuild what Kafka still holds"
             )
         for memory in self.memory():
             if memory.may_evict:
                 raise GoalstreamError(
-                    f"Redis at {self._keys.server} evicts keys ({memory.policy}), which would drop live state: "
+                    f"Redis at {self.keys.server} evicts keys ({memory.policy}), which would drop live state: "
                     "set maxmemory-policy to noeviction"
                 )
-        self._call(self._redis.pexpire, self._keys.layout, LASTING_MS)
+        self._call(self._redis.pexpire, self.keys.layout, LASTING_MS)
 
     def hold(self, key: str, value: bytes, lease_ms: int, replace: bool = False) -> bytes:
         """Sets a shared value for a while, unless another is set. Returns the one that is."""
-        held: bytes = self._script(_HOLD, [self._keys.of("", key)], value, lease_ms, int(replace))
+        held: bytes = self._script(_HOLD, [self.keys.of("", key)], value, lease_ms, int(replace))
         return held
 
     def memory(self) -> list[Memory]:
@@ -181,14 +168,10 @@ class RedisStore:
 
     def claim(self, task: str) -> Lease:
         token = secrets.token_hex(8)
-        found = self._script(_CLAIM, [self._keys.of(task, "head")], token, LASTING_MS)
-        serial, offset, state, outbox, expected, journal = found
+        found = self._script(_CLAIM, [self.keys.of(task, "head")], token, LASTING_MS)
+        serial, offset, state, outbox, expected = found
         lease = Lease(task, token, int(serial or 0), int(offset) if offset else None, state or b"", outbox or b"")
-        if journal:
-            # A lease that is void already is returned like any other, and its first commit is refused.
-            with suppress(FencedError):
-                self._apply(lease, msgspec.msgpack.decode(journal, type=_Journal))
-        residents = self._call(self._redis.hlen, self._keys.of(task, "residents"))
+        residents = self._call(self._redis.hlen, self.keys.of(task, "residents"))
         if residents != int(expected or 0) and self.holds(lease):
             if not self._accept_loss:
                 raise LossError(f"part of the state of {task} has been evicted or deleted from Redis")
@@ -196,11 +179,11 @@ class RedisStore:
         return lease
 
     def holds(self, lease: Lease) -> bool:
-        token, serial = self._call(self._redis.hmget, self._keys.of(lease.task, "head"), "token", "serial")
+        token, serial = self._call(self._redis.hmget, self.keys.of(lease.task, "head"), "token", "serial")
         return bool(token == lease.token.encode() and int(serial or 0) == lease.serial)
 
     def open_state(self, task: str) -> Iterator[bytes]:
-        name = self._keys.of(task, "residents")
+        name = self.keys.of(task, "residents")
         # A scan can give a field twice.
         return iter(self._call(lambda: dict(self._redis.hscan_iter(name, count=1000))).values())
 
@@ -213,53 +196,48 @@ class RedisStore:
 
     def commit(self, lease: Lease, offset: int, changes: Changes, outbox: bytes) -> None:
         previous = "" if lease.offset is None else lease.offset
-        header = [
-            lease.token,
-            lease.serial,
-            previous,
-            offset,
-            changes.checkpoint,
-            changes.status,
-            outbox,
-            LASTING_MS,
-        ]
-        journal = _Journal(changes.open_state, {write.key: (write.value, write.keep_ms) for write in changes.owned})
+        start = self.keys.of(lease.task, "")
+        owned = {start + write.key: (write.value, write.keep_ms) for write in changes.owned}
+        values = [lease.token, lease.serial, previous, offset, changes.checkpoint, changes.status, outbox, LASTING_MS]
+        values.append(len(changes.open_state))
+        for key, value in changes.open_state.items():
+            values += (key, value or b"")
+        values += chain.from_iterable(owned.values())
+        names = [start + "head", start + "residents", *owned]
         # Shared values belong to no hash tag. They go first, so they exist before anything names them.
         self.put(*changes.shared)
         counters = self._counters_commands(changes.counters)
         if self._is_cluster:
-            self._pipelined(counters)
-            is_whole = self._commit_whole(lease.task, header, journal)
-        elif not (is_whole := self._pipelined([*counters, self._commit_command(lease.task, header, journal)])[-1]):
-            raise _fenced(lease.task)
-        if not is_whole:
-            self._commit_journal(lease.task, header, journal)
+            self.pipelined(counters)
+            is_accepted = self._script(_COMMIT, names, *values)
+        else:
+            is_accepted = self.pipelined([*counters, ("EVAL", _COMMIT, len(names), *names, *values)])[-1]
+        if not is_accepted:
+            raise FencedError(f"{lease.task} has another owner, or its stored state has changed")
         lease.serial += 1
         lease.offset = offset
-        if not is_whole:
-            self._apply(lease, journal)
 
     def put(self, *writes: Write) -> None:
         commands = []
         updates = []
         for key, value, keep_ms, update in writes:
-            name = self._keys.of("", key)
+            name = self.keys.of("", key)
             if update:
                 updates.append((name, update, keep_ms))
             else:
                 commands.append(("SET", name, value, "PX", keep_ms) if value else ("DEL", name))
-        self._pipelined(commands)
+        self.pipelined(commands)
         # An update that another writer has overtaken is made again, from that writer's value.
         while updates:
-            found = zip(updates, self._pipelined([("GET", name) for name, _, _ in updates]), strict=True)
+            found = zip(updates, self.pipelined([("GET", name) for name, _, _ in updates]), strict=True)
             swaps = [("EVAL", _SWAP, 1, name, old or b"", update(old), life) for (name, update, life), old in found]
-            updates = [one for one, is_done in zip(updates, self._pipelined(swaps), strict=True) if not is_done]
+            updates = [one for one, is_done in zip(updates, self.pipelined(swaps), strict=True) if not is_done]
 
     def drop_older(self, prefix: str, age_ms: int) -> None:
-        names = [self._keys.of("", key) for key in self._scan_keys("", prefix)]
+        names = [self.keys.of("", key) for key in self._scan_keys("", prefix)]
         for first in range(0, len(names), _KEYS_A_READ):
             some = names[first : first + _KEYS_A_READ]
-            self._pipelined([("EVAL", _DROP_OLDER, 1, name, LASTING_MS - age_ms) for name in some])
+            self.pipelined([("EVAL", _DROP_OLDER, 1, name, LASTING_MS - age_ms) for name in some])
 
     def clear_outbox(self, lease: Lease) -> None:
         self._change_head(lease, "HDEL", "outbox")
@@ -267,20 +245,20 @@ class RedisStore:
     def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
         def read() -> list[bytes | None]:
             pipeline = self._redis.pipeline(transaction=False)
-            self._keys.queue_reads(pipeline, addresses)
-            return self._keys.in_order(addresses, pipeline.execute())
+            self.keys.queue_reads(pipeline, addresses)
+            return self.keys.in_order(addresses, pipeline.execute())
 
         return self._call(read)
 
     def _scan_keys(self, task: str, prefix: str) -> list[str]:
-        start = self._keys.of(task, "")
+        start = self.keys.of(task, "")
         pattern = re.sub(r"[][*?\\]", r"\\\g<0>", start + prefix) + "*"
         found = self._call(lambda: set(self._redis.scan_iter(pattern, count=5000)))
         return sorted(key.decode().removeprefix(start) for key in found)
 
     def _counters_commands(self, writes: Sequence[CountersWrite]) -> list[tuple[Any, ...]]:
         """The hashes share no slot with their task, so they go ahead of its commit, and a repeat does no harm."""
-        names = [self._keys.of("", counters_key(write.app, write.session)) for write in writes]
+        names = [self.keys.of("", counters_key(write.app, write.session)) for write in writes]
         values = [
             (version, keep_ms, pack({"url": table.urls_as_sent(), "domain": table.domains}) if table else b"")
             for _, _, version, table, keep_ms in writes
@@ -289,79 +267,15 @@ class RedisStore:
             return [("EVAL", _COUNTERS, 1, name, *some) for name, some in zip(names, values, strict=True)]
         return [("EVAL", _COUNTERS, len(names), *names, *chain.from_iterable(values))] if writes else []
 
-    def _commit_command(self, task: str, header: list[Any], journal: _Journal) -> tuple[Any, ...]:
-        start = self._keys.of(task, "")
-        names = [start + name for name in ("head", "residents", *journal.owned)]
-        values = [*header, len(journal.open_state)]
-        for key, value in journal.open_state.items():
-            values += (key, value or b"")
-        for value_and_life in journal.owned.values():
-            values += value_and_life
-        return "EVAL", _COMMIT, len(names), *names, *values
-
-    def _commit_whole(self, task: str, header: list[Any], journal: _Journal) -> bool:
-        """Returns False if the task's slot is moving: no script may then name keys that are not all on one node."""
-        if time.monotonic() < self._journal_until_s.get(task, 0):
-            return False
-        command = self._commit_command(task, header, journal)
-
-        def attempt() -> Any:
-            try:
-                return self._redis.execute_command(*command)
-            except ClusterError as error:
-                # redis-py raises the base class when every attempt was answered with TRYAGAIN or a redirection.
-                if type(error) is not ClusterError:
-                    raise
-                return None
-
-        accepted = self._call(attempt)
-        if accepted is None:
-            self._journal_until_s[task] = time.monotonic() + _JOURNAL_FOR_S
-            return False
-        if not accepted:
-            raise _fenced(task)
-        return True
-
-    def _commit_journal(self, task: str, header: list[Any], journal: _Journal) -> None:
-        """Commits to the head alone. If this worker dies before applying the journal, the next owner applies it."""
-        name = self._keys.of(task, "residents")
-        before, *existing = self._pipelined([("HLEN", name), *[("HEXISTS", name, key) for key in journal.open_state]])
-        after = before - sum(existing) + sum(map(bool, journal.open_state.values()))
-        values = [*header, 0, before, after, msgspec.msgpack.encode(journal)]
-        if not self._script(_COMMIT, [self._keys.of(task, "head")], *values):
-            raise _fenced(task)
-
-    def _apply(self, lease: Lease, journal: _Journal) -> None:
-        """Writes a committed journal key by key, and then deletes it.
-
-        These writes cannot check the token, which may be on another node. Instead each replaces only the value that
-        was there before the token was last checked, so a worker that stalls cannot overwrite its successor's.
-        """
-        task = lease.task
-        unwritten: dict[Address, tuple[Any, ...]] = {
-            Address("open", task, key): (self._keys.of(task, "residents"), value or b"", LASTING_MS, key)
-            for key, value in journal.open_state.items()
-        }
-        for key, (value, keep_ms) in journal.owned.items():
-            unwritten[Address("owned", task, key)] = (self._keys.of(task, key), value, keep_ms)
-        while unwritten:
-            found = self.fetch(list(unwritten))
-            if not self.holds(lease):
-                raise _fenced(task)
-            swaps = zip(unwritten.values(), found, strict=True)
-            done = self._pipelined([("EVAL", _SWAP, 1, name, old or b"", *new) for (name, *new), old in swaps])
-            unwritten = {key: new for (key, new), ok in zip(unwritten.items(), done, strict=True) if not ok}
-        self._change_head(lease, "HDEL", "journal")
-
     def _change_head(self, lease: Lease, *command: str | int) -> None:
         """Does nothing if the lease is void."""
-        self._script(_IF_OWNER, [self._keys.of(lease.task, "head")], lease.token, *command)
+        self._script(_IF_OWNER, [self.keys.of(lease.task, "head")], lease.token, *command)
 
     def _script(self, source: str, names: list[str], *values: Any) -> Any:
         # EVALSHA would fail on a node that is getting its first slot, because redis-py loads no scripts there.
         return self._call(self._redis.eval, source, len(names), *names, *values)
 
-    def _pipelined(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def pipelined(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
         def run() -> Any:
             pipeline = self._redis.pipeline(transaction=False)
             for command in commands:
@@ -371,7 +285,7 @@ class RedisStore:
         return self._call(run) if commands else []
 
     def _call(self, function: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
-        with self._keys.explained():
+        with self.keys.explained():
             request = partial(function, *arguments, **options)
             reply: _T = self.run(partial(self._retry.call_with_retry, request, lambda _: None))
             return reply
@@ -386,7 +300,3 @@ def _memory(node: Any) -> Memory:
             policy = node.config_get("maxmemory-policy").get("maxmemory-policy", "")
     may_evict = policy not in ("", "noeviction") and info.get("maxmemory") != 0
     return Memory(info["used_memory"], info.get("maxmemory", 0), policy, may_evict)
-
-
-def _fenced(task: str) -> FencedError:
-    return FencedError(f"{task} has another owner, or its stored state has changed")

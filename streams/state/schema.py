@@ -17,7 +17,7 @@ from models.apps import AppState, HeldAlerts
 from models.drift.monitor import ImpressionRate
 from models.events import NEVER, NO_TIME, Text
 from models.goals.app import AppStats
-from models.goals.query import QueryState, RareQuery
+from models.goals.learner import Query
 from models.goals.view import GoalView
 from models.impressions import SessionOutcome
 from models.keys import app_scope, digest, name_key, record_id
@@ -394,7 +394,7 @@ class Codec(Generic[T]):
 STATUS_CODEC: Final = Codec[Status](Status)
 SESSION_CODEC: Final = Codec[Session](Session)
 UBI_SEARCH_CODEC: Final = Codec[UbiSearch](UbiSearch)
-QUERY_CODEC: Final = Codec[RareQuery | QueryState](RareQuery | QueryState)
+QUERY_CODEC: Final = Codec[Query](Query)
 GOALS_CODEC: Final = Codec[GoalView](GoalView)
 APP_CODEC: Final = Codec[AppState](AppState)
 CLICK_STATS_CODEC: Final = Codec[AppStats](AppStats)

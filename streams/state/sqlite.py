@@ -127,14 +127,14 @@ class SqliteStore:
                 db.executemany("INSERT OR REPLACE INTO residents VALUES (?, ?, ?)", kept)
                 gone = [(task, key) for key, value in residents if value is None]
                 db.executemany("DELETE FROM residents WHERE task = ? AND key = ?", gone)
-            self._write(task, changes.owned)
-            self._write("", changes.shared)
+            self.write(task, changes.owned)
+            self.write("", changes.shared)
         lease.serial = lease.serial + 1
         lease.offset = offset
 
     def put(self, *writes: Write) -> None:
         with self.transaction():
-            self._write("", writes)
+            self.write("", writes)
 
     def clear_outbox(self, lease: Lease) -> None:
         with self.transaction():
@@ -173,7 +173,8 @@ class SqliteStore:
             values.update(self._db.execute(query, (task, *some)))
         return values
 
-    def _write(self, task: str, writes: Sequence[Write]) -> None:
+    def write(self, task: str, writes: Sequence[Write]) -> None:
+        """Outside a commit, this is only for a transaction that will end with the task's commit."""
         if updates := [write.key for write in writes if write.update]:
             stored = self._read("shared", task, updates)
             writes = [w._replace(value=w.update(stored.get(w.key))) if w.update else w for w in writes]
@@ -186,8 +187,10 @@ class SqliteStore:
     def _prepare(self) -> None:
         if version := self.format:
             check_format(version, self._where)
+        # Closed sessions take a few KB each, and fit a larger page with less waste.
+        self._db.executescript("PRAGMA page_size = 16384; PRAGMA cache_size = -16384;")
         # FULL, because an event is acknowledged only once it would survive a power cut.
-        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -65536;")
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
         self._db.execute("PRAGMA secure_delete = ON")
         if not version:
             self._db.executescript(_SCHEMA)

@@ -56,3 +56,17 @@ def test_it_ends_as_a_run_that_was_never_stopped(version, redis_url, unique):
         for name in ("sessions", "feedback_sessions", "impressions", "clicks", "orphan_clicks", "rejected", "faults"):
             assert counts[name] == whole.counts[name], name
         assert counts["duplicates"] == 300
+
+
+def test_a_commit_that_was_cut_short_while_a_slot_moved_is_finished(redis_url, unique):
+    fixture = Path(__file__).with_name("v2") / "in-flight.msgpack.gz"
+    keys, *_ = msgspec.msgpack.decode(gzip.decompress(fixture.read_bytes()))
+    (residents,) = (key for key in keys if key.endswith(b"residents") and b"sessions/0" in key)
+    sessions = {name.decode(): value for name, value in keys.pop(residents).items()}
+    journal = [sessions, {"other": (b"value", 60_000)}]
+    keys[residents.replace(b"residents", b"head")][b"journal"] = msgspec.msgpack.encode(journal)
+    restore(keys, redis_url, unique)
+    with closing(RedisStore(RedisSettings(redis_url, unique))) as store:
+        upgrade_redis(store, PipelineSettings())
+        assert len(list(store.open_state("sessions/0"))) == len(sessions) > 0
+        assert list(store.scan("sessions/0", "other")) == [("other", b"value")]

@@ -11,11 +11,12 @@ import msgspec
 
 from models.goals.method import MethodContext
 from models.goals.river import RiverMethod
+from models.goals.view import GoalView
 from models.keys import name_key, normal_query
 from streams.settings import PipelineSettings, RedisSettings
 from streams.state.migrations import upgrade, upgrade_entries
 from streams.state.redis import RedisStore
-from streams.state.schema import GOALS_CODEC, QUERY_CODEC, QUERY_PREFIX, status_address
+from streams.state.schema import GOALS_CODEC, QUERY_CODEC, QUERY_PREFIX, Codec, status_address
 from streams.state.sqlite import SqliteStore
 from streams.state.store import Changes, Write
 from tests.partitioned import TOPOLOGY
@@ -25,6 +26,8 @@ from tests.stored.test_in_flight import restore
 V1 = Path(__file__).with_name("v1")
 GOALS = json.loads((V1 / "expected.json").read_text())["goals"]["goals"]
 OLD_SPELLINGS = ["kırmızı", "i\u0307stanbul", "καφέσ", "ısparta", "ılık", "νερό"]
+VIEW, SESSIONS, METHOD = 4, 6, 11
+"""Places in a query of version 1."""
 (JAGUAR,) = [
     b64decode(line["value"])
     for line in map(json.loads, gzip.decompress((V1 / "export.gz").read_bytes()).splitlines())
@@ -34,11 +37,13 @@ OLD_SPELLINGS = ["kırmızı", "i\u0307stanbul", "καφέσ", "ısparta", "ıl�
 
 def stored_as(query, sessions=None):
     """The fixture's busy query under another spelling, as its two keys and values."""
-    state = QUERY_CODEC.decode(JAGUAR)
-    state.view.query = query
-    state.sessions = sessions or state.sessions
+    state = Codec(list).decode(JAGUAR)
+    view = msgspec.convert(state[VIEW], GoalView)
+    view.query = query
+    view.sessions = state[SESSIONS] = sessions or state[SESSIONS]
+    state[VIEW] = view
     key = name_key("default", query)
-    return {f"q:{key}": msgspec.msgpack.encode(state), f"g:{key}": msgspec.msgpack.encode(state.for_serving())}
+    return {f"q:{key}": msgspec.msgpack.encode(state), f"g:{key}": msgspec.msgpack.encode(view)}
 
 
 def test_the_embedded_store_moves_them_and_withdraws_the_old_spelling(tmp_path):
@@ -92,9 +97,8 @@ def test_they_move_to_other_partitions_though_the_upgrade_is_cut_short_at_every_
 def test_the_river_methods_clusters_keep_their_sessions():
     version_1 = [(30.0, {"car": 20.0, "#0": 9.0, "#1": 4.5}), (10.0, {"cat": 9.0, "#2": 4.5})]
     vectors = {0: {"car": 1.0}, 1: {"car": 1.0}, 2: {"cat": 1.0}}
-    state = msgspec.structs.replace(
-        QUERY_CODEC.decode(JAGUAR), method="river", method_state=msgspec.msgpack.encode(version_1)
-    )
-    (_, upgraded), _ = upgrade_entries([("q:", msgspec.msgpack.encode(state))])
-    clusters = RiverMethod(MethodContext(lambda: vectors), QUERY_CODEC.decode(upgraded).method_state).clusters()
+    state = Codec(list).decode(JAGUAR)
+    state[METHOD : METHOD + 2] = "river", msgspec.msgpack.encode(version_1)
+    ((_, upgraded),) = upgrade_entries([("q:", msgspec.msgpack.encode(state))])
+    clusters = RiverMethod(MethodContext(lambda: vectors), QUERY_CODEC.decode(upgraded).state.method_state).clusters()
     assert [cluster.members for cluster in clusters if cluster.sessions] == [{0: 20, 1: 10}, {2: 10}]

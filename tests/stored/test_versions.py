@@ -66,7 +66,7 @@ def test_redis_and_the_internal_topics_open(stored, redis_url, unique):
         assert sum(stage.counts["impressions"] for stage in stages.values()) == 703
         task = TOPOLOGY.session_tasks()[TOPOLOGY.session_partition("default", "open")]
         assert len(stages[task].table.open["default", "open"].events) == 4
-        assert QUERY_CODEC.decode(store.fetch([TOPOLOGY.query_address("default", "jaguar")])[0]).view.goals
+        assert QUERY_CODEC.decode(store.fetch([TOPOLOGY.query_address("default", "jaguar")])[0]).state.view.goals
     codec = EnvelopeCodec(KafkaSettings(), "00")
     assert [bool(codec.decode(topic.rpartition("-")[2], value).records) for topic, value in envelopes.items()] == [
         True

@@ -85,7 +85,7 @@ class Cluster(ExitStack):
 
         def done():
             reached = all(self.counts()[name] >= count for name, count in counts.items())
-            heads = [self.store._keys.of(str(task), "head") for task in self.topology.tasks()]
+            heads = [self.store.keys.of(str(task), "head") for task in self.topology.tasks()]
             return reached and not any(self.redis.hget(head, "outbox") for head in heads)
 
         self.wait_until(done, counts)

@@ -103,4 +103,4 @@ def test_text_waits_for_learning_and_then_goes(cluster, tmp_path):
     cluster.start_worker("--role", "learning", *options)
     cluster.wait_until(lambda: not list(cluster.redis.scan_iter(texts)), "the texts to go")
     (raw,) = cluster.store.fetch([cluster.topology.query_address("default", "jaguar")])
-    assert all(known.title for known in QUERY_CODEC.decode(raw).results.by_id.values())
+    assert all(known.title for known in QUERY_CODEC.decode(raw).state.results.by_id.values())

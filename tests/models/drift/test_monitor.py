@@ -5,8 +5,7 @@ from random import Random
 
 import pytest
 
-from models.drift.monitor import AlertSuppressor, kind_of
-from models.drift.rhythm import AppRhythm
+from models.drift.monitor import Change, kind_of
 from models.events import NEVER, NO_TEXT, Impression, Text
 from models.goals.learner import GoalLearner
 from models.goals.query import Arrival
@@ -16,8 +15,6 @@ from models.keys import packed_size
 from models.options import DAY, HOUR
 from tests.events import T0
 
-CARS = {"car": 0.7, "cat": 0.3}
-CATS = {"car": 0.3, "cat": 0.7}
 RESULTS = [f"r{n}" for n in range(6)]
 TEXTS = {n: Text(("Sports car dealer", "Wild cat habitat")[n % 2]) for n in range(6)}
 
@@ -25,7 +22,6 @@ TEXTS = {n: Text(("Sports car dealer", "Wild cat habitat")[n % 2]) for n in rang
 class App:
     def __init__(self):
         self.learner = GoalLearner(GoalSettings(), NEVER, run_length=lambda: 1e7)
-        self.rhythm = AppRhythm()
 
     def alerts(self, days, searches_a_day, **cars_at):
         """The times of each query's alerts. A query has no search where its share of car users is None."""
@@ -45,7 +41,7 @@ class App:
         closed = ClosedImpression("", str(day), "", shown, [JudgedClick(n, time_ms, True) for n in clicked])
         self.learner.learn(closed, Arrival.at(time_ms), lambda positions: {n: TEXTS[n] for n in positions})
         model = self.learner.models.get(("", query))
-        return model.monitor.take_changes(self.rhythm) if model else []
+        return model.monitor.take_changes() if model else []
 
 
 def weekends(day):
@@ -80,20 +76,8 @@ def test_a_change_and_its_end_both_alert_though_the_old_shares_were_seen_a_week_
     assert list(map(int, found["q"])) == [9, 12]
 
 
-def test_a_young_query_borrows_the_rhythm_of_the_others_until_its_change_lasts():
-    def from_day_10(cars_at):
-        return lambda day: cars_at(day) if day >= 10 else None
-
-    found = App().alerts(
-        20,
-        200,
-        **dict.fromkeys("abcd", weekends),
-        young=from_day_10(lambda day: weekends(day - 0.1)),
-        lasting=from_day_10(lambda day: 0.25 if day < 12.1 else 0.75),
-        midweek=from_day_10(lambda day: 0.25 if day < 16 else 0.75),
-    )
-    assert found["young"] == []
-    assert (len(found["lasting"]), list(map(int, found["midweek"]))) == (1, [16])
+def test_a_young_query_alerts_on_its_first_cycle_only():
+    assert list(map(int, App().alerts(20, 200, q=weekends)["q"])) == [5, 7]
 
 
 def test_a_change_that_strikes_every_query_at_once_alerts_in_each():
@@ -107,11 +91,15 @@ def test_a_rhythm_takes_bounded_room():
     assert 1500 < packed_size(app.learner.models["", "q"].snapshot().monitor.rhythm) < 1800
 
 
-def test_shares_that_flap_with_no_rhythm_stop_alerting():
-    suppressor = AlertSuppressor()
-    moves = [(CARS, CATS), (CATS, CARS)] * 5
-    admitted = [suppressor.admit(*move, n * 5 * HOUR // 2, n * 1000) for n, move in enumerate(moves)]
-    assert admitted == [True] * 4 + [False] * 6
+@pytest.mark.parametrize(
+    ("before", "after", "hours", "is_same"),
+    [(0.3, 0.5, 5, True), (0.5, 0.9, 0.5, True), (0.5, 0.9, 5, False), (0.5, 0.2, 0.5, False), (0.3, 0.5, 40, False)],
+)
+def test_a_change_is_news_if_it_turns_back_goes_far_or_comes_much_later(before, after, hours, is_same):
+    def change(old, new, hours):
+        return Change({"car": old, "cat": 1 - old}, {"car": new, "cat": 1 - new}, hours * HOUR, hours * 100)
+
+    assert change(before, after, hours).continues(change(0.2, 0.5, 0)) == is_same
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from models.events import Impression, Text
 from models.impressions import JudgedClick, PastImpression
 from models.ranking.features import Listing, Situation, features, merged_fields
 from models.ranking.fields import Strings
-from models.ranking.rates import RateTable, hashes, with_total
+from models.ranking.rates import Batch, RateTable, hashes, with_total
 from models.sessions.counters import Counters
+from models.spans import ALWAYS
 
 
 def test_the_features_of_one_result_by_hand():
@@ -16,7 +17,7 @@ def test_the_features_of_one_result_by_hand():
     clicks = [JudgedClick(1, 1, False), JudgedClick(1, 2, False), JudgedClick(0, 3, True)]
     history = [PastImpression(shown, clicks), PastImpression(shown, [JudgedClick(2, 4, True)])]
     rates = RateTable()
-    rates.add(*with_total(hashes("az"), np.array([[1, 6, 9], [3.9, 3.9, 40]])), 10)
+    rates.add([Batch.of(*with_total(hashes("az"), np.array([[1, 6, 9], [3.9, 3.9, 40]])), 0)], 1, ALWAYS, 10)
     counters = Counters()
     for click in (click for past in history for click in past.clicks):
         counters.add(shown, click.position, click.satisfied)

@@ -8,6 +8,7 @@ import pytest
 
 from models.events import NEVER
 from streams.formats.files import Log
+from streams.state.schema import QUERY_CODEC, QUERY_PREFIX, RANKER_CODEC, ranker_key
 from tests.events import at
 from tests.partitioned import as_a_backlog
 from tests.rewrites import FORMATS, native_log
@@ -21,6 +22,14 @@ def in_one_go(events):
         return live.send(*events).finish()
 
 
+def rates_and_weights(live):
+    store = live.pipeline.store
+    rates = {key: QUERY_CODEC.decode(raw).rates for key, raw in store.scan("queries/0", QUERY_PREFIX)}
+    ranker = RANKER_CODEC.decode(dict(store.scan("ranker/0", "r:"))[ranker_key("default")])
+    assert (len(rates) > 1, ranker.view.examples > 50) == (True, True)
+    return rates, dict(store.scan("ranker/0", "p:")), ranker.model, ranker.view.guard, ranker.bursts
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_batches_and_restarts_change_no_output(tmp_path, seed):
     events, random, outputs = untidy_traffic(300, seed), Random(seed), Outputs()
@@ -31,6 +40,9 @@ def test_batches_and_restarts_change_no_output(tmp_path, seed):
             live.send(*events[start:stop])
     with Embedded() as whole:
         whole.send(*events)
+        learned = rates_and_weights(whole)
+    with Embedded(folder=tmp_path) as live:
+        assert rates_and_weights(live) == learned
     assert whole.outputs["goal-updates"]
     assert outputs.counters() == whole.outputs.counters()
     # A batch publishes only the latest state of each session.

@@ -26,13 +26,14 @@ class Migration:
     """Moves a task's slot, a step at a time, as `redis-cli --cluster reshard` does."""
 
     def __init__(self, store, nodes, target=None):
-        self.start = store._keys.of(TASK, "")
+        self.start = store.keys.of(TASK, "")
         self.slot = key_slot(self.start.encode())
         self.clients = {node.port: redis.Redis(host="127.0.0.1", port=node.port) for node in nodes}
         source = store._redis.get_node_from_key(self.start).port
         self.port = target.port if target else next(port for port in self.clients if port != source)
         self.source = self.clients[source]
         self.target = self.clients[self.port]
+        self.slot_is_moving = True
         self._set(self.target, "IMPORTING", self.source)
         self._set(self.source, "MIGRATING", self.target)
 
@@ -40,6 +41,7 @@ class Migration:
         self.source.migrate("127.0.0.1", self.port, [self.start + name for name in names], 0, 5000)
 
     def finish(self):
+        self.slot_is_moving = False
         while keys := self.source.execute_command("CLUSTER GETKEYSINSLOT", self.slot, 100):
             self.source.migrate("127.0.0.1", self.port, keys, 0, 5000)
         for client in (self.target, self.source, *self.clients.values()):
@@ -75,7 +77,8 @@ def migrate(store, redis_nodes):
         return begun[0]
 
     yield begin
-    begun[0].finish()
+    if begun[0].slot_is_moving:
+        begun[0].finish()
 
 
 def served(settings, *addresses):
@@ -90,7 +93,7 @@ def served(settings, *addresses):
 
 
 @pytest.mark.parametrize("moved", [[], ["head"], ["residents"], ["q"], ["head", "residents", "q"]])
-def test_commits_and_claims_go_on_while_a_slot_moves(store, successor, migrate, moved):
+def test_a_commit_waits_for_a_slot_that_is_moving(store, successor, migrate, moved):
     store.commit(lease := store.claim(TASK), 1, changes(), b"")
     migration = migrate()
     if moved:
@@ -98,6 +101,8 @@ def test_commits_and_claims_go_on_while_a_slot_moves(store, successor, migrate, 
     second = changes(b"2")
     second.owned.append(Write("new", b"new", 60_000))
     second.open_state["other"] = b"other"
+    assert store.holds(lease)
+    threading.Timer(0.5, migration.finish).start()
     store.commit(lease, 2, second, b"unsent")
     assert visible(store, TASK) == [b"open2", b"owned2", b"status2"]
 
@@ -106,8 +111,6 @@ def test_commits_and_claims_go_on_while_a_slot_moves(store, successor, migrate, 
     with pytest.raises(FencedError):
         store.commit(lease, 3, changes(b"stale"), b"")
     successor.commit(later, 3, Changes(b"", b"status3", {"s": None}, [Write("q", b"")]), b"")
-
-    migration.finish()
     assert store.claim(TASK).offset == 3
     assert visible(store, TASK) == [None, None, b"status3"]
     assert list(store.open_state(TASK)) == [b"other"]
@@ -123,37 +126,9 @@ def test_the_last_open_value_can_be_deleted_on_a_node_that_is_giving_the_slot_aw
     assert store.claim(TASK).offset == 2
 
 
-def test_the_next_owner_completes_a_commit_that_was_cut_short(store, successor, migrate, monkeypatch):
-    store.commit(lease := store.claim(TASK), 1, changes(), b"")
-    migrate().move("q")
-    monkeypatch.setattr(store, "_apply", lambda *_: None)
-    store.commit(lease, 2, changes(b"2"), b"")
-    assert visible(store, TASK)[:2] == [b"open1", b"owned1"]
-    assert successor.claim(TASK).offset == 2
-    assert visible(store, TASK) == [b"open2", b"owned2", b"status2"]
-
-
-def test_a_worker_that_stalls_within_a_commit_cannot_overwrite_its_successor(store, successor, migrate, monkeypatch):
-    store.commit(lease := store.claim(TASK), 1, changes(), b"")
-    migrate().move("q")
-    holds = store.holds
-
-    def stall_after_the_check(lease):
-        if held := holds(lease):
-            successor.commit(successor.claim(TASK), 3, changes(b"3"), b"")
-        return held
-
-    monkeypatch.setattr(store, "holds", stall_after_the_check)
-    with pytest.raises(FencedError):
-        store.commit(lease, 2, changes(b"2"), b"")
-    assert visible(store, TASK) == [b"open3", b"owned3", b"status3"]
-
-
 def test_lost_open_state_is_noticed_while_a_slot_moves(store, migrate):
-    store.commit(lease := store.claim(TASK), 1, changes(), b"")
+    store.commit(store.claim(TASK), 1, changes(), b"")
     store._redis.delete(migrate().start + "residents")
-    with pytest.raises(FencedError):
-        store.commit(lease, 2, changes(), b"")
     with pytest.raises(LossError):
         store.claim(TASK)
 
@@ -171,7 +146,7 @@ def test_a_slot_moves_to_a_node_that_had_none(store, settings, redis_nodes, tmp_
         wait_until(lambda: clients[-1].cluster("info")["cluster_state"] == "ok", "the node to join")
         migration = Migration(store, nodes, added)
         try:
-            migration.move("head", "q")
+            migration.move("head", "residents", "q")
             store.commit(lease, 2, changes(b"2"), b"")
             assert served(settings, Address("owned", TASK, "q")) == [b"owned2"]
         finally:
