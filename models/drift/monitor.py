@@ -212,10 +212,9 @@ class DriftMonitor:
         for name in kept:
             old[names[name]] += before.get(name, 0.0)
             new[names[name]] += after.get(name, 0.0)
-        is_whole = len(old) == len(before) == len(after)
         # The evidence is for the whole change, so a small part of it may be chance.
         least = max(MIN_CHANGE, 2 / 3 * _apart(before, after))
-        return (old, new) if is_whole or _apart(old, new) >= least else None
+        return (old, new) if _apart(old, new) >= least else None
 
     def _alert(self, before: Shares, after: Shares) -> None:
         self._state.rhythm.alert_hour = self._state.rhythm.users.hour
