@@ -145,9 +145,10 @@ class DriftMonitor:
         if self._first_clicks:
             self._first_clicks.follow(goals)
 
-    def update(self, pattern: ClickPattern, closed_ms: int, is_repeat: bool) -> None:
+    def update(self, pattern: ClickPattern, closed_ms: int, is_excluded: bool) -> None:
+        """Must hear of every clicked impression that the goal method has, to know which of those it may test."""
         self._state.impressions += 1
-        if not self._closed.admits(closed_ms, is_repeat):
+        if not self._closed.admits(closed_ms, is_excluded):
             return
         if self._state.impressions > _IMPRESSIONS_FOR_RHYTHM:
             users = self._state.rhythm.users

@@ -258,8 +258,8 @@ class QueryModel:
             state.results.credit({names[c.position] for c in closed.clicks if c.satisfied and c.position in clicked})
             if state.view.goals:
                 self._add_to_history(closed, clicked, arrival.time_ms)
-            if arrival.feeds_drift and (pattern := pattern_of(search))[1]:
-                self.monitor.update(pattern, arrival.closed_ms, is_repeat)
+            if (pattern := pattern_of(search))[1]:
+                self.monitor.update(pattern, arrival.closed_ms, is_repeat or not arrival.feeds_drift)
             state.learned += 1
             state.recent += 1
 

@@ -200,12 +200,11 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
 
     def _is_sound(self, app: AppState, query: str, time_ms: int) -> bool:
         """Whether the app's traffic of this time may feed a drift test."""
-        if outages := app.quality.outages:
-            if app.quality.in_outage(time_ms):
-                return False
-            if time_ms >= outages[-1].until_ms and (model := self._learner.models.get((app.app, query))):
-                model.monitor.allow_for_outage(outages[-1].from_ms)
-        return True
+        if not (outages := app.quality.outages):
+            return True
+        if time_ms >= outages[-1].from_ms and (model := self._learner.models.get((app.app, query))):
+            model.monitor.allow_for_outage(outages[-1].from_ms)
+        return not app.quality.in_outage(time_ms)
 
     def _goal_encoder(self, app: str) -> Encoder | None:
         return next(iter(self._goal_encoders.current(app, self._store)), None)
