@@ -9,7 +9,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import false_alerts, freshness, memory, serving, throughput
+from benchmarks import closed_loop, false_alerts, freshness, memory, serving, throughput
 from benchmarks.bench import Bench
 from benchmarks.workload import lists
 
@@ -27,6 +27,7 @@ PARTS = {
     "growth": throughput.growth,
     "shapes": throughput.shapes,
     "rebalance": throughput.rebalance,
+    "closed-loop": closed_loop.measure,
     "false-alerts": false_alerts.measure,
 }
 

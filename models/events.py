@@ -95,6 +95,8 @@ class Conversion(Struct, tag=3, array_like=True, gc=False):
     action: str = ""
     value: float | None = None
     impression: str = ""
+    order: str = ""
+    """The id that its sender gave it, such as an order's."""
 
 
 @final

@@ -100,13 +100,38 @@ class ArmTotals(NamedTuple):
 
     sessions: float = 0
     pages: float = 0
+    """Searches. All of a session's lists for one query and its filters are one search."""
     clicked: float = 0
     satisfied: float = 0
-    """Impressions with a satisfied click."""
+    """Searches with a satisfied click."""
     reciprocal_rank: float = 0
-    """Of each impression's first satisfied click."""
+    """Of each search's first satisfied click."""
     conversions: float = 0
     value: float = 0
+    people: float = 0
+
+
+class Purchase(NamedTuple):
+    """A session's conversions on one result. Its names are hashes."""
+
+    result: int
+    value: float
+    action: int
+    order: int
+    """0 if the last conversion had no id."""
+
+    def repeats(self, other: "Purchase") -> bool:
+        """A cart and its purchase are one, and so is a purchase that is logged again. Two orders are two."""
+        is_another_order = self.action == other.action and self.order and other.order and self.order != other.order
+        return self.result == other.result and not is_another_order
+
+
+class Visit(Struct, array_like=True, gc=False):
+    """What one session of a named user leaves in that user's record."""
+
+    liked: list[int] = []
+    """The hashes of the results that satisfied."""
+    bought: list[Purchase] = []
 
 
 class SessionOutcome(Struct, array_like=True, gc=False):
@@ -121,6 +146,8 @@ class SessionOutcome(Struct, array_like=True, gc=False):
     late_conversions: dict[str, str]
     """The results whose conversion no closed impression carries, each with its cause if it counts as an orphan."""
     closed_ms: int = NEVER
+    visit: Visit | None = None
+    """It replaces any that was sent for this session before."""
 
 
 def why_untrainable(shown: Impression) -> str:

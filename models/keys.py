@@ -48,6 +48,12 @@ def fingerprint(*parts: object) -> int:
     return xxh3_64_intdigest(_pack(parts))
 
 
+@lru_cache(maxsize=100_000)
+def name_hash(name: str) -> int:
+    """The 32 bits by which learning knows a result or a string."""
+    return fingerprint(name) >> 32
+
+
 def packed_size(value: object) -> int:
     """The bytes that a value takes in the store."""
     return len(_pack(value))

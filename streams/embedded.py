@@ -24,7 +24,7 @@ from streams.stages.ranker import RankerStage
 from streams.stages.route import RouteStage
 from streams.stages.sessions import SessionsStage
 from streams.stages.texts import drop_used_texts
-from streams.state.commands import Commands
+from streams.state.commands import Commands, Forget
 from streams.state.messages import Envelope, RoutedEvent, RoutedImpression
 from streams.state.migrations import upgrade
 from streams.state.schema import EMBEDDED
@@ -88,6 +88,7 @@ class Pipeline:
         self.on_closed: Callable[[ClosedImpression], None] | None = None
         self.needs_purge = True
         """A reader may have kept erased data in the files, even during an earlier run."""
+        self._has_forgotten = False
         self._learns = learns
         self._weights_due = 0
         self._on_search: Callable[[ClosedImpression], None] | None = None
@@ -117,6 +118,9 @@ class Pipeline:
                 self.store.expire(silence_ms if heard_ms and silence_ms > SILENCE_MS else 0)
                 drop_used_texts(self.store, EMBEDDED, self.settings, self.store.wall_ms())
         self._is_ahead_of_store = False
+        if self._has_forgotten:
+            self.store.rewrite()
+            self._has_forgotten = False
         if self.needs_purge:
             self.needs_purge = not self.store.purge()
 
@@ -206,6 +210,8 @@ class Pipeline:
     def _apply_commands(self) -> None:
         for number, raw in self.store.commands(self._commands.end):
             self._commands.add(number, raw)
+        unapplied = self._commands.since(self.sessions.stage.status.commands[1])
+        self._has_forgotten |= any(isinstance(command, Forget) for _, command in unapplied)
         for task in self.tasks():
             for _ in task.stage.apply_commands():
                 task.commit()

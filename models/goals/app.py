@@ -6,6 +6,7 @@ from msgspec import field
 
 from models.goals.mixture.click_model import ClickModelStats
 from models.keys import fingerprint
+from models.ranking.examination import Examination
 
 # These bound the table to about 30 KB.
 _MAX_QUERIES: Final = 1500
@@ -23,6 +24,12 @@ class AppStats(ClickModelStats, array_like=True, dict=True):
 
     leads_to: dict[int, list[int]] = field(default_factory=dict)
     leads_changed: int = 0
+    examination: Examination = field(default_factory=Examination)
+    """The ranker's. The click model has its own, which leaves out that users stop after a click."""
+
+    def version(self) -> tuple[float, ...]:
+        """It changes whenever they do."""
+        return self.sessions, self.leads_changed, self.examination.lists
 
     def note_query(self, terms: tuple[str, ...], clicks: dict[str, float]) -> None:
         """Takes a query's terms, and its clicks by result id."""

@@ -17,11 +17,10 @@ from models.goals.results import ResultTable, TextLookup
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
 from models.impressions import ClosedImpression, PastImpression
-from models.keys import digest, fingerprint, next_version
+from models.keys import digest, fingerprint, name_hash, next_version
 from models.options import MINUTE
 from models.quota import USER_BURST
 from models.ranking.encoders.base import Encoder
-from models.ranking.rates import name_hash
 from models.records import Basis, Goal
 from models.spans import ALWAYS, Spans
 from models.text.terms import terms

@@ -33,10 +33,11 @@ class Search(NamedTuple):
     closed: ClosedImpression
     columns: Columns
     bounced: dict[int, Bounce]
+    sold_out: Collection[int] = ()
 
     def order(self, weights: Mapping[str, float], max_move: int) -> list[int]:
         scores = scores_for(self.columns, weights, self.bounced)
-        return from_engine_order(scores, engine_ranks(self.closed.impression), max_move)
+        return from_engine_order(scores, engine_ranks(self.closed.impression), max_move, self.sold_out)
 
 
 class Lesson(NamedTuple):
@@ -74,8 +75,8 @@ def served_orders(
         if isinstance(step, Lesson):
             rankers[step.example.app].learn(columns, step.gains, step.example)
         else:
-            weights = rankers[step.closed.app].view.serving_weights(table)
-            search = Search(step.closed, columns, step.bounced if "clicks" in groups else {})
+            weights = rankers[step.closed.app].view.serving_weights()
+            search = Search(step.closed, columns, step.bounced if "clicks" in groups else {}, step.sold_out)
             served[impression_key(step.closed)] = search.order(weights, max_move)
     return served
 

@@ -8,11 +8,12 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from models.events import NO_TIME
-from models.impressions import ArmTotals, ClosedImpression, RankerUse
+from models.impressions import ClosedImpression, PastImpression, RankerUse
+from models.keys import name_hash
 from models.options import DAY
 from models.quota import REFILL_MS, Quota
-from models.ranking.features import Columns, Described, Lookups, engine_ranks
-from models.ranking.rates import MAX_RESULTS, by_position, name_hash
+from models.ranking.features import Columns, Described, Lookups, Situation, engine_ranks, goal_numbers, session_goal
+from models.ranking.rates import MAX_RESULTS, by_position
 
 _DAILY_BURST: Final = 1000
 # The steady rate is kept over this many examples at a time.
@@ -74,6 +75,8 @@ class Example(Struct, array_like=True, gc=False):
     user: str = ""
     """The `buyer_key` of its user, if it has one."""
     closed_ms: int = NO_TIME
+    goal_below: list[float] = []
+    """`session_goal` after its first click, for the results below that click, if one of them then satisfied."""
 
     def columns(self) -> Columns:
         matrix = np.frombuffer(self.features, "<f4").reshape(len(self.keys), len(self.names))
@@ -82,20 +85,6 @@ class Example(Struct, array_like=True, gc=False):
     def set_columns(self, columns: Columns) -> None:
         self.names = list(columns)
         self.features = np.array(list(columns.values()), "<f4")[:, : len(self.keys)].T.tobytes()
-
-
-class Buyer(Struct, array_like=True, gc=False):
-    """What is remembered of a user or a session, so that a later conversion can be credited."""
-
-    arm: str = ""
-    examples: list[Example] = []
-    """The latest first. They are kept under their session, so that forgetting that leaves none with its user."""
-    sessions: list[str] = []
-    """The keys of a user's latest sessions."""
-    armed_ms: int = 0
-    """When a user was first seen in an arm."""
-    unarmed: dict[int, ArmTotals] = {}
-    """By time: a user's conversions in sessions with no arm, while no earlier session is known to have had one."""
 
 
 def find_example(examples: Sequence[Example], result: str) -> tuple[Example, int] | None:
@@ -107,7 +96,9 @@ def find_example(examples: Sequence[Example], result: str) -> tuple[Example, int
     return max(shown, key=lambda pair: pair[1] in pair[0].good)
 
 
-def example(closed: ClosedImpression, described: Described, propensity: Sequence[float], time_ms: int) -> Example:
+def example(
+    closed: ClosedImpression, situation: Situation, described: Described, propensity: Sequence[float], time_ms: int
+) -> Example:
     shown = closed.impression
     size = min(len(shown.results), MAX_RESULTS)
     clicks = [click for click in closed.clicks if click.position < size]
@@ -118,8 +109,12 @@ def example(closed: ClosedImpression, described: Described, propensity: Sequence
     made.engine_ranks = engine_ranks(shown)[:size]
     made.offset = shown.offset
     strings = {name: strings.top(size) for name, strings in described.lookups.strings.items()}
-    made.lookups = replace(described.lookups, strings=strings)
+    made.lookups = replace(described.lookups, strings=strings, goals=goal_numbers(situation) if closed.user else [])
     made.time_ms = time_ms
     if size > 1:
         made.set_columns(described.columns)
+    if made.good and made.good[-1] > clicks[0].position:
+        history = [*closed.history, PastImpression(shown, clicks[:1])]
+        if (column := session_goal(situation, history).get("session_goal")) is not None:
+            made.goal_below = column[clicks[0].position + 1 : size].tolist()
     return made

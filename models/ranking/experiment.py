@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from models.arrays import Floats
 from models.impressions import ArmTotals, SessionOutcome
-from models.keys import fingerprint
+from models.keys import fingerprint, printable
+from models.ranking.buyers import Buyer
 
 ARMS: Final = ("goalstream", "holdout", "engine", "shadow")
 TREATED: Final = "goalstream"
@@ -23,6 +24,8 @@ _FEWEST_BUCKETS: Final = 15
 _PLANNED_SESSIONS: Final = 5000
 _ERROR_RATE: Final = 0.05
 _SIZE_ERROR_RATE: Final = 0.001
+_UNKNOWN_ARMS: Final = 5
+_ARM_CHARS: Final = 40
 _COLUMN: Final = {name: column for column, name in enumerate(ArmTotals._fields)}
 
 
@@ -44,18 +47,36 @@ class Experiment(Struct, array_like=True, gc=False):
     """By arm and bucket, the sums of `ArmTotals`."""
     earlier: dict[str, list[float]] = {}
     """Totals by arm that were stored without buckets. They are reported, and are in no interval."""
+    number: int = 0
+    """How often it has started afresh."""
+    in_both_arms: int = 0
+    """People who have been both treated and held out."""
+    unknown_arms: list[str] = []
 
-    def add(self, outcome: SessionOutcome, share: float) -> None:
+    def add(self, outcome: SessionOutcome, share: float, user: Buyer | None = None) -> None:
+        """A session with no `user` is a person of its own."""
+        # Once nobody is held out, the treated arm would fill with traffic that the other never had.
+        if self.share and not share:
+            return
         # Arms that were filled in other proportions would differ by when their traffic came.
-        if self.share not in (None, share) and share:
+        if self.share not in (None, share):
             self.buckets = {}
             self.earlier = {}
+            self.number += 1
+            self.in_both_arms = 0
+            self.unknown_arms = []
         self.share = share
         bucket = fingerprint("bucket", outcome.user or outcome.session) % _BUCKETS
+        seen = user or Buyer()
         for arm, totals in outcome.arms.items():
             if arm in ARMS:
+                is_new = totals.sessions > 0 and seen.is_new_to(arm, self.number)
+                self.in_both_arms += is_new and arm in (TREATED, HELD_OUT) and {TREATED, HELD_OUT} <= {*seen.counted_in}
+                totals = totals._replace(people=is_new if user else totals.sessions)
                 sums = self.buckets.setdefault(arm, {}).get(bucket) or ArmTotals()
                 self.buckets[arm][bucket] = [sum(pair) for pair in zip(sums, totals, strict=True)]
+            elif arm:
+                self.unknown_arms = sorted({*self.unknown_arms, printable(arm[:_ARM_CHARS])})[:_UNKNOWN_ARMS]
 
     def totals(self) -> dict[str, ArmTotals]:
         arms = sorted(self.buckets.keys() | self.earlier.keys())
@@ -64,7 +85,8 @@ class Experiment(Struct, array_like=True, gc=False):
     def gain(self, measure: str, per: str) -> Interval | None:
         """How much higher one total over another is for the treated. The 95% holds however often this is asked."""
         means = []
-        variance = 0.0
+        spreads = []
+        sizes = []
         nonzero = 0
         for arm in (TREATED, HELD_OUT):
             sums = self._sums(arm)
@@ -73,17 +95,20 @@ class Experiment(Struct, array_like=True, gc=False):
             if (filled := np.count_nonzero(units)) < _FEWEST_BUCKETS:
                 return None
             means.append(values.sum() / units.sum())
-            variance += ((values - means[-1] * units) ** 2).sum() / units.sum() ** 2 * filled / (filled - 1)
+            sizes.append(units.sum())
+            spreads.append(((values - means[-1] * units) ** 2).sum() / units.sum() * filled / (filled - 1))
             nonzero += int(np.count_nonzero(values))
         if nonzero < _FEWEST_BUCKETS:
             return None
         mean = float(means[0] - means[1])
+        # An arm that has had no conversion yet shows no spread, so neither is taken to vary less than both together.
+        variance = (np.maximum(spreads, np.average(spreads, weights=sizes)) / sizes).sum()
         margin = math.sqrt(variance) * self._standard_errors(_ERROR_RATE)
         return Interval(mean, mean - margin, mean + margin)
 
     def odd_share(self, expected: float) -> float | None:
-        """The holdout's share of the sessions, if chance cannot explain how far it is from the expected one."""
-        treated, held = (self._sums(arm)[:, _COLUMN["sessions"]] for arm in (TREATED, HELD_OUT))
+        """The holdout's share of the people, if chance cannot explain how far it is from the expected one."""
+        treated, held = (self._sums(arm)[:, _COLUMN["people"]] for arm in (TREATED, HELD_OUT))
         if not 0 < expected < 1 or np.count_nonzero(treated + held) < _FEWEST_BUCKETS:
             return None
         excess = (1 - expected) * held - expected * treated

@@ -11,9 +11,9 @@ from msgspec import Struct
 
 from models.arrays import Floats, Ints
 from models.events import Impression, Text
-from models.goals.view import SATISFIED_LOG_ODDS, UNSATISFIED_LOG_ODDS, GoalView
+from models.goals.view import SATISFIED_LOG_ODDS, GoalView
 from models.impressions import PastImpression
-from models.keys import rates_name
+from models.keys import name_hash, rates_name
 from models.ranking.fields import PREFIX, RATE, Choice, FieldTable, Row, Strings, standardised
 from models.ranking.rates import (
     CLICKS,
@@ -22,7 +22,6 @@ from models.ranking.rates import (
     Keys,
     RateTable,
     hashes,
-    name_hash,
     paired,
 )
 from models.records import Goal
@@ -46,7 +45,8 @@ class Feature(NamedTuple):
 
 
 FEATURES: Final = {
-    "engine_rank": Feature("position", 0.25, 1.0, least=0.01),
+    "engine_rank": Feature("position", 0.25, 0.8, least=0.01),
+    "engine_rank_if_untried": Feature("rates", 0.02, 0.25, least=0.0),
     "displacement": Feature("position", 0.3, 0.6),
     "clickcount_url_total": Feature("clicks", 2.5),
     "clickcount_url_sat": Feature("clicks", 2.5),
@@ -63,11 +63,14 @@ FEATURES: Final = {
     "passed_over": Feature("exposure", 0.7),
     "skipped_before": Feature("exposure", 0.7),
     "on_last_page": Feature("exposure", 0.7),
-    "query_sat_rate": Feature("rates", 1.5, least=0.0),
-    "query_click_rate": Feature("rates", 1.5, least=0.0),
+    "query_sat_rate": Feature("rates", 0.5, 0.3, least=0.0),
+    "query_click_rate": Feature("rates", 0.3, 0.7, least=0.0),
     "app_sat_rate": Feature("rates", 0.8),
     "app_exposure": Feature("rates", 0.8),
-    "session_goal": Feature("goal", 0.7),
+    "session_goal": Feature("goal", 0.7, 0.5, least=0.0),
+    "goal_bounces": Feature("goal", 0.7),
+    "user_result": Feature("user", 0.7),
+    "user_goal": Feature("user", 0.7, least=0.0),
     "similar_queries": Feature("rates", 1.0, least=0.0),
     "similar_queries_if_rare": Feature("rates", 1.0, least=0.0),
     "query_conversions": Feature("conversions", 0.7, least=0.0),
@@ -97,6 +100,8 @@ _GRAM_LETTERS: Final = 5
 _MOST_GRAMS: Final = 32
 _SMALL_SHARE: Final = 0.02
 _RARE_CLICKS: Final = 8
+# A query with fewer satisfied clicks would not win back what exploring costs. It was tuned on simulated users.
+_EXPLORING_CLICKS: Final = 25
 
 
 @dataclass
@@ -160,6 +165,8 @@ class Lookups(Struct, array_like=True, gc=False):
     """The hashes of the query's runs of letters, which similar queries share."""
     query_clicks: float = 0.0
     strings: dict[str, Strings] = {}
+    goals: list[int] = []
+    """Each result's, by number, or -1. It is given only for a named user, and a query with several goals."""
 
 
 class Described(NamedTuple):
@@ -171,14 +178,14 @@ class Described(NamedTuple):
 
 
 def features(situation: Situation) -> Described:
-    """`displacement` is left for the ranker to fill in."""
+    """Those that need the app's table, or the user's past, are left for the ranker to fill in."""
     listing = situation.listing
     columns, keys, lookups = listing.last(_for_any_session, situation.query, situation.filters, situation.rates)
     columns = columns.copy()
     if situation.history or situation.counters.urls:
         columns |= _clicks(listing.row_of, situation, columns["engine_rank"])
         columns |= _exposure(listing.row_of, situation.history)
-        columns |= _goal(situation)
+        columns |= session_goal(situation, situation.history)
     if listing.rows:
         columns |= listing.fields.columns(_choices(situation))
     return Described(columns, keys, lookups)
@@ -190,8 +197,12 @@ def _for_any_session(listing: Listing, query: str, filters: str, rates: RateTabl
     lookups = Lookups(*_hashed_query(rates_name(query, filters)))
     if listing.scores:
         columns["engine_score"] = standardised([listing.scores])[0]
+    columns["engine_rank_if_untried"] = columns["engine_rank"]
     if rates:
         counts = rates.get(keys)
+        columns["engine_rank_if_untried"] = (
+            columns["engine_rank"] * _CLICK_PRIOR / (_CLICK_PRIOR + rates.expected(counts, SATISFIED))
+        )
         columns["query_sat_rate"] = rates.lift(counts, SATISFIED, _SATISFIED_PRIOR)
         columns["query_click_rate"] = rates.lift(counts, CLICKS, _CLICK_PRIOR)
         lookups.query_clicks = rates.total()[SATISFIED]
@@ -225,6 +236,35 @@ def app_features(keys: Keys, lookups: Lookups, table: RateTable) -> Columns:
     return columns
 
 
+def user_features(keys: Keys, goals: Sequence[int], liked: Sequence[int]) -> Columns:
+    """`liked` has the key of each result that satisfied the user in an earlier session."""
+    if not (liked and (times := (keys[:, None] == np.array(liked, np.uint64)).sum(1)).any()):
+        return {}
+    columns = {"user_result": np.log1p(times)}
+    if len(goals):
+        numbers = np.array(goals[: len(keys)]) + 1
+        columns["user_goal"] = np.log1p(np.bincount(numbers, times)[numbers] * (numbers > 0))
+    return columns
+
+
+def goal_numbers(situation: Situation) -> list[int]:
+    view = situation.goals
+    return situation.listing.last(_goal_numbers, view.goals)[1].tolist() if view and len(view.goals) > 1 else []
+
+
+def with_exploration(of_app: Columns, keys: Keys, rates: RateTable) -> Columns:
+    """Adds how unsure each result's click rate is, if the query has the traffic to find out."""
+    if rates.total()[SATISFIED] < _EXPLORING_CLICKS:
+        return of_app
+    expected = rates.expected(rates.get(keys), SATISFIED)
+    doubt = 1 / (1 + expected)
+    columns = of_app | {"exploration": np.sqrt(doubt)}
+    # These grow only by being shown, so an untried result is lent the usual value, or it might never be.
+    for name in of_app.keys() & {"app_exposure", "similar_queries"}:
+        columns[name] = of_app[name] + doubt * (of_app[name] @ expected / (expected.sum() or 1) - of_app[name]).clip(0)
+    return columns
+
+
 def string_keys(name: str, strings: Strings) -> Keys:
     """Those of a field's distinct strings in the app's table."""
     return paired(name_hash(f"\t{name}"), hashes(strings.distinct))
@@ -234,7 +274,11 @@ def is_of_session(name: str) -> bool:
     """Whether a feature is 0 for a session that has only just begun."""
     if feature := FEATURES.get(name):
         return feature.group in ("clicks", "domains", "exposure", "goal")
-    return name.endswith((".liking", "sat"))
+    return name.endswith(".liking" if name.startswith(PREFIX) else "sat")
+
+
+def sold_out(listing: Listing, stock_field: str) -> set[int]:
+    return {row for row, fields in enumerate(listing.rows) if fields.get(stock_field) == 0}
 
 
 def considered(past: PastImpression) -> list[str]:
@@ -301,27 +345,31 @@ def _exposure(row_of: dict[str, int], history: Sequence[PastImpression]) -> Colu
     return {name: np.log1p(column) for name, column in _named(_EXPOSURE, seen, len(row_of)).items()}
 
 
-def _goal(situation: Situation) -> Columns:
-    """How much likelier the session makes each result's goal: by its clicks, and by its other queries' words."""
+def session_goal(situation: Situation, history: Sequence[PastImpression]) -> Columns:
+    """How much likelier the session makes each result's goal: by its satisfied clicks and its queries' words."""
     view = situation.goals
     if view is None or len(view.goals) < 2:
         return {}
     goal_of, goal_by_row = situation.listing.last(_goal_numbers, view.goals)
     odds = np.zeros(len(view.goals))
+    bounces = np.zeros(len(view.goals) + 1)
     own_terms = terms(view.query, view.language)
-    for past in situation.history:
+    for past in history:
         for click in past.clicks:
             if (goal := goal_of.get(past.impression.results[click.position])) is not None:
-                odds[goal] += SATISFIED_LOG_ODDS if click.satisfied else UNSATISFIED_LOG_ODDS
+                odds[goal] += SATISFIED_LOG_ODDS * click.satisfied
+                bounces[goal] += not click.satisfied
         if past.impression.query != view.query:
             words = unit({term: 1.0 for term in terms(past.impression.query, view.language) if term not in own_terms})
             odds += [_QUERY_LOG_ODDS * dot(words, centre) for centre in view.centres]
+    # A bounce may mean the wrong goal, or a poor result of the right one, so its sign is left to be learned.
+    columns = {"goal_bounces": np.log1p(bounces)[goal_by_row]} if bounces.any() else {}
     if not odds.any():
-        return {}
+        return columns
     shares = np.array([goal.share for goal in view.goals]) + 1e-3
     likely = shares * np.exp(odds - odds.max())
     lift = np.log((likely / likely.sum() + 0.05) / (shares + 0.05))
-    return {"session_goal": np.append(lift, 0)[goal_by_row]}
+    return columns | {"session_goal": np.append(lift, 0)[goal_by_row]}
 
 
 def _goal_numbers(listing: Listing, goals: list[Goal]) -> tuple[dict[str, int], Ints]:

@@ -1,7 +1,7 @@
 """From features and weights to an order: bounces, covering goals, the limit on moves, and boosts for engines."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -29,6 +29,8 @@ _MIN_RANK_WEIGHT: Final = 0.5
 # A goal with this share of a query's users is given a place by `cover_goals`.
 _LARGE_GOAL: Final = 0.1
 _NUDGE: Final = 1e-6
+# A result with less `app_exposure` than this has been examined fewer than about twenty times.
+_TRIED_EXPOSURE: Final = 1.5
 
 
 class Bounce(NamedTuple):
@@ -42,6 +44,18 @@ class Bounce(NamedTuple):
 
 def weighted(columns: Columns, weights: Mapping[str, float]) -> Floats:
     return np.asarray([weights.get(name, 0.0) for name in columns] @ np.array(list(columns.values()))).round(9)
+
+
+def with_new_names(scores: Floats, columns: Columns) -> Floats:
+    """A new result that the query names, as it names no tried one, is not passed by results that have a past."""
+    if "query_in_title" not in columns or "app_exposure" not in columns:
+        return scores
+    is_named = columns["query_in_title"] == 1
+    is_tried = columns["app_exposure"] >= _TRIED_EXPOSURE
+    if not is_named.any() or (is_named & is_tried).any():
+        return scores
+    places = np.argsort(np.argsort(-columns["engine_rank"], kind="stable"))
+    return np.maximum(scores, np.where(is_named & is_tried.any(), np.sort(scores)[::-1][places] + _NUDGE, -np.inf))
 
 
 def bounces(situation: Situation) -> dict[int, Bounce]:
@@ -66,12 +80,12 @@ def scores_for(columns: Columns, weights: Mapping[str, float], bounced: Mapping[
     Such a result stands no higher than it would for a new session, and a place lower for every second bounce. Nor does
     it stand higher than where it was bounced off. This holds whatever the weights are.
     """
-    scores: list[float] = weighted(columns, weights).tolist()
+    scores: list[float] = with_new_names(weighted(columns, weights), columns).tolist()
     # The weights are the engine's alone while the guard trusts nothing else.
     if not bounced or len(weights) == 1:
         return scores
     fresh = weighted({name: column for name, column in columns.items() if not is_of_session(name)}, weights)
-    fresh_places = np.argsort(np.argsort(-fresh, kind="stable")).tolist()
+    fresh_places = np.argsort(np.argsort(-with_new_names(fresh, columns), kind="stable")).tolist()
     highest = {row: max(fresh_places[row] + one.times // 2, one.place) for row, one in bounced.items()}
     order = _by_score(scores, highest)
     ceiling = math.inf
@@ -82,11 +96,14 @@ def scores_for(columns: Columns, weights: Mapping[str, float], bounced: Mapping[
     return scores
 
 
-def _by_score(scores: list[float], highest: Mapping[int, int]) -> list[int]:
+def _by_score(scores: Sequence[float], highest: Mapping[int, int]) -> list[int]:
     """Rows by falling score, except that some wait until the highest place that they may have."""
+    rows = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+    if not highest:
+        return rows
     order: list[int] = []
     waiting: list[int] = []
-    for row in sorted(range(len(scores)), key=scores.__getitem__, reverse=True):
+    for row in rows:
         (waiting if highest.get(row, 0) > len(order) else order).append(row)
         while waiting and (due := [one for one in waiting if highest[one] <= len(order)]):
             waiting.remove(due[0])
@@ -121,16 +138,24 @@ def engine_order(engine_ranks: Sequence[int]) -> list[int]:
     return sorted(range(len(engine_ranks)), key=engine_ranks.__getitem__)
 
 
-def from_engine_order(scores: Sequence[float], engine_ranks: Sequence[int], max_move: int) -> list[int]:
+def from_engine_order(
+    scores: Sequence[float], engine_ranks: Sequence[int], max_move: int, held: Collection[int] = ()
+) -> list[int]:
     """As `limited_order`, for a list that may have been shown in another order than the engine's."""
     engine = engine_order(engine_ranks)
-    return [engine[place] for place in limited_order([scores[row] for row in engine], max_move)]
+    order = limited_order([scores[row] for row in engine], max_move, {}, set(map(engine.index, held)))
+    return [engine[place] for place in order]
 
 
-def limited_order(scores: Sequence[float], max_move: int, fixed: Mapping[int, int] | None = None) -> list[int]:
-    """Indexes by falling score, but none further than `max_move` from its place. `fixed` maps places to indexes."""
+def limited_order(
+    scores: Sequence[float], max_move: int, fixed: Mapping[int, int] | None = None, held: Collection[int] = ()
+) -> list[int]:
+    """Indexes by falling score, but none further than `max_move` from its place, and none of `held` above it.
+
+    `fixed` maps places to indexes.
+    """
     if not fixed:
-        return _limited_without_pins(scores, max_move)
+        return _limited_without_pins(scores, max_move, held)
     taken = set(fixed.values())
     waiting = [index for index in range(len(scores)) if index not in taken]
     places = [place for place in range(len(scores)) if place not in fixed]
@@ -141,20 +166,23 @@ def limited_order(scores: Sequence[float], max_move: int, fixed: Mapping[int, in
             # Taking this one now puts all before it one place later.
             if waiting[ahead] - place > max_move or places[step + ahead] - waiting[ahead - 1] > max_move:
                 break
-            if scores[waiting[ahead]] > scores[waiting[best]]:
+            if scores[waiting[ahead]] > scores[waiting[best]] and not (
+                waiting[ahead] in held and waiting[ahead] > place
+            ):
                 best = ahead
         order[place] = waiting.pop(best)
     return [order[place] for place in range(len(scores))]
 
 
-def _limited_without_pins(scores: Sequence[float], max_move: int) -> list[int]:
+def _limited_without_pins(scores: Sequence[float], max_move: int, held: Collection[int]) -> list[int]:
     """A faster path. With no place fixed, only the first waiting result can be at its limit."""
     if max_move >= len(scores) - 1:
-        return sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+        return _by_score(scores, dict(zip(held, held, strict=True)))
     order = []
     waiting = list(range(len(scores)))
     for place in range(len(scores)):
-        best = waiting[0] if place - waiting[0] >= max_move else max(waiting[: max_move + 1], key=scores.__getitem__)
+        free = [index for index in waiting[: max_move + 1] if index <= place or index not in held]
+        best = waiting[0] if place - waiting[0] >= max_move else max(free, key=scores.__getitem__)
         waiting.remove(best)
         order.append(best)
     return order

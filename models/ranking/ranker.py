@@ -1,17 +1,17 @@
 """One app's ranker: it learns weights from examples, compares its order with the engine's, and says what to serve.
 
-The priors and the guard were tuned on the Yandex and TREC Session logs that docs/measurements.md reports on.
+The priors were tuned on the logs that docs/measurements.md reports on. The guard, the least weight of the engine's rank
+and exploration were tuned on simulated users who see our order, with other seeds than those reported.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, Literal
 
 import numpy as np
 from msgspec import Struct, field
 
 from models.arrays import Floats
-from models.measures.metrics import average_precision
 from models.options import MINUTE
 from models.ranking.examples import Example
 from models.ranking.experiment import Experiment
@@ -23,6 +23,7 @@ from models.ranking.features import (
     Feature,
     app_features,
     string_keys,
+    user_features,
 )
 from models.ranking.fields import MAX_FIELDS, PREFIX
 from models.ranking.ordering import engine_order, from_engine_order, weighted
@@ -45,13 +46,21 @@ _CONVERSION_GAIN: Final = 4.0
 # The weights and the guard each remember about this many impressions. A longer memory is steadier, and slower to notice
 # a change.
 _WEIGHT_MEMORY: Final = 5000
-_GUARD_MEMORY: Final = 500
-# In standard errors, the lead over the engine at which the learned weights are served, and the deficit at which even
-# the cautious ones are not. The lead was tuned on the TREC 2013 and 2014 logs: at 1.2 the first trusts mere noise.
-_TRUSTED_LEAD: Final = 1.5
+_GUARD_MEMORY: Final = 1500
+# In standard errors, the lead over the engine at which the learned weights are served, the deficit at which they no
+# longer are, and that at which even the cautious ones are not. The first is low, because the guard sees only what was
+# shown, and so misses the gain from results that the engine has buried.
+_TRUSTED_LEAD: Final = 0.5
+_LOST_LEAD: Final = -1.0
 _HARMFUL_LEAD: Final = -2.0
-# Only these features are served before the learned weights have beaten the engine.
-_CAUTIOUS_FEATURES: Final = ("engine_rank", "repeated_unsat")
+# A lead or a deficit counts for no more than this, so that a change of fortune soon shows.
+_LARGEST_LEAD: Final = 2.5
+# Only these are served before the learned weights have beaten the engine.
+_CAUTIOUS_WEIGHTS: Final = {"engine_rank": 1.0, "repeated_unsat": -0.4}
+# Until results have been moved, clicks cannot tell how much of the engine's order is relevance, so some is assumed.
+_LEAST_RANK_WEIGHT: Final = 0.06
+# An untried result of a busy query gets this much added to its score.
+_EXPLORATION: Final = 0.75
 _MAX_FIELD_FEATURES: Final = 2 * MAX_FIELDS
 # A field that has been absent for this many examples gives up its place to a new one.
 _ABSENT_EXAMPLES: Final = 500
@@ -89,8 +98,8 @@ class ChoiceModel:
     def snapshot(self) -> StoredWeights:
         return StoredWeights(self._names, self._weights.tolist(), self._precision.tobytes(), self._absent)
 
-    def learn(self, columns: Columns, gains: Floats) -> None:
-        """Results should score higher the more gain they gave."""
+    def learn(self, columns: Columns, gains: Floats, only: str = "") -> None:
+        """Results should score higher the more gain they gave. With `only`, the other weights stay as they are."""
         self._note_fields(name for name in columns if name.startswith(PREFIX))
         matrix = np.zeros((len(self._names), len(gains)))
         for name, column in columns.items():
@@ -100,6 +109,7 @@ class ChoiceModel:
         chances = np.exp(scores - scores.max())
         chances /= chances.sum()
         centred = matrix - (matrix @ chances)[:, None]
+        centred *= np.array([name == only for name in self._names])[:, None] if only else 1
         # An impression's clicks are far from independent, so together they weigh less than their number.
         weight = gains.sum() / math.sqrt(np.count_nonzero(gains))
         self._precision += (self._prior - self._precision) / _WEIGHT_MEMORY
@@ -107,6 +117,7 @@ class ChoiceModel:
         gradient = weight * centred @ gains / gains.sum()
         # A weight that is pushed against its bound stays out of the step, or the others would make up for its move.
         free = np.flatnonzero((self._weights > self._least) | (gradient > 0))
+        free = np.array([self._row_of[only]]) if only else free
         self._weights[free] += np.linalg.solve(self._precision[free][:, free], gradient[free])
         np.maximum(self._weights, self._least, out=self._weights)
 
@@ -154,6 +165,8 @@ class Guard(Struct, array_like=True, gc=False):
     impressions: float = 0.0
     gain: float = 0.0
     squares: float = 0.0
+    evidence: float = 0.0
+    """Like `gain`, but bounded."""
 
     def update(self, gain: float) -> None:
         keep = 1 - 1 / _GUARD_MEMORY
@@ -161,10 +174,12 @@ class Guard(Struct, array_like=True, gc=False):
         self.gain = self.gain * keep + gain
         self.squares = self.squares * keep**2 + gain**2
         # The lead is in standard errors. The added constant keeps one lucky impression from deciding.
-        lead = self.gain / math.sqrt(self.squares + 0.25)
+        error = math.sqrt(self.squares + 0.25)
+        lead = min(max((self.evidence * keep + gain) / error, -_LARGEST_LEAD), _LARGEST_LEAD)
+        self.evidence = lead * error
         if lead >= _TRUSTED_LEAD:
             self.trust = "learned"
-        elif lead <= _HARMFUL_LEAD or (lead < 0 and self.trust == "learned"):
+        elif lead <= _HARMFUL_LEAD or (lead < _LOST_LEAD and self.trust == "learned"):
             self.trust = "engine"
 
     def mean_and_error(self) -> tuple[float, float]:
@@ -179,15 +194,20 @@ class RankerView(Struct, gc=False):
     examples: int = 0
     rates_version: int = field(default=0, name="popularity_version")
 
-    def serving_weights(self, table: Mapping[str, Feature]) -> dict[str, float]:
+    def serving_weights(self) -> dict[str, float]:
         if self.guard.trust == "engine":
             return {"engine_rank": 1.0}
-        cautious = {name: table[name].start for name in _CAUTIOUS_FEATURES}
-        return sensible(cautious | self.weights) if self.guard.trust == "learned" else cautious
+        return sensible(_CAUTIOUS_WEIGHTS | self.weights) if self.guard.trust == "learned" else _CAUTIOUS_WEIGHTS
 
 
 def sensible(weights: dict[str, float]) -> dict[str, float]:
-    """Limits the weights in place, so that an unsatisfied click adds nothing to the score of its result or domain."""
+    """Turns the weights that predict clicks into those that are served, in place."""
+    # The engine's rank predicts clicks partly because people look at the top, and that part says nothing of a result.
+    weights["engine_rank"] = max(weights["engine_rank"] - weights.get("displacement", 0.0), _LEAST_RANK_WEIGHT)
+    weights["exploration"] = _EXPLORATION
+    # Weights that an earlier release has stored may be under this bound until they next learn.
+    weights["session_goal"] = max(weights.get("session_goal", 0.0), 0.0)
+    # An unsatisfied click must add nothing to the score of its result or domain.
     weights["repeated_unsat"] = min(weights.get("repeated_unsat", 0.0), 0.0)
     for total, _, unsat, *_ in (URL_COUNTS, DOMAIN_COUNTS):
         weights[unsat] = min(weights.get(unsat, 0.0), 0.0, -weights.get(total, 0.0))
@@ -237,7 +257,7 @@ class Ranker:
             self._updated_ms,
         )
 
-    def take(self, example: Example) -> tuple[Columns, Floats] | None:
+    def take(self, example: Example, liked: Sequence[int] = ()) -> tuple[Columns, Floats] | None:
         """Learns from an example, and completes its features. Returns what `learn` was given, if it was called."""
         keys = np.array(example.keys, np.uint64)
         counts = np.zeros((len(keys), 3))
@@ -250,6 +270,7 @@ class Ranker:
         gains = counts @ (1, _CONVERSION_GAIN, 0)
         if example.features:
             columns = example.columns() | app_features(keys, example.lookups, self.rates)
+            columns |= user_features(keys, example.lookups.goals, liked)
             if example.buyer:
                 example.set_columns(columns)
             if gains.min() < gains.max():
@@ -274,7 +295,12 @@ class Ranker:
         self.view.guard.update(self._gain(columns, gains, example))
         # This feature absorbs the clicks that a result won or lost only because we had moved it.
         moved = np.log(example.engine_ranks / (np.arange(len(gains)) + example.offset + 1))
-        self._model.learn(columns | {"displacement": moved}, gains)
+        columns = columns | {"displacement": moved}
+        self._model.learn(columns, gains)
+        # A list's later clicks show what a goal is worth as a later list's do, and they are far commoner.
+        if (count := len(example.goal_below)) and "session_goal" in self.view.weights and gains[-count:].any():
+            below = {name: column[-count:] for name, column in columns.items()}
+            self._model.learn(below | {"session_goal": np.array(example.goal_below)}, gains[-count:], "session_goal")
         self.view.weights = self._model.weights()
         self.view.examples += 1
 
@@ -306,19 +332,13 @@ class Ranker:
             self.has_new_rates = True
 
     def _gain(self, columns: Columns, gains: Floats, example: Example) -> float:
-        """How much better our order is than the engine's on one example.
+        """By what part our order would have raised one example's gains, had it been shown in the place of the engine's.
 
-        Clicks favour the order that was shown. If that was not the engine's, they are weighted by inverse propensity.
+        Clicks favour the order that was shown, so they are weighted by inverse propensity.
         """
-        scores = weighted(columns, sensible(self._model.weights()))
+        weights = sensible(self._model.weights())
+        scores = weighted(columns, weights)
         ours = from_engine_order(scores.tolist(), example.engine_ranks, self._max_move)
-        if example.engine_ranks != sorted(example.engine_ranks):
-            engine = engine_order(example.engine_ranks)
-            propensity = np.array(example.propensity)
-            debiased = gains / propensity
-            return float((debiased[ours] - debiased[engine]) @ propensity / (2 * np.count_nonzero(gains)))
-        gain = 0.0
-        for weight, good in ((1, gains > 0), (_CONVERSION_GAIN, gains > 1)):
-            if good.any():
-                gain += weight * (average_precision(good[ours].tolist()) - average_precision(good.tolist()))
-        return gain
+        propensity = np.array(example.propensity)
+        debiased = gains / propensity
+        return float((debiased[ours] - debiased[engine_order(example.engine_ranks)]) @ propensity / gains.sum())

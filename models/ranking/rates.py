@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from models.arrays import Floats
 from models.events import NO_TIME
 from models.impressions import JudgedClick
-from models.keys import fingerprint
+from models.keys import name_hash
 from models.options import HOUR, MINUTE
 from models.spans import Spans
 
@@ -37,11 +37,6 @@ MAX_APP_ROWS: Final = 60_000
 # A query's impressions within this part of a half-life weigh the same, which is wrong by 1% at most.
 _TICKS_A_HALF_LIFE: Final = 64
 _LISTS_A_TICK: Final = 16
-
-
-@lru_cache(maxsize=100_000)
-def name_hash(name: str) -> int:
-    return fingerprint(name) >> 32
 
 
 def hashes(names: Iterable[str]) -> Keys:
@@ -106,11 +101,14 @@ class RateTable:
         rows = self._keys.searchsorted(wanted, "right") - 1
         return np.asarray(self._counts[rows, column] * (self._keys.take(rows) == wanted), float)
 
-    def lift(self, counts: Floats, column: int, prior: float) -> Floats:
-        """Clicks over those expected from where a result was shown, smoothed towards 1, as a logarithm."""
+    def expected(self, counts: Floats, column: int) -> Floats:
+        """The clicks that a usual result would have had, if it had been shown where these were."""
         total = self.total()
-        usual = (total[column] + 0.1) / (total[EXAMINATIONS] + 1)
-        return np.asarray(np.log((counts[:, column] + prior) / (counts[:, EXAMINATIONS] * usual + prior)))
+        return np.asarray(counts[:, EXAMINATIONS] * ((total[column] + 0.1) / (total[EXAMINATIONS] + 1)))
+
+    def lift(self, counts: Floats, column: int, prior: float) -> Floats:
+        """Clicks over those expected, smoothed towards 1, as a logarithm."""
+        return np.asarray(np.log((counts[:, column] + prior) / (self.expected(counts, column) + prior)))
 
     def add(self, batches: Sequence[Batch], half_life_ms: int, active: Spans, most_rows: int) -> None:
         """Counts fade only while the app is `active`."""

@@ -12,6 +12,7 @@ MODES: Final = ("on", "shadow", "off")
 class RankingSettings:
     rerank: str = setting("on", "In shadow, replies keep the engine's order and say what ours would be.", choices=MODES)
     max_move: int = setting(1000, "No result moves more places than this. No list is longer than the default.")
+    stock_field: str = setting("in_stock", "A result whose field of this name is false or 0 is never moved up.")
     holdout: float = setting(
         0.0, "The share of users, or else of sessions, that keep the engine's order, to compare with.", most=1
     )

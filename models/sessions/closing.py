@@ -12,10 +12,12 @@ from models.impressions import (
     PastImpression,
     RankerUse,
     SessionOutcome,
+    Visit,
     feedback_session,
     why_untrainable,
 )
 from models.records import FeedbackSession
+from models.sessions.outcomes import outcome_of
 from models.sessions.rules import SessionRules
 from models.sessions.session import Moment, PublishedList, PublishedWindow, Session
 from models.sessions.window import HISTORY, Search, Window
@@ -183,18 +185,22 @@ class Publisher:
             losses += [loss for loss in self._losses(session, window, before_ms) if loss[1].time_ms < before_ms]
         user = session.user_before(before_ms) if session.users else ""
         counts = {"sessions": int(bool(window.searches)), "joined": joined}
-        new = session.windows[window.started_ms] = PublishedWindow(counts, joined, user, _arms(window, before_ms))
+        new = session.windows[window.started_ms] = PublishedWindow(counts, joined, user)
+        new.arms, new.visit = outcome_of(window, before_ms, bool(user))
         for name, event in losses:
             new.reactions += type(event) is not Dwell
             for key, count in _effects(name, event).items():
                 counts[key] = counts.get(key, 0) + count
         self._recount(session, old.counts, counts, losses)
-        if has_changed := new.arms != old.arms or user != old.user:
+        if has_changed := (new.arms, new.visit, user) != (old.arms, old.visit, old.user):
             self._retract_arms(session, window.started_ms, old, clock_ms)
         # The ranker must hear of a user who logged in on the way, or it could not forget the whole of their session.
-        if uncredited or (has_changed and (new.arms or (user and session.users[0][0] > window.started_ms))):
+        if uncredited or (
+            has_changed and (new.arms or new.visit or (user and session.users[0][0] > window.started_ms))
+        ):
             arms = new.arms if has_changed else {}
             outcome = SessionOutcome(session.app, session.id, user, window.started_ms, arms, uncredited)
+            outcome.visit = new.visit if has_changed else None
             self._outlet.send_outcome(outcome, clock_ms)
 
     def _losses(self, session: Session, window: Window, before_ms: int) -> Iterable[tuple[str, Event]]:
@@ -210,9 +216,10 @@ class Publisher:
         yield from ((_TWICE, event) for event in window.repeats)
 
     def _retract_arms(self, session: Session, start_ms: int, old: PublishedWindow, clock_ms: int) -> None:
-        if old.arms:
+        if old.arms or old.visit:
             arms = {arm: ArmTotals(*(-total for total in totals)) for arm, totals in old.arms.items()}
-            self._outlet.send_outcome(SessionOutcome(session.app, session.id, old.user, start_ms, arms, {}), clock_ms)
+            outcome = SessionOutcome(session.app, session.id, old.user, start_ms, arms, {}, visit=old.visit and Visit())
+            self._outlet.send_outcome(outcome, clock_ms)
 
     def _recount(
         self, session: Session, old: dict[str, int], new: dict[str, int], examples: Sequence[tuple[str, Event]] = ()
@@ -261,27 +268,3 @@ def _effects(name: str, event: Event) -> dict[str, int]:
     if name.startswith("orphan_clicks."):
         return {name: 1, "orphan_clicks": 1}
     return {name: 1} if name else {}
-
-
-def _arms(window: Window, before_ms: int) -> dict[str, ArmTotals]:
-    """What the window adds to the holdout's sums."""
-    arms: dict[str, ArmTotals] = {}
-    for search in window.searches:
-        if arm := search.impression.arm:
-            clicks = window.judged(search.clicks, before_ms)
-            ranks = [search.impression.offset + click.position + 1 for click in clicks if click.satisfied]
-            is_typing = not clicks and search.is_edited(window.rules.typing_pause_ms)
-            if ranks or not (search.is_continued() or is_typing):
-                _, pages, clicked, satisfied, reciprocal, *_ = arms.pop(arm, ArmTotals())
-                reciprocal += 1 / min(ranks) if ranks else 0
-                arms[arm] = ArmTotals(1, pages + 1, clicked + bool(clicks), satisfied + bool(ranks), reciprocal)
-    values: dict[str, float] = {}
-    for conversion in window.conversions:
-        if conversion.time_ms < before_ms:
-            # Adding a result to the cart and then buying it counts once.
-            values[conversion.result] = max(values.get(conversion.result, 0), conversion.value or 0)
-    if values:
-        # A list that the user sorted is in the arm `engine`, whichever arm the user is in.
-        arm = max(reversed(arms), key=lambda name: name != "engine", default="")
-        arms[arm] = arms.get(arm, ArmTotals())._replace(conversions=len(values), value=sum(values.values()))
-    return arms

@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import Struct
 
 from models.events import NEVER, NO_TIME, Click, Event, Impression, Revision, identity
-from models.impressions import ArmTotals, PastImpression
+from models.impressions import ArmTotals, PastImpression, Visit
 from models.keys import packed_size, record_id
 from models.records import RerankSignal
 from models.sessions.counters import Counters
@@ -47,6 +47,7 @@ class PublishedWindow(Struct, array_like=True, gc=False):
     user: str = ""
     arms: dict[str, ArmTotals] = {}
     """What it has added to the holdout's sums, under that user."""
+    visit: Visit | None = None
 
 
 class Session(Struct, tag=3, array_like=True, gc=False):

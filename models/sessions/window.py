@@ -72,10 +72,6 @@ class Search(Struct, gc=False):
             self.respellings = self.respellings or Respellings(self.impression.results)
             return self.respellings.position(result)
 
-    def is_continued(self) -> bool:
-        shown = self.impression
-        return self.next is not None and self.next.query == shown.query and self.next.offset > shown.offset
-
     def is_edited(self, pause_ms: int) -> bool:
         """Whether an edit of its query soon replaced it. If it also has no click, it was only typing."""
         if self.next is None or self.next.time_ms - self.impression.time_ms > pause_ms:

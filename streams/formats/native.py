@@ -87,6 +87,7 @@ class ConversionIn(_EventIn, tag="conversion", gc=False):
     action: OptionalName = None
     value: float | None = None
     impression: OptionalName = None
+    id: OptionalName = None
 
 
 @final

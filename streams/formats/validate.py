@@ -119,7 +119,9 @@ def validate(written: native.EventIn, latest_ms: int, date_order: str = "auto") 
     elif type(written) is native.ConversionIn:
         action = text_of(written.action)[:MAX_FIELD_CHARS]
         result = normal_id(str(written.result))
-        event = Conversion(at_ms, result, action, finite(written.value), text_of(written.impression))
+        event = Conversion(
+            at_ms, result, action, finite(written.value), text_of(written.impression), text_of(written.id)
+        )
     else:
         event = End(at_ms)
     valid = SessionEvent(

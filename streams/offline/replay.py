@@ -9,12 +9,13 @@ from typing import Final
 from models.impressions import ClosedImpression
 from models.measures.reranking import Search
 from models.options import MINUTE
-from models.ranking.features import FEATURES, app_features
+from models.ranking.features import app_features, goal_numbers, sold_out, user_features
 from models.ranking.ordering import bounces
 from models.records import OUTPUTS, Record, Reject
 from streams.embedded import Pipeline
 from streams.formats.files import FileUse, Log
 from streams.formats.outputs import output_files
+from streams.state.schema import buyer_key
 from streams.state.status import summary
 from streams.wall import wall_ms
 
@@ -55,11 +56,17 @@ class Shadow:
             return
         ranker = self._pipeline.ranker.stage.ranker(closed.app)
         situation, (columns, keys, lookups) = self._pipeline.queries.stage.examples.describe(closed)
-        search = Search(closed, columns | app_features(keys, lookups, ranker.rates), bounces(situation))
+        liked = self._pipeline.ranker.stage.liked(
+            closed.app, closed.user and buyer_key("user", closed.user), shown.time_ms
+        )
+        columns = (
+            columns | app_features(keys, lookups, ranker.rates) | user_features(keys, goal_numbers(situation), liked)
+        )
+        settings = self._pipeline.settings.ranking
+        search = Search(closed, columns, bounces(situation), sold_out(situation.listing, settings.stock_field))
         self._counts["lists"] += 1
         self._counts["informed"] += ranker.view.examples >= _FEW_EXAMPLES
-        max_move = self._pipeline.settings.ranking.max_move
-        self._on_ranked(search, search.order(ranker.view.serving_weights(FEATURES), max_move))
+        self._on_ranked(search, search.order(ranker.view.serving_weights(), settings.max_move))
 
 
 SHADOW: Final = "shadow-rankings"

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final
 from urllib.parse import quote
 
@@ -15,8 +15,9 @@ from models.goals.history import ServedGoal, service_level
 from models.goals.query import QueryState
 from models.goals.results import ResultStats
 from models.impressions import ArmTotals
-from models.ranking.experiment import Interval
+from models.ranking.experiment import ARMS, Experiment, Interval
 from models.ranking.ranker import RankerState
+from models.ranking.reasons import meaning
 from models.ranking.semantic import feature_table
 from models.ranking.settings import RankingSettings
 from models.records import Basis, DriftAlert, DriftKind, Trouble
@@ -241,8 +242,8 @@ _GAINS: Final = {
     "gain_over_holdout": ("reciprocal_rank", "pages"),
     "click_gain_over_holdout": ("clicked", "pages"),
     "satisfaction_gain_over_holdout": ("satisfied", "pages"),
-    "conversion_gain_over_holdout": ("conversions", "sessions"),
-    "value_gain_over_holdout": ("value", "sessions"),
+    "conversion_gain_over_holdout": ("conversions", "people"),
+    "value_gain_over_holdout": ("value", "people"),
 }
 """Each figure's name, with the total that it measures and the one that it is divided by."""
 
@@ -252,12 +253,7 @@ def ranker_report(state: RankerState, mode: str, settings: RankingSettings) -> d
     experiment = state.experiment
     mean, error = view.guard.mean_and_error()
     expected = settings.holdout or experiment.share or 0
-    warning = None
-    if (share := experiment.odd_share(expected)) is not None:
-        warning = (
-            f"The holdout has {share:.1%} of the sessions, and should have {expected:.1%}, so the comparison cannot be "
-            "trusted. Check that every impression carries its `arm`, and that all servers have the same --holdout."
-        )
+    weights = {name: feature.start for name, feature in feature_table(settings.encoder).items()} | view.weights
     return {
         "mode": mode,
         "serving": view.guard.trust,
@@ -266,9 +262,25 @@ def ranker_report(state: RankerState, mode: str, settings: RankingSettings) -> d
         "arms": {name: _arm(totals) for name, totals in experiment.totals().items() if totals.pages},
         **{name: _judged(experiment.gain(*totals)) for name, totals in _GAINS.items()},
         "holdout": expected,
-        "holdout_warning": warning,
-        "weights": {name: feature.start for name, feature in feature_table(settings.encoder).items()} | view.weights,
+        "holdout_warning": " ".join(_holdout_warnings(experiment, expected)) or None,
+        "weights": weights,
+        "meanings": {name: meaning(name) for name in weights},
     }
+
+
+def _holdout_warnings(experiment: Experiment, expected: float) -> Iterator[str]:
+    if (share := experiment.odd_share(expected)) is not None:
+        yield (
+            f"The holdout has {share:.1%} of the people, and should have {expected:.1%}, so the comparison cannot be "
+            "trusted. Check that every impression carries its `arm`, and that all servers have the same --holdout."
+        )
+    if experiment.in_both_arms:
+        yield (
+            f"People who have been in both arms: {experiment.in_both_arms:,}. They make a difference look smaller than "
+            "it is. Give every request its `user`, from the session's start."
+        )
+    if experiment.unknown_arms:
+        yield f"These arms are left out: {', '.join(experiment.unknown_arms)}. An `arm` is one of {', '.join(ARMS)}."
 
 
 def verdict(low: float, high: float) -> str:
@@ -277,6 +289,7 @@ def verdict(low: float, high: float) -> str:
 
 def _arm(totals: ArmTotals) -> dict[str, float]:
     return {
+        "people": round(totals.people),
         "sessions": round(totals.sessions),
         "pages": round(totals.pages),
         "clicked": totals.clicked / totals.pages,

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Final
 
+import numpy as np
 from cachetools import LRUCache
 from msgspec import Struct, json
 from xxhash import xxh3_128_intdigest
 
+from models.arrays import Floats
 from models.events import Text
 from models.goals.view import GoalView
 from models.impressions import PastImpression
@@ -16,10 +18,22 @@ from models.keys import normal_query
 from models.options import DAY
 from models.ranking.encoders.base import Encoder, EncoderInput, Prepared
 from models.ranking.experiment import held_out
-from models.ranking.features import FEATURES, Columns, Listing, Lookups, Situation, app_features, merged_fields
-from models.ranking.ordering import bounces, covering, limited_order, scores_for, weighted
+from models.ranking.features import (
+    Columns,
+    Listing,
+    Lookups,
+    Situation,
+    app_features,
+    goal_numbers,
+    merged_fields,
+    sold_out,
+    user_features,
+    with_exploration,
+)
+from models.ranking.ordering import bounces, covering, limited_order, scores_for, weighted, with_new_names
 from models.ranking.ranker import RankerView
 from models.ranking.rates import RateTable, hashes
+from models.ranking.reasons import reasons
 from models.ranking.semantic import SemanticInputs, all_features
 from models.ranking.settings import RankingSettings
 from models.sessions.counters import Counters
@@ -45,6 +59,8 @@ class Ranked(Struct, omit_defaults=True, gc=False):
     engine_rank: int
     shadow_rank: int | None = None
     explain: dict[str, Explained] | None = None
+    why: list[str] | None = None
+    """With `explain`, what set a result apart from those that it changed places with."""
 
 
 class RerankReply(Struct, omit_defaults=True, gc=False):
@@ -74,6 +90,8 @@ class RerankInputs:
     """Those of the history's results that are not in the list."""
     encoders: Sequence[Encoder] = ()
     prepared: Prepared = field(default_factory=dict)
+    liked: Sequence[int] = ()
+    """The keys of the results that satisfied the user in earlier sessions."""
 
 
 class EngineList:
@@ -161,16 +179,21 @@ def rerank(listed: RerankList, inputs: RerankInputs, settings: RankingSettings) 
         texts = listed.readables(inputs.catalogue)
         waits = settings.unseen_text == "encode"
         semantics = SemanticInputs(inputs.encoders, texts, inputs.encodings or {}, inputs.prepared, waits)
-    columns, _, lookups = all_features(situation, semantics)
-    columns |= listing.last(_of_app, lookups, inputs.app_rates)
-    weights = inputs.ranker.serving_weights(FEATURES)
+    columns, keys, lookups = all_features(situation, semantics)
+    columns |= listing.last(_of_app, lookups, inputs.app_rates, inputs.rates if inputs.mode == "on" else None)
+    if inputs.liked:
+        columns |= user_features(keys, goal_numbers(situation), inputs.liked)
+    weights = inputs.ranker.serving_weights()
     limited = scores = scores_for(columns, weights, bounces(situation))
     if request.cover_goals and not request.offset:
         scores = covering(limited, situation, request.cover_goals)
-    order = limited_order(scores, settings.max_move, _fixed_places(listed, inputs.history))
+    held = listing.last(sold_out, settings.stock_field)
+    order = limited_order(scores, settings.max_move, _fixed_places(listed, inputs.history), held)
     results = listed.in_engine_order("shadow").results if inputs.mode == "shadow" else listed.scored(scores)
     if request.explain:
-        _explain(results, columns, weights, limited, scores)
+        _explain(results, columns, weights, np.array(limited), np.array(scores), order)
+        for row in held:
+            results[row].why = ["out of stock, so it cannot rise", *(results[row].why or ())]
     if inputs.mode == "shadow":
         for rank, row in enumerate(order, (request.offset or 0) + 1):
             results[row].shadow_rank = rank
@@ -188,26 +211,34 @@ def _engine_list(app: str, request: RerankRequest) -> EngineList:
     return entry[0]
 
 
-def _of_app(listing: Listing, lookups: Lookups, rates: RateTable) -> Columns:
-    """A server's tables never change, so the same table gives the same features."""
-    return app_features(hashes(listing.results), lookups, rates)
+def _of_app(listing: Listing, lookups: Lookups, app_rates: RateTable, explored: RateTable | None) -> Columns:
+    """A server's tables never change, so the same tables give the same features."""
+    columns = app_features(keys := hashes(listing.results), lookups, app_rates)
+    return with_exploration(columns, keys, explored) if explored else columns
 
 
 def _explain(
-    results: list[Ranked], columns: Columns, weights: dict[str, float], limited: list[float], covered: list[float]
+    results: list[Ranked],
+    columns: Columns,
+    weights: dict[str, float],
+    limited: Floats,
+    covered: Floats,
+    order: list[int],
 ) -> None:
-    """The contributions add up to the score. The two rules that come after the weights have entries of their own."""
-    sums = weighted(columns, weights).tolist()
+    """The contributions add up to the score. The rules that come after the weights have entries of their own."""
+    sums = weighted(columns, weights)
+    named = with_new_names(sums, columns)
+    rules = {"new_by_name": named - sums, "bounce_limit": limited - named, "cover_goals": covered - limited}
+    columns = columns | rules
+    weights = weights | dict.fromkeys(rules, 1.0)
     values = {name: column.tolist() for name, column in columns.items()}
-    for row, ranked in enumerate(results):
+    for row, (ranked, why) in enumerate(zip(results, reasons(columns, weights, order), strict=True)):
+        ranked.why = why or None
         ranked.explain = {
-            name: Explained(column[row], column[row] * weights.get(name, 0.0))
+            name: Explained(1.0 if name in rules else column[row], column[row] * weights.get(name, 0.0))
             for name, column in values.items()
             if column[row] or name == "engine_rank"
         }
-        for name, change in (("bounce_limit", limited[row] - sums[row]), ("cover_goals", covered[row] - limited[row])):
-            if change:
-                ranked.explain[name] = Explained(1.0, change)
 
 
 def _fixed_places(listed: RerankList, history: Sequence[PastImpression]) -> dict[int, int]:

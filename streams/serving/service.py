@@ -21,6 +21,7 @@ from streams.encoders.library import Encoders
 from streams.errors import BadRecordError, GoalstreamError, UnreachableError
 from streams.formats.native import ResultIn, app_of, text_of
 from streams.formats.validate import distinct
+from streams.formats.values import person
 from streams.serving import group as grouping
 from streams.serving import rerank as reranking
 from streams.serving.group import GroupInputs
@@ -32,6 +33,7 @@ from streams.stages.encodings import prepared, wanted_encodings
 from streams.stages.signals import add_boosts, read_booster, read_ranker
 from streams.state.archive import record_in
 from streams.state.schema import (
+    BUYER_CODEC,
     GOALS_CODEC,
     RANKER_CODEC,
     RATES_CODEC,
@@ -39,6 +41,7 @@ from streams.state.schema import (
     SESSION_CODEC,
     Topology,
     app_rates_key,
+    buyer_key,
     catalogue_address,
     item_address,
     ranker_key,
@@ -197,6 +200,8 @@ class Service:
             *topology.ranker_addresses(app),
         ]
         count = len(addresses)
+        if user := person(listed.request.user):
+            addresses.append(topology.weights_address(app)._replace(key=buyer_key("user", user)))
         addresses += encoders.version_addresses(app)
         values, catalogue = await self._fetch_with_items(addresses, app, list(listed.results))
         raw_goals, raw_rates, raw_session, status, *raw_ranker = values[:count]
@@ -206,7 +211,9 @@ class Service:
             made_ms = listed.made_ms(max(read_clock(status), session.latest_ms()), self.wall_ms())
             inputs.history, inputs.counters = session.for_request(self.settings.session, made_ms)
             inputs.encodings = session.encodings
-        if raw_goals and (inputs.history or listed.request.cover_goals):
+        if user and (buyer := (BUYER_CODEC.read(values[count]) or {}).get(app)):
+            inputs.liked = buyer.liked_before(listed.made_ms(read_clock(status), self.wall_ms()))
+        if raw_goals and (inputs.history or inputs.liked or listed.request.cover_goals):
             inputs.goals = _decoded_goals(raw_goals)
         if raw_rates:
             inputs.rates = _decoded_rates(raw_rates)
@@ -214,7 +221,7 @@ class Service:
             earlier = {name for past in inputs.history for name in considered(past)} - listed.results.keys()
             if earlier:
                 _, inputs.earlier_items = await self._fetch_with_items([], app, list(earlier))
-        versions = values[count:]
+        versions = values[count + bool(user) :]
         if stale := encoders.stale(app, versions):
             encoders.load(app, stale, await self.fetch([address for _, _, address in stale]))
         inputs.encoders = encoders.of(app, versions)

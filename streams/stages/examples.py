@@ -2,13 +2,15 @@
 
 from typing import Final
 
+import numpy as np
+
 from models.events import NO_TEXT, Text
 from models.goals.learner import GoalLearner
 from models.goals.query import Arrival
 from models.impressions import ClosedImpression, RankerUse
 from models.ranking.encoders.base import EncoderInput
 from models.ranking.examples import Example, example
-from models.ranking.features import Described, Listing, Situation, considered, engine_ranks, merged_fields
+from models.ranking.features import FEATURES, Described, Listing, Situation, considered, engine_ranks, merged_fields
 from models.ranking.rates import QueryRates, RateTable
 from models.ranking.semantic import SemanticInputs, all_features
 from models.sessions.counters import Counters
@@ -21,6 +23,7 @@ from streams.state.schema import buyer_key
 from streams.state.store import Reader
 
 _NO_TEXT: Final = Text()
+_UNTRIED: Final = FEATURES["engine_rank_if_untried"].start
 
 
 class ExampleMaker:
@@ -44,7 +47,11 @@ class ExampleMaker:
         if closed.ranker_use is RankerUse.EXAMPLE:
             if rates.has_come_again:
                 rates.end_tick(fading)
-            made = example(closed, self.describe(closed)[1], fading.propensity, arrival.time_ms)
+            situation, described = self.describe(closed)
+            if (lift := described.columns.get("query_click_rate")) is not None:
+                appeal = np.exp(lift + _UNTRIED * described.columns["engine_rank_if_untried"])
+                self._learner.click_stats[closed.app].examination.learn(appeal, closed.clicked_positions())
+            made = example(closed, situation, described, fading.propensity, arrival.time_ms)
             if closed.user or closed.is_followed:
                 made.buyer = buyer_key("session", closed.session)
                 made.user = closed.user and buyer_key("user", closed.user)
@@ -73,7 +80,7 @@ class ExampleMaker:
         # Learning must see only what a server can.
         if query and query.rates.has_come_again:
             situation.rates = RateTable(query.rates.with_tick(self._cache.fading(app)))
-        if query and query.state and closed.history:
+        if query and query.state and (closed.history or closed.user or len(closed.clicks) > 1):
             situation.goals = query.state.for_serving(with_moves=False)
         semantics = self._semantic_inputs(closed, texts) if self._settings.ranking.encoder else None
         return situation, all_features(situation, semantics)

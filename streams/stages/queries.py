@@ -12,7 +12,7 @@ from models.events import NEVER
 from models.goals.learner import GoalLearner, Query
 from models.goals.query import Arrival, QueryModel
 from models.goals.view import GoalView
-from models.impressions import ClosedImpression, SessionOutcome
+from models.impressions import ClosedImpression, SessionOutcome, Visit
 from models.keys import app_scope, name_key
 from models.options import MINUTE
 from models.ranking.encoders.base import Encoder
@@ -217,10 +217,11 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
     # The ranker's part
 
     def _take_outcome(self, outcome: SessionOutcome) -> None:
-        """A freeze stops what a conversion would teach, and the holdout goes on."""
+        """A freeze stops what a session would teach, and the holdout goes on."""
         app = self._cache.app(outcome.app)
         if app.frozen:
             outcome.late_conversions = {}
+            outcome.visit = outcome.visit and Visit([], outcome.visit.bought)
         if not self._is_excluded(app, "", outcome.session, outcome.user, outcome.time_ms):
             self._send_to_ranker(outcome.app, RoutedExample(self._next_seq(), None, outcome))
 

@@ -49,7 +49,7 @@ class QueryCache:
         self._keep_ms = settings.retention.query_retention_ms
         self._half_life_ms = settings.goals.goal_half_life_ms
         self._status = status
-        self._stored_counts: dict[str, tuple[float, int]] = {}
+        self._stored_counts: dict[str, tuple[float, ...]] = {}
         """By app. Its statistics are written only when one of these counts has moved."""
         self._keys: dict[QueryName, str] = {}
         """Of the queries that have been looked for since the last commit."""
@@ -65,13 +65,13 @@ class QueryCache:
             self._apps[app] = APP_CODEC.read(state) or AppState(app, frozen=self._status.freezes_new_apps)
             self._learner.active[app] = self._apps[app].active
             stats = self._learner.click_stats[app] = CLICK_STATS_CODEC.read(click_stats) or AppStats()
-            self._stored_counts[app] = stats.sessions, stats.leads_changed
+            self._stored_counts[app] = stats.version()
         self._changed_apps.add(app)
         return self._apps[app]
 
     def fading(self, app: str) -> Fading:
         active = self.app(app).active
-        return Fading(self._learner.click_stats[app].propensity(), self._half_life_ms, active)
+        return Fading(self._learner.click_stats[app].examination.propensity, self._half_life_ms, active)
 
     def every_app(self) -> Iterator[AppState]:
         """This scans the store, so it is for operators' commands only."""
@@ -161,7 +161,7 @@ class QueryCache:
         state.summary.trim(min(clock_ms, state.seen_ms + DAY), state.active.start_of_last(self._keep_ms))
         self.values.write(app_key(state.app), pack(state))
         click_stats = self._learner.click_stats[state.app]
-        if (counts := (click_stats.sessions, click_stats.leads_changed)) != self._stored_counts[state.app]:
+        if (counts := click_stats.version()) != self._stored_counts[state.app]:
             self._stored_counts[state.app] = counts
             self.values.write(click_stats_key(state.app), pack(click_stats))
 

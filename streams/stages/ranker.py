@@ -2,15 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Final
 
 from models.arrays import Floats
 from models.events import NEVER
 from models.impressions import ArmTotals, SessionOutcome
 from models.keys import next_version
-from models.options import DAY
-from models.ranking.examples import Buyer, Example, find_example
-from models.ranking.experiment import HELD_OUT
+from models.ranking.buyers import CREDIT_MS, USER_MS, VISITS, Buyer
+from models.ranking.examples import Example, find_example
 from models.ranking.features import Columns, Lookups
 from models.ranking.ranker import Ranker, RankerState
 from models.ranking.rates import RateTable
@@ -34,9 +34,8 @@ from streams.state.schema import (
 from streams.state.store import Address, Changes, Write
 
 _APPS_IN_MEMORY: Final = 50
-# A conversion is credited to one of its user's last few examples, for this long.
+# A conversion is credited to one of a session's last few examples.
 _BUYER_EXAMPLES: Final = 5
-_BUYER_MS: Final = 7 * DAY
 _UNARMED_SESSIONS: Final = 20
 _UNCOMMITTED_BUYERS: Final = 1000
 _EARLY_OUTCOMES: Final = 1000
@@ -67,7 +66,9 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
     def process(self, envelopes: Iterable[Envelope[RoutedExample]]) -> Iterator[None]:
         for envelope in envelopes:
             examples = [record.example for record in envelope.records if record.example]
-            self._load_buyers(key for example in examples for key in (example.buyer, example.user))
+            keys = [key for example in examples for key in (example.buyer, example.user)]
+            outcomes = [record.outcome for record in envelope.records if record.outcome]
+            self._load_buyers([*keys, *chain.from_iterable(map(_buyer_keys, outcomes))])
             for routed in self._unseen(envelope):
                 if len(self._rankers) > 2 * _APPS_IN_MEMORY or len(self._changed_buyers) > _UNCOMMITTED_BUYERS:
                     yield
@@ -103,19 +104,25 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         writes = list(map(Write, values, values.values()))
         for key in self._changed_buyers:
             apps = self._buyers[key]
-            writes.append(Write(key, compress(pack(apps)) if apps else b"", _BUYER_MS))
+            is_anonymous = all(buyer.examples and not buyer.user for buyer in apps.values())
+            writes.append(Write(key, compress(pack(apps)) if apps else b"", CREDIT_MS if is_anonymous else USER_MS))
         self._buyers.clear()
         self._changed_buyers.clear()
         return Changes(pack(self._checkpoint), self._packed_status(), owned=writes)
 
+    def liked(self, app: str, user: str, time_ms: int) -> list[int]:
+        """What had satisfied a user by this time. `user` is a `buyer_key`, or empty."""
+        return self._buyer(user, app).liked_before(time_ms) if user else []
+
     def _take_example(self, example: Example) -> None:
-        self._note_lesson(example, self.ranker(example.app).take(example))
+        liked = self.liked(example.app, example.user, example.time_ms)
+        self._note_lesson(example, self.ranker(example.app).take(example, liked))
         if example.user and not self._user_of(example.buyer, example.user, example.app, example.time_ms):
             return
         if example.buyer and (buyer := self._buyer_to_change(example.buyer, example.app, example.time_ms)):
             # The strings are most of an example's size, and a conversion needs only the query.
             example.lookups = Lookups(example.lookups.query)
-            recent = [one for one in buyer.examples if one.time_ms > example.time_ms - _BUYER_MS]
+            recent = [one for one in buyer.examples if one.time_ms > example.time_ms - CREDIT_MS]
             buyer.examples = [example, *recent][:_BUYER_EXAMPLES]
 
     def _note_lesson(self, example: Example, lesson: tuple[Columns, Floats] | None) -> None:
@@ -124,15 +131,14 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
             self.on_learned(example, *lesson)
 
     def _take_outcome(self, outcome: SessionOutcome) -> None:
-        self._compare(outcome)
         session, user = _buyer_keys(outcome)
-        is_running = HELD_OUT in self.ranker(outcome.app).experiment.buckets or self._settings.ranking.holdout
         self._load_buyers([session])
-        has_examples = outcome.app in self._buyers[session]
-        if user and (is_running or has_examples):
-            buyer = self._user_of(session * has_examples, user, outcome.app, outcome.time_ms)
-            if buyer and is_running:
-                self._give_arm(buyer, outcome)
+        is_kept = bool(outcome.visit) or outcome.app in self._buyers[session]
+        buyer = self._user_of(session * is_kept, user, outcome.app, outcome.time_ms) if user else None
+        for one in (outcome, *(buyer.take_visit(session, outcome, outcome.visit) if buyer and outcome.visit else ())):
+            self._compare(one, buyer)
+            if buyer:
+                self._give_arm(buyer, one)
         if outcome.late_conversions:
             self._credit(outcome)
         if outcome.late_conversions:
@@ -153,9 +159,10 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
             if is_armed or len(buyer.unarmed) > _UNARMED_SESSIONS:
                 del buyer.unarmed[time_ms]
 
-    def _compare(self, outcome: SessionOutcome) -> None:
-        self.ranker(outcome.app).experiment.add(outcome, self._settings.ranking.holdout)
-        self.changed.add(outcome.app)
+    def _compare(self, outcome: SessionOutcome, user: Buyer | None = None) -> None:
+        if outcome.arms:
+            self.ranker(outcome.app).experiment.add(outcome, self._settings.ranking.holdout, user)
+            self.changed.add(outcome.app)
 
     def _credit_due(self, clock_ms: int) -> None:
         """Tries conversions once more. Another queries task may be behind with an example until the clock is here."""
@@ -172,7 +179,7 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         owned = [(one, key) for key in keys for one in self._buyer(key, app).examples]
         # An example that closed later could be here already only by the luck of batches.
         examples = [
-            one for one, _ in owned if outcome.time_ms - _BUYER_MS < one.time_ms and one.closed_ms <= outcome.closed_ms
+            one for one, _ in owned if outcome.time_ms - CREDIT_MS < one.time_ms and one.closed_ms <= outcome.closed_ms
         ]
         for result, cause in list(outcome.late_conversions.items()):
             if found := find_example(examples, result):
@@ -188,10 +195,14 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
 
     def _user_of(self, session: str, user: str, app: str, time_ms: int) -> Buyer | None:
         """Lists a session under its user. One that falls off the list is deleted, or a forget would miss it."""
-        if (buyer := self._buyer_to_change(user, app, time_ms)) and session:
+        buyer = self._buyer_to_change(user, app, time_ms)
+        if buyer and session:
+            if not (listed := self._buyer_to_change(session, app, time_ms)):
+                return None
+            listed.user = user
             keys = list(dict.fromkeys([session, *buyer.sessions]))
-            buyer.sessions = keys[:_BUYER_EXAMPLES]
-            self._delete_buyers(keys[_BUYER_EXAMPLES:], app)
+            buyer.sessions = keys[:VISITS]
+            self._delete_buyers(keys[VISITS:], app)
         return buyer
 
     def _delete_buyers(self, keys: list[str], scope: str) -> None:
@@ -199,7 +210,11 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         for key in keys:
             for app in [app for app in self._buyers[key] if scope in (app, EVERY_APP)]:
                 self._changed_buyers.add(key)
-                self._delete_buyers(self._buyers[key].pop(app).sessions, app)
+                gone = self._buyers[key].pop(app)
+                self._delete_buyers(gone.sessions, app)
+                if gone.user:
+                    self._buyer(gone.user, app).drop_session(key)
+                    self._changed_buyers.add(gone.user)
 
     def _load_buyers(self, keys: Iterable[str]) -> None:
         missing = list({key for key in keys if key and key not in self._buyers})

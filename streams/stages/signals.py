@@ -4,7 +4,6 @@ from functools import lru_cache
 from typing import Final
 
 from models.ranking.experiment import held_out
-from models.ranking.features import FEATURES
 from models.ranking.ordering import Booster
 from models.ranking.ranker import RankerView
 from models.ranking.settings import RankingSettings
@@ -31,7 +30,7 @@ def read_ranker(stored: tuple[bytes | None, ...], settings: RankingSettings) -> 
 @lru_cache(maxsize=64)
 def read_booster(stored: tuple[bytes | None, ...], settings: RankingSettings) -> Booster | None:
     view, mode = read_ranker(stored, settings)
-    return Booster(view.serving_weights(FEATURES)) if mode == "on" else None
+    return Booster(view.serving_weights()) if mode == "on" else None
 
 
 def add_boosts(signal: RerankSignal, user: str, booster: Booster | None, holdout: float) -> None:

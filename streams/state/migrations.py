@@ -190,8 +190,8 @@ def _value(key: str, raw: bytes) -> bytes:
     if key.startswith("a:") and (fields := _PLAIN.decode(raw))[0] != 3:
         # Version 2 has the app's rhythm after these fields.
         return pack([3, *fields[1:7]]) if fields[0] == 2 else _version_1_app(*fields)
-    if key.startswith("r:") and len(fields := _PLAIN.decode(raw)) == 2:
-        return _version_1_ranker(*fields)
+    if key.startswith("r:"):
+        return _ranker(*_PLAIN.decode(raw))
     if key.startswith("p:"):
         with suppress(msgspec.DecodeError):
             schema.RATES_CODEC.decode(raw)
@@ -212,11 +212,15 @@ def _version_1_app(app: str, quality: Any, summary: list[Any], _quota: Any, *res
     return pack([3, app, quality, summary, *rest])
 
 
-def _version_1_ranker(view: dict[str, Any], model: Any) -> bytes:
-    """It has each arm's totals in the view, and no experiment."""
-    arms = view["arms"].items()
-    earlier = {name: [0, arm["pages"], 0, arm["satisfied"], arm["reciprocal_rank"], 0, 0] for name, arm in arms}
-    return pack([view, model, [None, {}, earlier]])
+def _ranker(view: dict[str, Any], model: Any, experiment: Any = None, *rest: Any) -> bytes:
+    """Version 1 has each arm's totals in the view, and no experiment. Neither counts people, so sessions stand in."""
+    if experiment is None:
+        arms = view["arms"].items()
+        earlier = {name: [0, arm["pages"], 0, arm["satisfied"], arm["reciprocal_rank"], 0, 0] for name, arm in arms}
+        experiment = [None, {}, earlier]
+    for row in (*experiment[2].values(), *(row for rows in experiment[1].values() for row in rows.values())):
+        row[7:] = row[7:] or row[:1]
+    return pack([view, model, experiment, *rest])
 
 
 def _version_1_app_rates(raw: bytes) -> bytes:

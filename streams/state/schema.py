@@ -21,7 +21,8 @@ from models.goals.learner import Query
 from models.goals.view import GoalView
 from models.impressions import SessionOutcome
 from models.keys import app_scope, digest, name_key, record_id
-from models.ranking.examples import Buyer, ExampleSampler
+from models.ranking.buyers import Buyer
+from models.ranking.examples import ExampleSampler
 from models.ranking.ranker import RankerState, RankerView
 from models.ranking.rates import StoredRates
 from models.records import DriftAlert, GoalUpdate

@@ -100,6 +100,11 @@ class SqliteStore:
         with self._explained():
             return self._db.execute("SELECT number, value FROM orders WHERE number >= ?", (first,)).fetchall()
 
+    def rewrite(self) -> None:
+        """SQLite zeroes a deleted row, but not the copies that it left behind when it moved that row between pages."""
+        with self._explained():
+            self._db.execute("VACUUM")
+
     def purge(self) -> bool:
         """Leaves no copy of what was deleted in the files. Returns false if a reader's snapshot still needs one."""
         with self._explained():

@@ -19,7 +19,6 @@ import {
   theirs,
   tile,
 } from "./dom.js";
-import { inWords } from "./ranking.js";
 
 const ENGINE = "the engine's order";
 const SERVED_BY_MODE = {
@@ -40,13 +39,14 @@ const MODES = {
 const TONES = { "a gain": "good", harm: "bad" };
 const ARMS = { goalstream: "re-ranked", holdout: "held out", engine: "not re-ranked" };
 const inPoints = (share) => `${signed(100 * share, 1)} points`;
+const inPercent = (share) => `${signed(100 * share, 1)}%`;
 const plainly = (gain) => signed(gain, Math.abs(gain) < 10 ? 3 : 0);
 const GAINS = [
   ["gain_over_holdout", "Reciprocal rank of the first satisfied click", plainly],
   ["click_gain_over_holdout", "Searches with a click", inPoints],
   ["satisfaction_gain_over_holdout", "Searches with a satisfied click", inPoints],
-  ["conversion_gain_over_holdout", "Conversions a session", plainly],
-  ["value_gain_over_holdout", "Value a session", plainly],
+  ["conversion_gain_over_holdout", "Conversions a person", plainly],
+  ["value_gain_over_holdout", "Value a person", plainly],
 ];
 
 export function rankerPage(main, { refresh }) {
@@ -92,20 +92,20 @@ function recent({ examples, recent_gain }) {
     const tryIt = [code("goalstream evaluate rerank"), " tries it on a log."];
     return note("Nothing to compare yet. It learns from closed searches with a satisfied click. ", tryIt);
   }
-  const method = "This is our order less the engine's, on about the last 500 searches, each scored before it taught.";
-  return [gain(recent_gain, "Average precision", plainly), note(method)];
+  const method = "This is our order less the engine's, on about the last 1,500 searches, each scored before it taught.";
+  return [gain(recent_gain, "Estimated change in satisfied clicks", inPercent), note(method)];
 }
 
 function holdout(report) {
   const { arms } = report;
   const line = ([name, arm]) => [
     ARMS[name] ?? name,
-    ...[count(arm.sessions), count(arm.pages), percent(arm.satisfied), count(arm.conversions)].map((text) =>
+    ...[count(arm.people), count(arm.pages), percent(arm.satisfied), count(arm.conversions)].map((text) =>
       figure(text),
     ),
     figure(arm.value.toLocaleString([], { maximumFractionDigits: 2 })),
   ];
-  const headings = ["Arm", "Sessions", "Searches", "Satisfied", "Conversions", "Value"];
+  const headings = ["Arm", "People", "Searches", "Satisfied", "Conversions", "Value"];
   const converts = Object.values(arms).some((arm) => arm.conversions);
   const gains = GAINS.map(([name, measure, inUnits]) => {
     if (report[name]) return gain(report[name], measure, inUnits);
@@ -139,6 +139,6 @@ function waiting({ holdout: share, arms, mode, serving }) {
 function weights(report) {
   if (!report.examples) return note("They will be listed here, largest first.");
   const largest = Object.entries(report.weights).sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
-  const line = ([name, weight]) => [h("span", { title: name }, inWords(name)), figure(signed(weight))];
+  const line = ([name, weight]) => [h("span", { title: name }, theirs(report.meanings[name])), figure(signed(weight))];
   return table(["Feature", "Weight"], largest.slice(0, 12).map(line));
 }

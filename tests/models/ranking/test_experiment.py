@@ -1,5 +1,8 @@
 from random import Random
 
+import numpy as np
+import pytest
+
 from models.impressions import ArmTotals, SessionOutcome
 from models.ranking.experiment import Experiment, held_out
 
@@ -53,3 +56,47 @@ def test_another_share_starts_the_comparison_afresh():
     experiment = run(visits(Random(1), 300))
     experiment.add(next(visits(Random(2), 1)), 0.1)
     assert sum(totals.sessions for totals in experiment.totals().values()) == 1
+
+
+def test_the_comparison_stands_still_once_nobody_is_held_out():
+    experiment = run(visits(Random(1), 300))
+    before = experiment.totals()
+    for outcome in visits(Random(2), 100, share=0):
+        experiment.add(outcome, 0)
+    assert experiment.totals() == before
+
+
+@pytest.mark.parametrize("share", [0.02, 0.1, 0.5])
+def test_every_measure_keeps_its_error_rate_with_rare_conversions_and_uneven_values(share):
+    measures = [(name, "pages") for name in ("clicked", "satisfied", "reciprocal_rank")]
+    measures += [(name, "people") for name in ("conversions", "value")]
+    random, runs, looks = np.random.default_rng(1), 100, 0
+    misled = dict.fromkeys(measures, 0)
+    for _ in range(runs):
+        sums, wrong = np.zeros((2, 100, 8)), set()
+        for people in [250] * 8 + [1000] * 8:
+            clicked = random.random(people) < 0.5
+            satisfied = clicked & (random.random(people) < 0.6)
+            bought = random.random(people) < 0.02
+            ones, ranks = np.ones(people), random.integers(1, 11, people)
+            rows = [
+                ones,
+                ones,
+                clicked,
+                satisfied,
+                satisfied / ranks,
+                bought,
+                bought * random.lognormal(3, 1.2, people),
+                ones,
+            ]
+            np.add.at(
+                sums, ((random.random(people) < share) * 1, random.integers(100, size=people)), np.transpose(rows)
+            )
+            buckets = {arm: dict(enumerate(rows)) for arm, rows in zip(("goalstream", "holdout"), sums, strict=True)}
+            gains = {measure: gain for measure in measures if (gain := Experiment(share, buckets).gain(*measure))}
+            wrong |= {measure for measure, gain in gains.items() if not gain.low < 0 < gain.high}
+            looks += len(gains)
+        for measure in wrong:
+            misled[measure] += 1
+    assert looks > 50 * runs
+    assert max(misled.values()) <= 0.05 * runs

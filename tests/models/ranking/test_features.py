@@ -28,6 +28,7 @@ def test_the_features_of_one_result_by_hand():
     assert {name: column[1] for name, column in columns.items() if column[1]} == pytest.approx(
         {
             "engine_rank": position,
+            "engine_rank_if_untried": position * 3 / (9 * 5 / 50 + 3),
             "clickcount_url_total": ln(3),
             "clickcount_url_unsat": ln(3),
             "repeated_unsat": 1,

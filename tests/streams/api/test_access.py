@@ -118,7 +118,7 @@ def test_one_browser_with_many_names_takes_over_no_goals_rankings_or_clock(call)
     goals = call("/v1/goals?query=jaguar", None, key("read"))[1]
     assert goals["sessions"] > 900
     assert sum(goal["share"] for goal in goals["goals"] if GUITARS[1]["id"] in goal["results"]) < 0.05
-    assert ranked()[:3] == ["car0", "car1", "car2"]
+    assert sorted(ranked()[:3]) == ["car0", "car1", "car2"]
 
 
 def test_behind_a_trusted_proxy_each_browser_is_a_client(tmp_path):

@@ -98,7 +98,8 @@ def test_the_inspector_follows_a_session_live(page, server):
     page.keyboard.press("Enter")
     expect(page.locator("section", has_text="Timeline").locator(".tag")).to_have_text(["unsatisfied"] * 3)
     results = page.locator("section", has_text="If it searched").locator("tbody tr")
-    expect(results.first).to_contain_text(re.compile("▲.*” fell below it: left unsatisfied again and again"))
+    expect(results.first).to_contain_text(re.compile("▲.*higher rate of satisfied clicks for this query"))
+    expect(results.filter(has_text="▼").first).to_contain_text(re.compile("lower|higher"))
     server("/v1/events", click(500_010, "never shown", session=MARKUP))
     expect(page.locator("section", has_text="Timeline")).to_contain_text("orphan")
 

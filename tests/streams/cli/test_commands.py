@@ -18,7 +18,7 @@ def test_the_demo_shows_goals_a_regrouped_list_and_a_reranked_session(tmp_path):
     goals, groups, reranked = (part.lower() for part in shown.split("\n\n")[1:4])
     assert all(word in goals for word in ("the sun", "newspaper", "island", "guitar", "%"))
     assert groups.index("used jaguar cars") < groups.index("the big cat of the americas")
-    assert reranked.index("the big cat") < reranked.index("luxury cars")
+    assert ("the big cat" in reranked, "cars" in reranked) == (True, False)
     assert not list(tmp_path.iterdir())
 
 

@@ -218,7 +218,7 @@ def test_a_request_with_no_time_is_made_now(live):
 
 
 def test_cover_goals_gives_a_buried_goal_a_place_until_the_session_shows_its_own(live):
-    random, results = Random(0), [*CARS, *({"id": name} for name in PRODUCTS), *CATS]
+    random, results = Random(0), [*CARS, *CATS, *({"id": name} for name in PRODUCTS)]
     for number in range(200):
         wanted = random.sample(CATS if number % 5 < 1 else CARS, 2)
         live.send(show(number * 200, results=results, query="jaguar", session=number))

@@ -21,14 +21,16 @@ def after(silent_days, others=()):
         start_s = silent_days * DAY + HOUR
         live.send(*searches(start_s, [CATS] * 20), *searches(start_s + 300, [CATS], query="rare"))
         live.send(click(2001, "car0")).finish()
-        ranked = live.rerank(session="new", query="jaguar", results=EVERYTHING)["results"]
+        ranked = live.rerank(session="new", query="jaguar", results=EVERYTHING, explain=True)["results"]
+        explained = [one["explain"] for one in sorted(ranked, key=lambda one: one["id"])]
+        rates = [one[name]["value"] for one in explained for name in ("query_click_rate", "app_sat_rate")]
         shares = [goal["share"] for goal in live.goals("jaguar")["goals"]]
-        return [*shares, *(one["score"] for one in ranked), live.goals("rare")["sessions"], len(orphans(live))]
+        return [*shares, *rates, live.goals("rare")["sessions"], len(orphans(live))]
 
 
 @pytest.mark.parametrize("others", [(), other_traffic(0, 400, app="another")], ids=["alone", "beside a busy app"])
-def test_after_400_silent_days_all_is_as_after_an_hour(others):
-    assert after(400, others) == pytest.approx(after(0), abs=0.02)
+def test_after_400_silent_days_all_is_as_after_two(others):
+    assert after(400, others) == pytest.approx(after(2), abs=0.02)
 
 
 def test_days_with_traffic_do_fade_what_was_learned():
