@@ -1,6 +1,6 @@
 """What one partition of queries keeps of an app as a whole: its data quality, and a summary for the dashboard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Final
 
 from msgspec import Struct, field
@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from models.drift.monitor import ShareChange
 from models.drift.quality import Alarm, QualityMonitor
 from models.events import NO_TIME
+from models.failing import Failing, Outcomes, failing
 from models.goals.history import ServedGoal
 from models.goals.view import GoalView
 from models.keys import record_id
@@ -33,6 +34,8 @@ class QueryLine(Struct, gc=False):
     """Its clicked sessions from `since` to `last`."""
     since: int
     last: int
+    outcomes: Outcomes | None = None
+    """They are given once enough people have searched for it."""
 
     def sessions_a_day(self, clock_ms: int) -> float:
         return self.recent * DAY / (max(clock_ms, self.last) - self.since + MINUTE)
@@ -45,7 +48,7 @@ class AppSummary(Struct, array_like=True, gc=False):
     """What the overview shows of one app. It is kept ready, so that no reader has to look through every query."""
 
     lines: dict[str, QueryLine] = {}
-    """The busiest queries, and the busiest of those with a goal that is badly served."""
+    """The busiest queries, and those that lose the most searches or have a badly served goal."""
     alerts: list[DriftAlert] = []
     minutes: dict[int, tuple[int, int]] = {}
     """Searches and clicks."""
@@ -74,11 +77,11 @@ class AppSummary(Struct, array_like=True, gc=False):
     def add_alert(self, alert: DriftAlert) -> None:
         self.alerts = [alert, *self.alerts[: LINES - 1]]
 
-    def trim(self, clock_ms: int, oldest_ms: int) -> None:
+    def trim(self, clock_ms: int, oldest_ms: int, lost: Mapping[str, int]) -> None:
         lines = [line for line in self.lines.values() if line.last > oldest_ms]
         lines.sort(key=lambda line: (-line.sessions, line.query))
-        badly_served = [line for line in lines[LINES:] if line.bad_share()]
-        badly_served.sort(key=lambda line: -line.sessions_a_day(clock_ms))
+        badly_served = [line for line in lines[LINES:] if line.query in lost or line.bad_share()]
+        badly_served.sort(key=lambda line: (-lost.get(line.query, 0), -line.sessions_a_day(clock_ms)))
         kept = lines[:LINES] + badly_served[:LINES]
         self.lines = {line.query: line for line in kept}
         self.alerts = [alert for alert in self.alerts if alert.time > oldest_ms]
@@ -113,6 +116,16 @@ class AppState(Struct, tag=3, array_like=True, gc=False):
     swept_ms: int = NO_TIME
     """The queries that were last used by this time have been deleted."""
     imported_from_ms: int = 0
+    outcomes: Outcomes = field(default_factory=Outcomes)
+
+    def failing(self, of_app: Outcomes, time_ms: int) -> list[Failing]:
+        """Those of this partition's queries that are losing people at this time."""
+        return [
+            found
+            for line in self.summary.lines.values()
+            if line.outcomes
+            and (found := failing(line.query, line.outcomes.at(time_ms, self.active), line.goals, of_app))
+        ]
 
 
 def quality_alert(app: str, alarm: Alarm, clock_ms: int) -> DriftAlert:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from models.events import NEVER, Impression
-from models.keys import rates_name, record_id
+from models.keys import fingerprint, rates_name, record_id
 from models.records import FeedbackResult, FeedbackSession
 from models.sessions.counters import Counters
 
@@ -82,6 +82,11 @@ class ClosedImpression(Struct, array_like=True, gc=False):
 
     def query_name(self) -> tuple[str, str]:
         return self.app, rates_name(self.impression.query, self.impression.filters)
+
+    def person(self) -> int:
+        """Sixteen bits tell a few people apart, and are too few to identify anybody. Named users are negative."""
+        person = fingerprint(self.impression.query, self.user or self.client or self.session) >> 48
+        return ~person if self.user else person
 
     def is_trainable(self) -> bool:
         return not why_untrainable(self.impression)

@@ -6,7 +6,7 @@ from msgspec import field
 
 from models.goals.mixture.click_model import ClickModelStats
 from models.keys import fingerprint
-from models.ranking.examination import Examination
+from models.ranking.examination import ENOUGH_LISTS, Examination
 
 # These bound the table to about 30 KB.
 _MAX_QUERIES: Final = 1500
@@ -26,6 +26,10 @@ class AppStats(ClickModelStats, array_like=True, dict=True):
     leads_changed: int = 0
     examination: Examination = field(default_factory=Examination)
     """The ranker's. The click model has its own, which leaves out that users stop after a click."""
+
+    def ranking_propensity(self) -> list[float]:
+        """The click model's stands in until results have been moved."""
+        return self.examination.propensity if self.examination.lists >= ENOUGH_LISTS else self.propensity()
 
     def version(self) -> tuple[float, ...]:
         """It changes whenever they do."""

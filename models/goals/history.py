@@ -24,7 +24,7 @@ _MAX_FORMER_LABELS: Final = 40
 # with goals that matter less.
 _LARGE_SHARE: Final = 0.15
 _MIN_JUDGED_SESSIONS: Final = 20
-_LOW_SATISFACTION: Final = 0.4
+LOW_SATISFACTION: Final = 0.4
 _FAR_DOWN: Final = 5.5
 
 
@@ -161,7 +161,7 @@ def service_level(goal: Goal, recent: Period, results: ResultTable) -> ServedGoa
     rank = min((result.ranks / result.shown for result in known if result.shown > often), default=None)
     problems: list[Problem] = []
     if goal.share >= _LARGE_SHARE and sessions >= _MIN_JUDGED_SESSIONS:
-        if satisfied < _LOW_SATISFACTION * sessions:
+        if satisfied < LOW_SATISFACTION * sessions:
             problems.append("unsatisfied")
         if rank and rank > _FAR_DOWN:
             problems.append("far_down")

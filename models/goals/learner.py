@@ -7,7 +7,9 @@ from typing import Final
 
 from msgspec import Struct, field
 
+from models.apps import QueryLine
 from models.events import NO_TIME
+from models.failing import Demand, Evidence
 from models.goals.app import AppStats
 from models.goals.query import AppWide, Arrival, QueryModel, QueryState, RareQuery
 from models.goals.results import TextLookup
@@ -34,10 +36,23 @@ class Query(Struct, tag=2, array_like=True):
     unclicked: Quota | None = None
     """Impressions without a click lower a goal's click rates, so they have a quota too."""
     last_ms: int = NO_TIME
+    demand: Demand | None = None
 
     @property
     def state(self) -> QueryState | None:
         return self.goals if isinstance(self.goals, QueryState) else None
+
+    @property
+    def evidence(self) -> Evidence | None:
+        return self.demand.evidence if self.demand else None
+
+    def line(self) -> QueryLine | None:
+        """For an overview, if its text is kept."""
+        line = self.state.line() if self.state else None
+        if self.demand and self.evidence:
+            line = line or QueryLine(self.evidence.query, 0, [], 0, self.last_ms, self.last_ms)
+            line.outcomes = self.demand.outcomes
+        return line
 
 
 class GoalLearner:

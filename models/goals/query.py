@@ -55,11 +55,11 @@ class RareQuery(Struct, tag=0, array_like=True, gc=False):
 
     @classmethod
     def of(cls, closed: ClosedImpression, time_ms: int) -> "RareQuery":
-        return cls(time_ms, _clicked(closed), [_person(closed)])
+        return cls(time_ms, _clicked(closed), [closed.person()])
 
     def is_shared_with(self, closed: ClosedImpression) -> bool:
         """Whether, with this impression, enough people have used the query for its text to be kept."""
-        people = {*self.people, _person(closed)}
+        people = {*self.people, closed.person()}
         named = sum(person < 0 for person in people)
         # One named user and one anonymous session may be one person, before and after logging in.
         return named > 1 or len(people) - named > 1
@@ -67,7 +67,7 @@ class RareQuery(Struct, tag=0, array_like=True, gc=False):
     def add(self, closed: ClosedImpression, time_ms: int) -> None:
         self.sessions += 1
         self.last_ms = max(self.last_ms, time_ms)
-        if self.people.count(person := _person(closed)) < USER_BURST:
+        if self.people.count(person := closed.person()) < USER_BURST:
             self.people.append(person)
             self.clicked_later.append(_clicked(closed))
 
@@ -305,9 +305,3 @@ class QueryModel:
 
 def _clicked(closed: ClosedImpression) -> list[int]:
     return [name_hash(closed.impression.results[position]) for position in closed.clicked_positions()[:_RARE_CLICKS]]
-
-
-def _person(closed: ClosedImpression) -> int:
-    """Sixteen bits tell a few people apart, and are too few to identify anybody. Named users are negative."""
-    person = fingerprint(closed.impression.query, closed.user or closed.client or closed.session) >> 48
-    return ~person if closed.user else person

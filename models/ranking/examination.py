@@ -13,6 +13,7 @@ _POSITIONS: Final = 30
 _PRIOR: Final = np.arange(1, _POSITIONS + 1) ** -0.7
 _PRIOR_CLICKS: Final = 20
 _MEMORY: Final = 2000
+ENOUGH_LISTS: Final = 30
 
 
 class Examination(Struct, array_like=True, gc=False):

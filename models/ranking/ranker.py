@@ -53,12 +53,13 @@ _GUARD_MEMORY: Final = 1500
 _TRUSTED_LEAD: Final = 0.5
 _LOST_LEAD: Final = -1.0
 _HARMFUL_LEAD: Final = -2.0
+_FLATTEST: Final = -0.7
 # A lead or a deficit counts for no more than this, so that a change of fortune soon shows.
 _LARGEST_LEAD: Final = 2.5
 # Only these are served before the learned weights have beaten the engine.
 _CAUTIOUS_WEIGHTS: Final = {"engine_rank": 1.0, "repeated_unsat": -0.4}
 # Until results have been moved, clicks cannot tell how much of the engine's order is relevance, so some is assumed.
-_LEAST_RANK_WEIGHT: Final = 0.06
+_LEAST_RANK_WEIGHT: Final = 0.08
 # An untried result of a busy query gets this much added to its score.
 _EXPLORATION: Final = 0.75
 _MAX_FIELD_FEATURES: Final = 2 * MAX_FIELDS
@@ -339,6 +340,7 @@ class Ranker:
         weights = sensible(self._model.weights())
         scores = weighted(columns, weights)
         ours = from_engine_order(scores.tolist(), example.engine_ranks, self._max_move)
-        propensity = np.array(example.propensity)
+        # Propensities that are too flat would count every move as a loss, and so keep the moves that correct them away.
+        propensity = np.minimum(example.propensity, np.arange(1, len(gains) + 1) ** _FLATTEST)
         debiased = gains / propensity
         return float((debiased[ours] - debiased[engine_order(example.engine_ranks)]) @ propensity / gains.sum())

@@ -24,7 +24,16 @@ from streams.serving.group import GroupReply
 from streams.serving.insights import Insights
 from streams.serving.inspection import Inspection
 from streams.serving.query_search import QueriesReply
-from streams.serving.reports import BadlyServedReply, HistoryReply, Overview, QueryDetail, as_csv, csv_disposition
+from streams.serving.reports import (
+    BadlyServedReply,
+    FailingReply,
+    HistoryReply,
+    Overview,
+    QueryDetail,
+    as_csv,
+    csv_disposition,
+    failing_as_csv,
+)
 from streams.serving.requests import GroupRequest, RerankRequest
 from streams.serving.rerank import RerankReply
 from streams.serving.service import Service
@@ -209,10 +218,20 @@ async def _group(api: Api, call: Call) -> GroupReply:
 
 async def _history_sheet(api: Api, call: Call) -> web.Response:
     history = await api.insights.history(call.app, call.parameter)
+    return _sheet(as_csv(history), csv_disposition("history", history.query))
+
+
+async def _failing_sheet(api: Api, call: Call) -> web.Response:
+    failing = await api.insights.failing(call.app)
+    return _sheet(failing_as_csv(failing.queries), csv_disposition("failing", "searches"))
+
+
+def _sheet(text: str, disposition: str) -> web.Response:
     # Spreadsheets need the byte-order mark to read UTF-8.
-    sheet = as_csv(history).encode("utf-8-sig")
-    headers = {"Content-Disposition": csv_disposition(history.query)}
-    return web.Response(body=sheet, content_type="text/csv", charset="utf-8", headers=headers)
+    body = text.encode("utf-8-sig")
+    return web.Response(
+        body=body, content_type="text/csv", charset="utf-8", headers={"Content-Disposition": disposition}
+    )
 
 
 async def _queries(api: Api, call: Call) -> QueriesReply:
@@ -320,6 +339,9 @@ ROUTES: Final = (
           lambda api, call: api.insights.history(call.app, call.parameter), HistoryReply, parameter="query"),
     Route("GET", "/v1/history.csv", "read", "A query's history, as a sheet",
           _history_sheet, "text/csv", parameter="query"),
+    Route("GET", "/v1/failing", "read", "Where search loses people, worst first",
+          lambda api, call: api.insights.failing(call.app), FailingReply),
+    Route("GET", "/v1/failing.csv", "read", "Failing searches, as a sheet", _failing_sheet, "text/csv"),
     Route("GET", "/v1/badly-served", "read", "Large goals that are unsatisfied, or shown far down",
           _badly_served, BadlyServedReply),
     Route("GET", "/v1/apps", "read", "The apps that this key may read", _apps, _Object),

@@ -15,16 +15,33 @@ from models.grouping.sorting import INNER_ORDERS, ORDERS
 from models.keys import normal_query, printable
 from models.records import GoalUpdate
 from models.text.terms import plain
-from streams.cli.console import out, print_json
+from streams.cli.console import out, print_json, table
 from streams.cli.options import build, settings_options
 from streams.cli.stores import app_option, open_state, service_on, state_options
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native
 from streams.formats.files import read_records
 from streams.serving.group import Group, GroupReply
-from streams.serving.insights import busiest_queries, known_results, one_query
+from streams.serving.insights import Insights, busiest_queries, known_results, one_query
 from streams.serving.requests import GroupRequest
 from streams.settings import PipelineSettings
+
+
+@click.command()
+@app_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, as /v1/failing does.")
+@state_options
+def failing(app: str, as_json: bool, **values: Any) -> None:
+    """Show where search loses people, worst first."""
+    with open_state(values) as (store, topology):
+        reply = asyncio.run(Insights(service_on(store, topology, PipelineSettings())).failing(app))
+    if as_json:
+        print_json(msgspec.json.encode(reply))
+    elif reply.queries:
+        rows = [msgspec.structs.asdict(one) | {"goal": one.goal and one.goal.label} for one in reply.queries]
+        out.print(table(rows))
+    else:
+        out.print(f"No query of the app {app!r} is known to be failing.")
 
 
 @click.command()

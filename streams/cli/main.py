@@ -18,7 +18,7 @@ from streams.errors import GoalstreamError
 _COMMANDS: Final = {
     "demo": "demo",
     **dict.fromkeys(("check", "replay"), "logs"),
-    **dict.fromkeys(("goals", "group"), "goals"),
+    **dict.fromkeys(("failing", "goals", "group"), "goals"),
     "evaluate": "evaluate",
     "train": "train",
     **dict.fromkeys(("serve", "worker", "schema"), "servers"),

@@ -5,6 +5,7 @@ from collections import Counter
 
 from models.apps import AppState
 from models.events import NO_TEXT, Impression, Text
+from models.goals.learner import Query
 from models.goals.query import QueryState
 from models.goals.results import ResultStats
 from models.goals.view import GoalView
@@ -17,7 +18,18 @@ from streams.formats.native import ResultIn
 from streams.serving.funnel import Funnel, funnel
 from streams.serving.inspection import Inspection, request_again, timeline
 from streams.serving.query_search import QueriesReply, find_queries
-from streams.serving.reports import HistoryReply, Overview, QueryDetail, history, overview, query_detail, usual_results
+from streams.serving.reports import (
+    FailingReply,
+    HistoryReply,
+    Overview,
+    QueryDetail,
+    failing_queries,
+    history,
+    overview,
+    query_detail,
+    usual_results,
+    with_evidence,
+)
 from streams.serving.service import Service, stored_session
 from streams.state.schema import (
     APP_CODEC,
@@ -61,11 +73,14 @@ class Insights:
         return await find_queries(self._service, app, search, limit, after)
 
     async def query(self, app: str, query: str) -> QueryDetail:
-        state = await self._query_state(app, query)
-        return query_detail(state) if state else QueryDetail(app, normal_query(query))
+        found = await self._query(app, query)
+        return with_evidence(query_detail(found.state) if found.state else QueryDetail(app, normal_query(query)), found)
+
+    async def failing(self, app: str) -> FailingReply:
+        return FailingReply(failing_queries(await self._app_states(app)))
 
     async def history(self, app: str, query: str) -> HistoryReply:
-        state = await self._query_state(app, query)
+        state = (await self._query(app, query)).state
         return history(state) if state else HistoryReply(app, normal_query(query))
 
     async def inspect(self, app: str, session_id: str) -> Inspection:
@@ -113,9 +128,9 @@ class Insights:
             whole.add(TALLY_CODEC.read(raw) or AppTally())
         return whole
 
-    async def _query_state(self, app: str, query: str) -> QueryState | None:
+    async def _query(self, app: str, query: str) -> Query:
         (raw,) = await self._fetch([self._topology.query_address(app, normal_query(query))])
-        return QUERY_CODEC.decode(raw).state if raw else None
+        return QUERY_CODEC.read(raw) or Query()
 
 
 def busiest_queries(store: Store, topology: Topology, app: str, limit: int) -> list[GoalView]:

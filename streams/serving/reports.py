@@ -5,13 +5,17 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Final
 from urllib.parse import quote
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from models.apps import LINES, AppState, QueryLine
+from models.failing import Failing, Outcomes
 from models.goals.history import ServedGoal, service_level
+from models.goals.learner import Query
 from models.goals.query import QueryState
 from models.goals.results import ResultStats
 from models.impressions import ArmTotals
@@ -65,6 +69,11 @@ class BadlyServedReply(Struct, gc=False):
     goals: list[BadlyServed]
 
 
+class FailingReply(Struct, gc=False):
+    queries: list[Failing]
+    """Worst first."""
+
+
 class Overview(Struct, gc=False):
     app: str
     frozen: bool
@@ -83,6 +92,7 @@ class Overview(Struct, gc=False):
     totals: Totals
     now: int
     """The server's time."""
+    failing: list[Failing]
 
 
 class ResultDetail(Struct, gc=False):
@@ -105,6 +115,14 @@ class GoalDetail(ServedGoal, gc=False):
     results: list[ResultDetail]
 
 
+class DayOfSearches(Struct, gc=False):
+    time: int
+    searches: float
+    empty: float
+    clicked: float
+    satisfied: float
+
+
 class QueryDetail(Struct, gc=False):
     app: str
     query: str
@@ -113,12 +131,15 @@ class QueryDetail(Struct, gc=False):
     basis: Basis = "clicks"
     results: list[UsualResult] = []
     """Those that it shows most, in about the order in which it shows them."""
+    days: list[DayOfSearches] = []
+    shown: list[ResultDetail] = []
+    """The top of the first list of its latest day. This and `days` are kept from its fifth person on."""
 
 
 def overview(app: str, parts: list[AppState], counts: Counter[str], now_ms: int) -> Overview:
     """From what each partition of queries keeps, and the app's tally."""
     clock_ms = max((part.seen_ms for part in parts), default=0)
-    lines = [line for part in parts for line in part.summary.lines.values()]
+    lines = [line for part in parts for line in part.summary.lines.values() if line.sessions]
     lines.sort(key=lambda line: (-line.sessions, line.query))
     outage = next((part.quality.outage() for part in parts if part.summary.minutes), None)
     bad = [one for line in lines for one in _badly_served(line, clock_ms)]
@@ -135,7 +156,33 @@ def overview(app: str, parts: list[AppState], counts: Counter[str], now_ms: int)
         _traffic([part.summary.days for part in parts]),
         _totals(counts),
         now_ms,
+        failing_queries(parts),
     )
+
+
+def failing_queries(parts: list[AppState]) -> list[Failing]:
+    clock_ms = max((part.seen_ms for part in parts), default=0)
+    of_app = reduce(Outcomes.plus, (part.outcomes.at(clock_ms, part.active) for part in parts), Outcomes())
+    found = (one for part in parts for one in part.failing(of_app, clock_ms))
+    return sorted(found, key=lambda one: (-one.lost, one.query))[:LINES]
+
+
+def failing_as_csv(queries: list[Failing]) -> str:
+    writer = csv.writer(sheet := io.StringIO())
+    writer.writerow(["query", "kind", "searches", "lost", "goal", "label", "share"])
+    for one in queries:
+        goal = [one.goal.id, escape_formula(one.goal.label), one.goal.share] if one.goal else ["", "", ""]
+        writer.writerow([escape_formula(one.query), one.kind, one.searches, one.lost, *goal])
+    return sheet.getvalue()
+
+
+def with_evidence(detail: QueryDetail, query: Query) -> QueryDetail:
+    if evidence := query.evidence:
+        known = query.state.results.by_id if query.state else {}
+        detail.days = [DayOfSearches(day_ms, *astuple(one)[:4]) for day_ms, one in sorted(evidence.days.items())]
+        for name, title in evidence.shown:
+            detail.shown.append(ResultDetail(name, title, round(known[name].clicks, 1) if name in known else 0))
+    return detail
 
 
 def _traffic(parts: list[dict[int, tuple[int, int]]]) -> list[TrafficCount]:
@@ -230,11 +277,11 @@ def as_csv(reply: HistoryReply) -> str:
     return sheet.getvalue()
 
 
-def csv_disposition(query: str) -> str:
+def csv_disposition(kind: str, query: str) -> str:
     """The header that names a query's sheet. Only letters and digits of the query reach the file's name."""
     words = re.findall(r"\w+", query[:_FILE_NAME_CHARS])
-    name = "-".join(["history", *words])
-    plain = "-".join(["history", *filter(str.isascii, words)])
+    name = "-".join([kind, *words])
+    plain = "-".join([kind, *filter(str.isascii, words)])
     return f"attachment; filename=\"{plain}.csv\"; filename*=UTF-8''{quote(name)}.csv"
 
 

@@ -48,7 +48,9 @@ class ExampleMaker:
             if rates.has_come_again:
                 rates.end_tick(fading)
             situation, described = self.describe(closed)
-            if (lift := described.columns.get("query_click_rate")) is not None:
+            # In the engine's own order, what a position is worth cannot be told from how good its results are.
+            ranks = situation.listing.engine_ranks
+            if ranks != sorted(ranks) and (lift := described.columns.get("query_click_rate")) is not None:
                 appeal = np.exp(lift + _UNTRIED * described.columns["engine_rank_if_untried"])
                 self._learner.click_stats[closed.app].examination.learn(appeal, closed.clicked_positions())
             made = example(closed, situation, described, fading.propensity, arrival.time_ms)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from models.apps import AppState, quality_alert
 from models.events import NEVER
+from models.failing import Demand, Outcomes
 from models.goals.learner import GoalLearner, Query
 from models.goals.query import Arrival, QueryModel
 from models.goals.view import GoalView
@@ -19,6 +20,7 @@ from models.ranking.encoders.base import Encoder
 from models.records import DriftAlert
 from models.spans import SILENCE_MS
 from models.tally import Occurrence
+from models.text.terms import plain
 from models.watermarks import Watermark
 from streams.encoders.library import Encoders
 from streams.stages.base import InnerStage, Output, TaskContext
@@ -49,6 +51,8 @@ from streams.state.store import Changes
 
 _KEYS_A_COMMIT: Final = 1000
 _UNCOMMITTED_QUERIES: Final = 5000
+_SHOWN_RESULTS: Final = 10
+_SHOWN_CHARS: Final = 100
 # Drift tests can bear impressions that are this far out of order.
 _BEHIND_MS: Final = 10 * MINUTE
 
@@ -112,7 +116,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         return super().take_output(broadcast)
 
     def take_changes(self) -> Changes:
-        self._cache.flush(self._checkpoint.rate.per_day())
+        self._cache.flush(self._checkpoint.new_queries.per_day())
         self._delete(self._cache.expired())
         writes = self._cache.take_writes(self.clock_ms)
         return Changes(pack(self._checkpoint), self._packed_status(), owned=writes)
@@ -124,7 +128,8 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         shown = closed.impression
         is_trainable = closed.is_trainable()
         teaches_ranking = closed.teaches_ranking()
-        if not (is_trainable or teaches_ranking):
+        is_search = bool(shown.query) and not (shown.offset or shown.sorted_or_filtered)
+        if not (is_trainable or teaches_ranking or is_search):
             return
         app = self._cache.app(closed.app)
         if not self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms):
@@ -139,8 +144,10 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         if app.seen_ms < last_ms <= now_ms + self._settings.session.session_timeout_ms:
             app.seen_ms = last_ms
         name = closed.query_name()
-        if not (closed.clicks or name in self._learner.models):
+        if not (closed.clicks or is_search or name in self._learner.models):
             return
+        if name not in self._learner.queries:
+            self._checkpoint.new_queries.add(arrival.time_ms)
         if is_trainable and closed.clicks and arrival.feeds_drift:
             self._checkpoint.rate.add(arrival.time_ms)
         if not (query := self._learner.admit(name, closed, arrival)):
@@ -148,6 +155,8 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             if is_trainable and closed.clicks:
                 self._count_unused(closed, "capped")
             return
+        if is_search:
+            self._count_search(app, query, closed, arrival.time_ms)
         if teaches_ranking and (made := self.examples.take(closed, query.rates, arrival)):
             made.closed_ms = routed.clock_ms
             self._send_to_ranker(closed.app, RoutedExample(self._next_seq(), made))
@@ -170,6 +179,16 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         paced_ms = routed.clock_ms if closed.client else time_ms
         feeds_drift = not is_behind and self._is_sound(app, closed.impression.query, time_ms)
         return Arrival(time_ms, closed_ms, paced_ms, is_behind, feeds_drift)
+
+    def _count_search(self, app: AppState, query: Query, closed: ClosedImpression, time_ms: int) -> None:
+        app.outcomes = app.outcomes.at(time_ms, app.active)
+        app.outcomes.add(closed)
+        demand = query.demand = query.demand or Demand(Outcomes())
+        if demand.add(closed, time_ms, app.active) and demand.evidence:
+            results = closed.impression.results[:_SHOWN_RESULTS]
+            texts = self._texts.texts(closed.app, closed.impression, range(len(results)))
+            titles = [plain(texts[n].title)[:_SHOWN_CHARS] if n in texts else "" for n in range(len(results))]
+            demand.evidence.shown = list(zip(results, titles, strict=True))
 
     def _learn_goals(self, query: Query, closed: ClosedImpression, arrival: Arrival, clock_ms: int) -> None:
         shown = closed.impression
@@ -354,12 +373,12 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         self._list_app(app, state.quality.outage() is not None)
 
     def _import_query(self, app: str, key: str, query: Query, replaced: GoalView | None) -> None:
+        if (line := query.line()) and self._commands.forgets(app, 0, query=line.query):
+            return
         if query.state is None:
             self._cache.delete(key)
             self._retract(replaced)
-        elif self._commands.forgets(app, 0, query=(view := query.state.view).query):
-            return
-        elif view.version or replaced:
+        elif (view := query.state.view).version or replaced:
             # Whoever reads goal-updates keeps the highest version, so a rollback must go forward.
             view.version = max(view.version, (replaced or view).version) + 1
             self._publish(view)

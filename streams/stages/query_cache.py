@@ -29,7 +29,7 @@ from streams.state.schema import (
 from streams.state.store import Reader, Write
 
 _IN_MEMORY: Final = 500
-# A task keeps at most about this many queries that have not come again, which take 130 MB of Redis.
+# A task keeps at most about this many queries that have not come again, which take 140 MB of Redis.
 _RARE_QUERIES: Final = 500_000
 # A query may take 128 KB in Redis, which rounds a value's size up by as much as a quarter.
 _QUERY_BYTES: Final = 100_000
@@ -71,7 +71,7 @@ class QueryCache:
 
     def fading(self, app: str) -> Fading:
         active = self.app(app).active
-        return Fading(self._learner.click_stats[app].examination.propensity, self._half_life_ms, active)
+        return Fading(self._learner.click_stats[app].ranking_propensity(), self._half_life_ms, active)
 
     def every_app(self) -> Iterator[AppState]:
         """This scans the store, so it is for operators' commands only."""
@@ -125,7 +125,7 @@ class QueryCache:
     def write(self, app: str, key: str, query: Query, rare_ms: int = RARE_QUERY_MS) -> None:
         """Writes a query's record, and the goals and rates that servers read. One that has neither goes by itself."""
         state = query.state
-        if not (state or query.rates.has_come_again):
+        if not (state or query.evidence or query.rates.has_come_again):
             self.values.write(QUERY_PREFIX + key, pack(query), rare_ms)
             return
         rates = pack(query.rates.with_tick(self.fading(app))) if query.rates.has_come_again else b""
@@ -137,13 +137,13 @@ class QueryCache:
         for prefix, value in ((QUERY_PREFIX, learned), (GOALS_PREFIX, published), (RATES_PREFIX, rates)):
             self.values.write(prefix + key, value)
         self._index.put(key, ListedQuery.of(query))
-        if state:
-            self.app(app).summary.lines[state.view.query] = state.line()
+        if line := query.line():
+            self.app(app).summary.lines[line.query] = line
 
-    def flush(self, clicked_a_day: float) -> None:
-        """`clicked_a_day` is the task's rate of clicked impressions. The busier it is, the sooner rare queries go."""
+    def flush(self, new_a_day: float) -> None:
+        """`new_a_day` is the task's rate of new queries. The higher it is, the sooner rare queries go."""
         learner = self._learner
-        rare_ms = min(self._keep_ms, RARE_QUERY_MS, round(_RARE_QUERIES * DAY / max(clicked_a_day, 1)))
+        rare_ms = min(self._keep_ms, RARE_QUERY_MS, round(_RARE_QUERIES * DAY / max(new_a_day, 1)))
         for name in learner.changed:
             if model := learner.models.get(name):
                 model.snapshot()
@@ -158,7 +158,8 @@ class QueryCache:
 
     def _write_app(self, state: AppState, clock_ms: int) -> None:
         # The clock may be another app's, so it is not let run far ahead of this one's own events.
-        state.summary.trim(min(clock_ms, state.seen_ms + DAY), state.active.start_of_last(self._keep_ms))
+        lost = {one.query: one.lost for one in state.failing(state.outcomes, state.seen_ms)}
+        state.summary.trim(min(clock_ms, state.seen_ms + DAY), state.active.start_of_last(self._keep_ms), lost)
         self.values.write(app_key(state.app), pack(state))
         click_stats = self._learner.click_stats[state.app]
         if (counts := click_stats.version()) != self._stored_counts[state.app]:

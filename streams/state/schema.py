@@ -355,6 +355,7 @@ class QueriesCheckpoint(Checkpoint, gc=False):
     alerts: HeldAlerts = field(default_factory=HeldAlerts)
     unpublished: list[GoalUpdate] = []
     """What was changed while the task was not running."""
+    new_queries: ImpressionRate = field(default_factory=ImpressionRate)
 
 
 class RankerCheckpoint(Checkpoint, gc=False):

@@ -13,14 +13,13 @@ import {
   link,
   note,
   pageLink,
-  percent,
   rows,
   soft,
   tag,
-  theirs,
   tile,
 } from "./dom.js";
-import { KINDS, moves, problems } from "./goals.js";
+import { failingCard, failingTable } from "./failing.js";
+import { KINDS, moves } from "./goals.js";
 import { queryFinder, queryRow, whyNoQueries } from "./queries.js";
 import { DAY, HOUR, MINUTE, chosenRange, day, isInRange, isLog, rangePicker, when } from "./time.js";
 
@@ -41,7 +40,8 @@ export function overviewPage(main, { refresh }) {
   const trafficChart = chart("Searches and clicks over time");
   const traffic = h("section", { class: "card wide", hidden: true }, title, emptiness, trafficChart.element);
   const controls = box("controls", rangePicker(refresh), queryFinder());
-  main.append(box("wide heading", h("h1", null, "Overview"), controls), notices, tiles, traffic, left, right);
+  const [failing, failures] = failingCard();
+  main.append(box("wide heading", h("h1", null, "Overview"), controls), notices, failing, tiles, traffic, left, right);
 
   return async (server) => {
     const app = await get("v1/overview");
@@ -49,12 +49,9 @@ export function overviewPage(main, { refresh }) {
     const alerts = app.alerts.filter(({ time }) => !bars || isInRange(time, bars.range));
     fill(notices, noticesOf(app));
     fill(tiles, tilesOf(app, server.health));
-    fill(
-      left,
-      card("Alerts", alertsOf(alerts, app.alerts.length)),
-      card("Badly served goals", badlyServed(app.badly_served)),
-      card("Recent sessions", sessionsOf(app.sessions)),
-    );
+    failing.hidden = !app.totals.searches && !app.failing.length;
+    fill(failures, failingTable(app.failing));
+    fill(left, card("Alerts", alertsOf(alerts, app.alerts.length)), card("Recent sessions", sessionsOf(app.sessions)));
     fill(right, card("Top queries", topQueries(app.top, server)));
     traffic.hidden = !bars;
     if (!bars) return;
@@ -145,19 +142,6 @@ function alertsOf(alerts, countInAllTime) {
   };
   const more = alerts.length > LISTED && note("Choose an earlier time range for the alerts before these.");
   return [rows(alerts.slice(0, LISTED), row), more];
-}
-
-function badlyServed(goals) {
-  if (!goals.length) {
-    return note("None. A large goal is listed here if few of its users are satisfied, or its results start far down.");
-  }
-  return rows(goals.slice(0, LISTED), ({ query, goal }) => [
-    link("query", query),
-    ": ",
-    theirs(goal.label),
-    soft(` ${percent(goal.share)} of users `),
-    problems(goal),
-  ]);
 }
 
 function topQueries(top, server) {

@@ -1,8 +1,9 @@
 // One query: its goals, their history, and the commands that correct them.
-import { get, request } from "./api.js";
+import { get } from "./api.js";
 import { chart } from "./chart.js";
 import { confirmCommand } from "./commands.js";
 import { box, button, card, counted, dot, fill, h, note, pageLink, percent, rows, soft, tag, theirs } from "./dom.js";
+import { download, shownTable, trendTable } from "./failing.js";
 import { KINDS, basisInWords, colourOf, problems } from "./goals.js";
 import { queryFinder, queryRow } from "./queries.js";
 import { chosenRange, day, isInRange, rangePicker } from "./time.js";
@@ -16,12 +17,12 @@ const searches = (number) => counted(number, "clicked search", "clicked searches
 export function queryPage(main, { name: query, refresh }) {
   const total = soft();
   const summary = box("wide heading");
-  const goals = box("wide cards");
+  const [goals, evidence] = [box("wide cards"), box("wide cards")];
   const shares = chart("Each goal's share over time; the CSV has the figures");
   const satisfaction = chart("Each goal's satisfaction over time; the CSV has the figures");
   const remark = note();
   const problem = h("p", { class: "bad", role: "alert", hidden: true });
-  const csv = button("Download CSV", () => download(query, problem), { class: "link" });
+  const csv = button("Download CSV", () => download("v1/history.csv", { query }, problem), { class: "link" });
   const section = (...body) => h("section", { class: "card wide", hidden: true }, body);
   const charts = [
     section(box("heading", h("h2", null, "Shares over time"), csv), problem, shares.element, remark),
@@ -29,7 +30,7 @@ export function queryPage(main, { name: query, refresh }) {
   ];
   const heading = box("controls", h("h1", null, theirs(query)), total);
   const controls = box("controls", rangePicker(refresh), queryFinder());
-  main.append(box("wide heading", heading, controls), summary, charts[0], goals, charts[1]);
+  main.append(box("wide heading", heading, controls), summary, charts[0], goals, evidence, charts[1]);
   let similar;
 
   return async (server) => {
@@ -37,9 +38,12 @@ export function queryPage(main, { name: query, refresh }) {
     const isKnown = detail.sessions > 0;
     const commands = server.role === "admin" && commandsFor(detail, refresh);
     total.textContent = isKnown ? searches(detail.sessions) : "";
-    if (!isKnown) similar ??= (await get("v1/queries", { search: query, limit: 10 })).queries;
+    const hasEvidence = detail.days.length > 0;
+    if (!isKnown && !hasEvidence) similar ??= (await get("v1/queries", { search: query, limit: 10 })).queries;
     fill(summary, isKnown && summaryOf(detail, commands, server));
-    fill(goals, isKnown ? detail.goals.map((goal) => goalCard(goal, detail, commands)) : unknown(similar));
+    fill(goals, isKnown || hasEvidence ? detail.goals.map((goal) => goalCard(goal, detail, commands)) : unknown(similar));
+    const [trend, shown] = [trendTable(detail.days), shownTable(detail.shown)];
+    fill(evidence, hasEvidence && [card("Searches by day", trend), card("The latest day's first list", shown)]);
     for (const one of charts) one.hidden = !history.periods.length;
     if (!history.periods.length) return;
 
@@ -97,7 +101,7 @@ function summaryOf(detail, commands, server) {
 }
 
 function unknown(similar) {
-  const advice = "Its text is kept once two people have clicked on its results. Check the spelling and the app.";
+  const advice = "Its text is kept once two people have clicked on it, or five have searched for it. Check the spelling and the app.";
   return card(
     "Nothing is known of this query",
     note(advice),
@@ -178,16 +182,3 @@ function commandsFor({ query, goals }, done) {
 }
 
 // A plain link could not carry the key.
-async function download(query, problem) {
-  try {
-    const reply = await request("v1/history.csv", { query });
-    const name = decodeURIComponent(reply.headers.get("Content-Disposition").split("UTF-8''")[1]);
-    const href = URL.createObjectURL(await reply.blob());
-    h("a", { href, download: name }).click();
-    URL.revokeObjectURL(href);
-    problem.hidden = true;
-  } catch (error) {
-    problem.textContent = `The download failed: ${error.message}.`;
-    problem.hidden = false;
-  }
-}

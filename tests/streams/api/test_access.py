@@ -23,6 +23,7 @@ NEEDS = {
             (f"/v1/{name}", None)
             for name in ("sessions/s", "inspect?session=s", "ranker", "overview", "funnel", "badly-served")
         ),
+        *((path, None) for path in ("/v1/failing", "/v1/failing.csv")),
     ],
     "admin": [
         ("/v1/admin/forget", {"user": "u"}),

@@ -73,7 +73,7 @@ def test_the_keyboard_leads_from_an_alert_to_its_chart_and_csv(page, server):
     page.goto(server.address)
     alert = page.locator("section", has_text="Alerts")
     expect(alert).to_contain_text(QUERY)
-    expect(page.locator("section", has_text="Badly served")).to_contain_text("satisfied")
+    expect(page.locator("section", has_text="Failing searches")).to_contain_text("mostly bounces")
     for _ in range(30):
         page.keyboard.press("Tab")
         if page.evaluate("document.activeElement.textContent") == QUERY:

@@ -181,7 +181,7 @@ def test_a_label_or_a_query_is_never_a_formula():
 
 def test_a_sheets_name_takes_only_letters_and_digits_from_its_query():
     names = "filename=\"history-a-b-exe.csv\"; filename*=UTF-8''history-a-b-%C3%A9-exe.csv"
-    assert csv_disposition('../a";\r\nb é\u202e.exe') == f"attachment; {names}"
+    assert csv_disposition("history", '../a";\r\nb é\u202e.exe') == f"attachment; {names}"
 
 
 @pytest.mark.parametrize(

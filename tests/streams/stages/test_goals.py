@@ -124,7 +124,7 @@ def test_a_query_costs_a_few_bytes_if_seen_once_and_is_bounded_however_its_lists
         fresh = [{"id": f"https://example.org/{number}/{n}", "title": w, "snippet": w} for n, w in enumerate(words)]
         live.send(*searches(10 * number, [fresh], fresh, query="churning"))
     live.finish()
-    assert size("once") < 120
+    assert size("once") < 150
     assert size("churning") < 100_000
 
 
