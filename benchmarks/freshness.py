@@ -35,9 +35,15 @@ def _once(bench, events, count):
         workers = cluster.start_workers(count, "--session-timeout", "2m")
         cluster.wait_for(records=len(past))
         before, before_s = cluster.counts(), cpu_s(*workers)
+        cluster.redis.config_resetstat()
         ours, hops = asyncio.run(_under_load(cluster, call.address, live))
         worker_us, during = (cpu_s(*workers) - before_s) / len(live) * 1e6, cluster.counts() - before
+        calls = {
+            name.removeprefix("cmdstat_"): one["calls"] for name, one in cluster.redis.info("commandstats").items()
+        }
     more = {"probes": len(ours), "goal_updates": during["goal_updates"], "worker_us_per_event": round(worker_us)}
+    # These include what scripts call, and the probes' reads.
+    more["redis_calls_a_second"] = {name: count // _SECONDS for name, count in calls.items() if count >= _SECONDS}
     return beside(percentiles(ours), percentiles(hops)) | more
 
 

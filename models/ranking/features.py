@@ -1,4 +1,4 @@
-"""What the ranker knows of each result. Serving and learning both get it from `features` and `app_features`."""
+"""What the ranker knows of each result. Serving and learning both get it from `features`, and `app_features.py`."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,15 +14,13 @@ from models.events import Impression, Text
 from models.goals.view import SATISFIED_LOG_ODDS, GoalView
 from models.impressions import PastImpression
 from models.keys import name_hash, rates_name
-from models.ranking.fields import PREFIX, RATE, Choice, FieldTable, Row, Strings, standardised
+from models.ranking.fields import PREFIX, Choice, FieldTable, Row, Strings, standardised
 from models.ranking.rates import (
     CLICKS,
-    CONVERSIONS,
     SATISFIED,
     Keys,
     RateTable,
     hashes,
-    paired,
 )
 from models.records import Goal
 from models.sessions.counters import Counters
@@ -94,14 +92,8 @@ _RESULTS_CONSIDERED: Final = 30
 # These were tuned on the first halves of the Best Buy, RankLens and Yandex logs. A prior is in clicks.
 _SATISFIED_PRIOR: Final = 1.0
 _CLICK_PRIOR: Final = 3.0
-_APP_PRIOR: Final = 0.4
-_VALUE_PRIOR: Final = 2.0
 _GRAM_LETTERS: Final = 5
 _MOST_GRAMS: Final = 32
-_SMALL_SHARE: Final = 0.02
-_RARE_CLICKS: Final = 8
-# A query with fewer satisfied clicks would not win back what exploring costs. It was tuned on simulated users.
-_EXPLORING_CLICKS: Final = 25
 
 
 @dataclass
@@ -215,59 +207,9 @@ def _for_any_session(listing: Listing, query: str, filters: str, rates: RateTabl
     return Described(columns, keys, lookups)
 
 
-def app_features(keys: Keys, lookups: Lookups, table: RateTable) -> Columns:
-    """The features that come from the app's table."""
-    if not table:
-        return {}
-    counts = table.get(keys)
-    columns = {
-        "app_sat_rate": table.lift(counts, SATISFIED, _APP_PRIOR),
-        "app_exposure": np.log1p(counts[:, -1]) / 2,
-    }
-    if table.total()[CONVERSIONS]:
-        columns["app_conversion_rate"] = table.lift(counts, CONVERSIONS, _APP_PRIOR)
-        columns["query_conversions"] = np.log1p(table.get(paired(lookups.query, keys))[:, CONVERSIONS])
-    if lookups.grams:
-        columns |= _similar_queries(table, keys, lookups)
-    for name, strings in lookups.strings.items():
-        lifts = table.lift(table.get(string_keys(name, strings)), SATISFIED, _VALUE_PRIOR)
-        sums, counts = strings.sums(lifts, len(keys))
-        columns[PREFIX + name + RATE] = sums / counts
-    return columns
-
-
-def user_features(keys: Keys, goals: Sequence[int], liked: Sequence[int]) -> Columns:
-    """`liked` has the key of each result that satisfied the user in an earlier session."""
-    if not (liked and (times := (keys[:, None] == np.array(liked, np.uint64)).sum(1)).any()):
-        return {}
-    columns = {"user_result": np.log1p(times)}
-    if len(goals):
-        numbers = np.array(goals[: len(keys)]) + 1
-        columns["user_goal"] = np.log1p(np.bincount(numbers, times)[numbers] * (numbers > 0))
-    return columns
-
-
 def goal_numbers(situation: Situation) -> list[int]:
     view = situation.goals
     return situation.listing.last(_goal_numbers, view.goals)[1].tolist() if view and len(view.goals) > 1 else []
-
-
-def with_exploration(of_app: Columns, keys: Keys, rates: RateTable) -> Columns:
-    """Adds how unsure each result's click rate is, if the query has the traffic to find out."""
-    if rates.total()[SATISFIED] < _EXPLORING_CLICKS:
-        return of_app
-    expected = rates.expected(rates.get(keys), SATISFIED)
-    doubt = 1 / (1 + expected)
-    columns = of_app | {"exploration": np.sqrt(doubt)}
-    # These grow only by being shown, so an untried result is lent the usual value, or it might never be.
-    for name in of_app.keys() & {"app_exposure", "similar_queries"}:
-        columns[name] = of_app[name] + doubt * (of_app[name] @ expected / (expected.sum() or 1) - of_app[name]).clip(0)
-    return columns
-
-
-def string_keys(name: str, strings: Strings) -> Keys:
-    """Those of a field's distinct strings in the app's table."""
-    return paired(name_hash(f"\t{name}"), hashes(strings.distinct))
 
 
 def is_of_session(name: str) -> bool:
@@ -383,19 +325,6 @@ def _hashed_query(name: str) -> tuple[int, list[int]]:
     padded = f" {name[:_MOST_GRAMS]} "
     starts = range(max(len(padded) - _GRAM_LETTERS + 1, 1))
     return name_hash(f"\n{name}"), sorted({name_hash(padded[start : start + _GRAM_LETTERS]) for start in starts})
-
-
-def _similar_queries(table: RateTable, keys: Keys, lookups: Lookups) -> Columns:
-    """Each result's share of the satisfied clicks of queries that have a run of letters in common with this one."""
-    clicks = table.within(lookups.grams, keys, SATISFIED)
-    if not (listed := clicks[:, 1:]).any():
-        return {}
-    of_all = 1 / (clicks[:, 0] + 1) @ listed / len(clicks)
-    of_listed = 1 / (listed.sum(1) + 1) @ listed / len(clicks)
-    return {
-        "similar_queries": np.log1p(of_all / _SMALL_SHARE) / 3,
-        "similar_queries_if_rare": np.sqrt(of_listed) / (1 + lookups.query_clicks / _RARE_CLICKS),
-    }
 
 
 def merged_fields(names: Sequence[str], own: Sequence[Row | None] | None, catalogue: Mapping[str, Text]) -> list[Row]:

@@ -13,18 +13,10 @@ from msgspec import Struct, field
 
 from models.arrays import Floats
 from models.options import MINUTE
+from models.ranking.app_features import app_features, string_keys, user_features
 from models.ranking.examples import Example
 from models.ranking.experiment import Experiment
-from models.ranking.features import (
-    DOMAIN_COUNTS,
-    FIELD_FEATURE,
-    URL_COUNTS,
-    Columns,
-    Feature,
-    app_features,
-    string_keys,
-    user_features,
-)
+from models.ranking.features import DOMAIN_COUNTS, FIELD_FEATURE, URL_COUNTS, Columns, Feature
 from models.ranking.fields import MAX_FIELDS, PREFIX
 from models.ranking.ordering import engine_order, from_engine_order, weighted
 from models.ranking.rates import (

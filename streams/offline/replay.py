@@ -9,7 +9,8 @@ from typing import Final
 from models.impressions import ClosedImpression
 from models.measures.reranking import Search
 from models.options import MINUTE
-from models.ranking.features import app_features, goal_numbers, sold_out, user_features
+from models.ranking.app_features import app_features, user_features
+from models.ranking.features import goal_numbers, sold_out
 from models.ranking.ordering import bounces
 from models.records import OUTPUTS, Record, Reject
 from streams.embedded import Pipeline

@@ -16,20 +16,10 @@ from models.goals.view import GoalView
 from models.impressions import PastImpression
 from models.keys import normal_query
 from models.options import DAY
+from models.ranking.app_features import app_features, user_features, with_exploration
 from models.ranking.encoders.base import Encoder, EncoderInput, Prepared
 from models.ranking.experiment import held_out
-from models.ranking.features import (
-    Columns,
-    Listing,
-    Lookups,
-    Situation,
-    app_features,
-    goal_numbers,
-    merged_fields,
-    sold_out,
-    user_features,
-    with_exploration,
-)
+from models.ranking.features import Columns, Listing, Lookups, Situation, goal_numbers, merged_fields, sold_out
 from models.ranking.ordering import bounces, covering, limited_order, scores_for, weighted, with_new_names
 from models.ranking.ranker import RankerView
 from models.ranking.rates import RateTable, hashes
