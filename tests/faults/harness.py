@@ -73,7 +73,7 @@ class Run:
 def learned_pages(store, topology):
     """By query. A page learned twice, or never, would show here."""
     stored = (pair for task in topology.query_tasks() for pair in store.scan(str(task), QUERY_PREFIX))
-    return {key: getattr(QUERY_CODEC.decode(raw).goals, "sessions", 1) for key, raw in stored}
+    return {key: goals.sessions for key, raw in stored if (goals := QUERY_CODEC.decode(raw).goals)}
 
 
 def run(folder, count, seed, takeover_s):

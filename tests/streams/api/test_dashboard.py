@@ -85,7 +85,7 @@ def test_the_keyboard_leads_from_an_alert_to_its_chart_and_csv(page, server):
     expect(chart.locator(".series")).to_have_count(2)
     expect(chart.locator(".mark")).to_have_text(["shift"])
     expect(chart.locator(".legend")).to_contain_text('<a href="//evil">x</a>')
-    expect(page.locator(".cards")).to_contain_text(f"javascript:hacked=1//{MARKUP}")
+    expect(page.locator(".cards").first).to_contain_text(f"javascript:hacked=1//{MARKUP}")
     with page.expect_download() as download:
         page.get_by_text("Download CSV").press("Enter")
     assert download.value.suggested_filename.startswith("history-jaguar-img-src")

@@ -3,7 +3,9 @@ from random import Random
 from models.events import NO_TIME
 from models.watermarks import EndOfInput, Watermark, WatermarkTracker
 from streams.stages import query_cache
+from streams.state.schema import EMBEDDED
 from tests.events import DAY, MIN, at, click, clock_to, other_traffic, show
+from tests.faults.harness import learned_pages
 from tests.partitioned import as_a_backlog
 from tests.running import Embedded
 
@@ -45,7 +47,7 @@ def test_a_query_that_does_not_come_again_goes_in_two_weeks_or_sooner_on_a_busy_
                 live.send(show(n, query=f"q{n}", session=f"s{n}"), click(n, "a", session=f"s{n}"))
             for event in other_traffic(0, days):
                 live.wait(DAY // 2).send(event)
-            return len(list(live.pipeline.store.scan("queries/0", "q:")))
+            return len(learned_pages(live.pipeline.store, EMBEDDED))
 
     assert (kept_after(2), kept_after(15)) == (300, 0)
     monkeypatch.setattr(query_cache, "_RARE_QUERIES", 100)

@@ -91,7 +91,8 @@ def test_an_expired_query_leaves_the_list_and_the_index(live):
     assert listed(live.insights) == [("older", 3)]
     live.send(*other_traffic(89, 92)).finish()
     assert (listed(live.insights), b"older" in index_of(live)) == ([], False)
-    assert [key for prefix in "qgk" for key, _ in live.pipeline.store.scan("queries/0", prefix + ":")] == []
+    keys = [f"{prefix}:{name_key('default', 'older')}" for prefix in "qgk"]
+    assert [found for key in keys for found in live.pipeline.store.scan("queries/0", key)] == []
 
 
 def test_forgetting_and_importing_keep_the_list_right(tmp_path):

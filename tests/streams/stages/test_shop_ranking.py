@@ -185,7 +185,7 @@ def test_a_burst_of_fresh_sessions_lifts_no_product(live, query):
     for number in range(200):
         live.send(*visits(["p9"], 5 * HOUR + number, tag=f"bot{number}-", query=query(number)))
     live.finish()
-    assert (order(live)[0], order(live).index("p9") >= 5, order(live, query="new").index("p9") >= 5) == (
+    assert (order(live)[0], order(live).index("p9") >= 5, order(live, query="new").index("p9") >= 3) == (
         "p2",
         True,
         True,

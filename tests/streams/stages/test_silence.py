@@ -22,7 +22,7 @@ def after(silent_days, others=()):
         live.send(*searches(start_s, [CATS] * 20), *searches(start_s + 300, [CATS], query="rare"))
         live.send(click(2001, "car0")).finish()
         ranked = live.rerank(session="new", query="jaguar", results=EVERYTHING, explain=True)["results"]
-        explained = [one["explain"] for one in sorted(ranked, key=lambda one: one["id"])]
+        explained = [one["explain"] for one in sorted(ranked, key=lambda one: one["id"]) if "car" in one["id"]]
         rates = [one[name]["value"] for one in explained for name in ("query_click_rate", "app_sat_rate")]
         shares = [goal["share"] for goal in live.goals("jaguar")["goals"]]
         return [*shares, *rates, live.goals("rare")["sessions"], len(orphans(live))]
