@@ -29,7 +29,7 @@ from streams.state.schema import (
 from streams.state.store import Reader, Write
 
 _IN_MEMORY: Final = 500
-# A task keeps at most about this many queries that have not come again, which take 140 MB of Redis.
+# A task keeps at most about this many queries that have not come again, which take 150 MB of Redis.
 _RARE_QUERIES: Final = 500_000
 # A query may take 128 KB in Redis, which rounds a value's size up by as much as a quarter.
 _QUERY_BYTES: Final = 100_000
