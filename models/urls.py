@@ -37,16 +37,12 @@ _NUMBER: Final = re.compile(r"\d{1,40}(?:\.0+)?|\d{1,3}(?:,\d{3}){1,9}")
 _PAGE: Final = re.compile(r"(?:(?:https?:)?//(?:www\.)?([^/?#:]*)(?::80|:443)?)?([^?#]*)\??([^#]*)")
 
 
-def are_normal(names: Sequence[str]) -> bool:
-    """A quick test of a whole list, which saves calling `normal_id` on each id in it."""
-    joined = "#".join(names)
-    return "/" not in joined or not (_may_be_encoded(joined) or ("?" in joined and _ANYWHERE.search(joined)))
-
-
-@lru_cache(maxsize=16384)
+# A document is in many lists. Through this cache, open sessions also share one copy of its id.
+@lru_cache(maxsize=65536)
 def normal_id(name: str) -> str:
     """One spelling for URLs that differ only in their encoding, or in tracking. Any other id is left as it is."""
-    return name if are_normal((name,)) else _normal_url(name)
+    may_differ = "/" in name and (_may_be_encoded(name) or ("?" in name and _ANYWHERE.search(name)))
+    return _normal_url(name) if may_differ else name
 
 
 def without_tracking(name: str) -> str:

@@ -30,7 +30,7 @@ from streams.state.migrations import upgrade
 from streams.state.schema import EMBEDDED
 from streams.state.sqlite import SqliteStore
 from streams.state.status import added_up
-from streams.state.store import Address
+from streams.state.store import Address, Write
 from streams.state.versions import FORMAT_VERSION
 from streams.wall import wall_ms
 
@@ -38,6 +38,8 @@ _RECORDS_BETWEEN_WEIGHTS: Final = 2000
 _UNCOMMITTED: Final = 5000
 """How many changed queries or searches a replay keeps in memory before it writes them."""
 _UNWRITTEN_BYTES: Final = 4_000_000
+_REWRITE_DUE: Final = Address("shared", key="rewrite-due")
+"""It is committed with a forget, so that the file is rewritten even if the process dies straight afterwards."""
 
 
 class InUseError(GoalstreamError):
@@ -88,7 +90,6 @@ class Pipeline:
         self.on_closed: Callable[[ClosedImpression], None] | None = None
         self.needs_purge = True
         """A reader may have kept erased data in the files, even during an earlier run."""
-        self._has_forgotten = False
         self._learns = learns
         self._weights_due = 0
         self._on_search: Callable[[ClosedImpression], None] | None = None
@@ -118,9 +119,10 @@ class Pipeline:
                 self.store.expire(silence_ms if heard_ms and silence_ms > SILENCE_MS else 0)
                 drop_used_texts(self.store, EMBEDDED, self.settings, self.store.wall_ms())
         self._is_ahead_of_store = False
-        if self._has_forgotten:
+        if self.store.fetch([_REWRITE_DUE])[0]:
             self.store.rewrite()
-            self._has_forgotten = False
+            self.store.put(Write(_REWRITE_DUE.key, b""))
+            self.needs_purge = True
         if self.needs_purge:
             self.needs_purge = not self.store.purge()
 
@@ -211,7 +213,8 @@ class Pipeline:
         for number, raw in self.store.commands(self._commands.end):
             self._commands.add(number, raw)
         unapplied = self._commands.since(self.sessions.stage.status.commands[1])
-        self._has_forgotten |= any(isinstance(command, Forget) for _, command in unapplied)
+        if any(isinstance(command, Forget) for _, command in unapplied):
+            self.store.put(Write(_REWRITE_DUE.key, b"1"))
         for task in self.tasks():
             for _ in task.stage.apply_commands():
                 task.commit()

@@ -86,12 +86,12 @@ class GoalLearner:
     def admit(self, name: QueryName, closed: ClosedImpression, arrival: Arrival) -> Query | None:
         """The query's record, if the impression may teach its goals, its rates and the ranker."""
         query = self._query(name)
+        quota = query.quota
         if not closed.clicks:
-            query.unclicked = query.unclicked or Quota()
+            quota = query.unclicked = query.unclicked or Quota()
         self.changed.add(name)
         query.last_ms = max(query.last_ms, arrival.time_ms)
-        quota = query.quota if closed.clicks else query.unclicked
-        if quota and quota.admits((closed.session, closed.user, closed.client), arrival.paced_ms):
+        if quota.admits((closed.session, closed.user, closed.client), arrival.paced_ms):
             return query
         if closed.clicks and query.goals and closed.is_trainable():
             query.goals.sessions += 1

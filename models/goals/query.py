@@ -253,8 +253,6 @@ class QueryModel:
         search = state.results.record(closed.impression, clicked, look_up, propensity, closed.was_shown)
         self.method.learn_one(search, self._earlier(closed.history) if clicked and closed.history else NO_FEEDBACK)
         if clicked:
-            names = closed.impression.results
-            state.results.credit({names[c.position] for c in closed.clicks if c.satisfied and c.position in clicked})
             if state.view.goals:
                 self._add_to_history(closed, clicked, arrival.time_ms)
             if (pattern := pattern_of(search))[1]:

@@ -41,6 +41,7 @@ class ResultStats(Struct, array_like=True, gc=False):
     shown: float = 0.0
     clicks: float = 0.0
     satisfied: float = 0.0
+    """Only the upgrade from format version 1 reads it."""
     examinations: float = 0.0
     """The times that it was shown, each weighted by the chance that its rank is examined."""
     moves: dict[int, float] = {}
@@ -58,7 +59,8 @@ class Usage(Struct, array_like=True, gc=False):
 
     results: list[str] = []
     clicks: list[float] = []
-    satisfied: list[float] = []
+    unused: list[float] = []
+    """It keeps the place that it has in the stored format."""
     examinations: list[float] = []
     moves: list[tuple[int, int, float]] = []
     """Two indexes into `results`, and how often users clicked the second straight after the first."""
@@ -145,17 +147,9 @@ class ResultTable(Struct, array_like=True, dict=True):
     def slots(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple([self.by_id[name].slot for name in names if name in self.by_id])
 
-    def credit(self, satisfied: set[str]) -> None:
-        """Counts a satisfied click on each of these results."""
-        for name in satisfied:
-            if known := self.by_id.get(name):
-                known.satisfied += 1.0
-
     def usage(self, with_moves: bool) -> Usage:
         known = self.by_id.values()
-        usage = Usage(
-            list(self.by_id), [k.clicks for k in known], [k.satisfied for k in known], [k.examinations for k in known]
-        )
+        usage = Usage(list(self.by_id), [k.clicks for k in known], [], [k.examinations for k in known])
         if with_moves:
             number = {result.slot: n for n, result in enumerate(known)}
             usage.moves = [(number[k.slot], number[to], n) for k in known for to, n in k.moves.items() if to in number]
@@ -174,7 +168,6 @@ class ResultTable(Struct, array_like=True, dict=True):
         for known in self.by_id.values():
             known.shown *= factor
             known.clicks *= factor
-            known.satisfied *= factor
             known.examinations *= factor
             known.ranks *= factor
             if known.moves:

@@ -8,7 +8,7 @@ import msgspec
 from models.events import Click, Conversion
 from models.keys import normal_query
 from models.sessions.ubi import NO_ORDINAL, UbiEvent, UbiQuery
-from models.urls import are_normal, normal_id
+from models.urls import normal_id
 from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.validate import MAX_TITLE_CHARS, Item, SessionEvent, Translated, own_fields
@@ -151,7 +151,7 @@ def _hit_ids(record: Record) -> list[str]:
     if len(listed) > native.MAX_RESULTS:
         raise BadRecordError(f"`query_response_hit_ids` has over {native.MAX_RESULTS:,} results", "too_large")
     names = [hit if type(hit) is str and len(hit) <= native.MAX_ID_CHARS else _one_id(hit) for hit in listed]
-    return names if are_normal(names) else list(map(normal_id, names))
+    return list(map(normal_id, names))
 
 
 def _one_id(value: Any) -> str:

@@ -1,6 +1,7 @@
 """Turns an event as it was written into one that the models take, or says why it cannot be used."""
 
 import secrets
+from functools import lru_cache
 from typing import Any, Final, TypeVar, final
 
 from msgspec import UNSET, Raw, Struct
@@ -13,7 +14,7 @@ from models.ranking.fields import MAX_FIELDS
 from models.records import Reject, Source
 from models.sessions.ubi import UbiRecord
 from models.spans import Spans
-from models.urls import are_normal, normal_id, registrable_domain, without_tracking
+from models.urls import normal_id, registrable_domain, without_tracking
 from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.native import app_of, text_of
@@ -27,7 +28,6 @@ _REMEMBERED_LISTS: Final = 2048
 # It is secret, so that nobody can make a list that is taken for another.
 _SEED: Final = secrets.randbits(64)
 _KEPT_OF_OVERSIZED_RECORD: Final = 10_000
-_KNOWN_IDS: Final = 80_000
 
 T = TypeVar("T")
 R = TypeVar("R", bound=native.ResultIn)
@@ -262,7 +262,7 @@ def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Imp
 def _identified(results: list[R]) -> tuple[list[R], list[str], list[str] | None]:
     """The distinct results, their ids, and the ids as they were sent, if any differs."""
     sent = native.sent_ids(results)
-    ids = _normal_ids(sent)
+    ids = list(map(normal_id, sent))
     if len(set(ids)) < len(ids):
         # To the engine, two encodings of a URL are two results, so a reply must hold both. The first takes the clicks.
         first_spellings: dict[str, str] = {}
@@ -277,17 +277,24 @@ def _identified(results: list[R]) -> tuple[list[R], list[str], list[str] | None]
 
 
 def _cached_list(app: str, raw: Raw) -> _List:
-    """A busy query's list comes again and again. One that is seen only once is not kept, and so evicts nothing."""
+    """A busy query's list comes again and again. One that is seen only once is not kept, which saves memory."""
     if len(raw) > _CACHED_LIST_BYTES:
         return _list(app, raw)
-    key = app, xxh3_128_intdigest(raw, _SEED)
-    if read := _lists.get(key):
-        return read
-    read = _list(app, raw)
-    if len(_lists) > _REMEMBERED_LISTS:
-        _lists.clear()
-    _lists[key] = read if key in _lists else None
+    entry = _cache_entry(app, xxh3_128_intdigest(raw, _SEED))
+    read = entry.read or _list(app, raw)
+    entry.read = read if entry.is_seen else None
+    entry.is_seen = True
     return read
+
+
+class _CacheEntry(Struct, gc=False):
+    is_seen: bool = False
+    read: _List | None = None
+
+
+@lru_cache(maxsize=_REMEMBERED_LISTS)
+def _cache_entry(app: str, list_hash: int) -> _CacheEntry:
+    return _CacheEntry()
 
 
 def _list(app: str, raw: Raw) -> _List:
@@ -314,17 +321,3 @@ def _list(app: str, raw: Raw) -> _List:
         read.url_domains = url_domains if any(url_domains) else None
         read.notices = ("unusable_fields",) if any(unusable for _, unusable in fields) else ()
     return read
-
-
-def _normal_ids(sent: list[str]) -> list[str]:
-    """A document is in many lists. Its id is checked once, and open sessions share one copy of it."""
-    try:
-        return list(map(_known_ids.__getitem__, sent))
-    except KeyError:
-        if len(_known_ids) > _KNOWN_IDS:
-            _known_ids.clear()
-        return list(map(_known_ids.setdefault, sent, sent if are_normal(sent) else map(normal_id, sent)))
-
-
-_known_ids: dict[str, str] = {}
-_lists: dict[tuple[str, int], _List | None] = {}

@@ -157,8 +157,8 @@ class QueryCache:
         return self.values.take_writes()
 
     def _write_app(self, state: AppState, clock_ms: int) -> None:
-        # The clock may be another app's, so it is not let run far ahead of this one's own events.
         lost = {one.query: one.lost for one in state.failing(state.outcomes, state.seen_ms)}
+        # The clock may be another app's, so it is not let run far ahead of this one's own events.
         state.summary.trim(min(clock_ms, state.seen_ms + DAY), state.active.start_of_last(self._keep_ms), lost)
         self.values.write(app_key(state.app), pack(state))
         click_stats = self._learner.click_stats[state.app]

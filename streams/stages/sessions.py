@@ -320,7 +320,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         if session.windows and session.quiet_ms > session.closed[0]:
             self._publisher.retract_windows(session, windows, at_ms)
         self._publisher.close(session, closing, at_ms)
-        if alone is None and window.clicks:
+        # Closing changes the counters only by giving a running click its verdict.
+        if alone is None and window.clicks and (session.owes_signal or window.is_running(window.clicks[-1])):
             self._output.follow(session, windows, clock_ms)
 
     def _set_session_aside(self, session: Session, error: Exception) -> None:

@@ -381,10 +381,10 @@ def _river(raw: bytes) -> bytes:
 
 def _rates_from_goals(state: QueryState) -> StoredRates:
     """In version 1 a query's click rates are part of its goals, and have no key of their own."""
-    usage = state.results.usage(with_moves=False)
+    results = state.results.by_id
     table = RateTable()
-    counts = np.column_stack([usage.satisfied, usage.clicks, usage.examinations])
-    table.add([Batch.of(*with_total(hashes(usage.results), counts), state.last_ms)], DAY, ALWAYS, MAX_QUERY_ROWS)
+    counts = np.reshape([(one.satisfied, one.clicks, one.examinations) for one in results.values()], (-1, 3))
+    table.add([Batch.of(*with_total(hashes(results), counts), state.last_ms)], DAY, ALWAYS, MAX_QUERY_ROWS)
     return table.snapshot()
 
 

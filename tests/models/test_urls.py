@@ -1,6 +1,6 @@
 import pytest
 
-from models.urls import Respellings, are_normal, normal_id, registrable_domain
+from models.urls import Respellings, normal_id, registrable_domain
 
 NAMES = ["utm_source", "UTM_Medium", "gclid", "dclid", "fbclid", "gclsrc", "wbraid", "gad_source", "msclkid", "yclid"]
 NAMES += ["ttclid", "twclid", "igshid", "srsltid", "mc_cid", "_ga", "_hsenc", "mkt_tok", "pk_kwd", "mtm_source"]
@@ -9,16 +9,14 @@ NAMES += ["ASPSESSIONIDQQ"]
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_tracking_parameter_is_dropped_and_is_seen_in_a_list(name):
+def test_each_tracking_parameter_is_dropped(name):
     for url, clean in ((f"//a/p?{name}", "//a/p"), (f"//a/p?v=1&{name}=2#top", "//a/p?v=1#top")):
         assert normal_id(url) == clean
-        assert not are_normal(["//a/first", url, "//a/last"])
 
 
 def test_other_parameters_stay():
     urls = ["//a/p?v=1&page=2", "//a/p?gclid_of_ours=1", "//a/utm_source=1"]
     assert list(map(normal_id, urls)) == urls
-    assert are_normal(urls)
 
 
 @pytest.mark.parametrize(
