@@ -66,8 +66,8 @@ class AppSummary(Struct, array_like=True, gc=False):
             start_ms = traffic.time_ms - traffic.time_ms % step_ms
             searches, clicks = counts.get(start_ms, (0, 0))
             counts[start_ms] = (
-                searches + traffic.searches + traffic.late_searches,
-                clicks + traffic.clicks + traffic.late_clicks,
+                searches + traffic.searches + traffic.other_searches,
+                clicks + traffic.clicks + traffic.other_clicks,
             )
             if len(counts) > most:
                 del counts[min(counts)]
@@ -87,6 +87,13 @@ class AppSummary(Struct, array_like=True, gc=False):
         self.alerts = [alert for alert in self.alerts if alert.time > oldest_ms]
         latest = sorted(self.sessions.items(), key=lambda pair: -pair[1])[:_SESSIONS]
         self.sessions = {name: time_ms for name, time_ms in latest if time_ms > clock_ms - HOUR}
+
+    def relabel(self, view: GoalView, goal_id: str) -> None:
+        """An operator's label corrects the learned ones, so it holds for the goal's past alerts too."""
+        labels = {goal.id: view.label_of(goal) for goal in view.goals if goal.id == goal_id}
+        for alert in (alert for alert in self.alerts if alert.query == view.query):
+            for goal in (*alert.before, *alert.after):
+                goal.label = labels.get(goal.id, goal.label)
 
     def drop_queries(self, matches: Callable[[str], bool]) -> None:
         self.lines = {query: line for query, line in self.lines.items() if not matches(query)}

@@ -13,12 +13,14 @@ SCOPE_CHARS: Final = 12
 _pack = msgspec.msgpack.Encoder().encode
 # Unicode's folding keeps Turkish dotless and dotted i apart from "I", and Greek capitals drop their accents.
 _CASE_VARIANTS = str.maketrans("ıάέήίόύώΐΰ", "iαεηιουωϊϋ")
+# Phones type these in the place of straight quotes.
+_CURLY_QUOTES = str.maketrans("‘’‚‛“”„‟", "''''\"\"\"\"")
 
 
 @lru_cache(maxsize=4096)
 def normal_query(text: str) -> str:
-    """One spelling for queries that differ only in case, spacing or Unicode form."""
-    return " ".join(fold_case(unicodedata.normalize("NFKC", text)).split())
+    """One spelling for queries that differ only in case, spacing, style of quotes or Unicode form."""
+    return " ".join(fold_case(unicodedata.normalize("NFKC", text)).translate(_CURLY_QUOTES).split())
 
 
 def fold_case(text: str) -> str:

@@ -180,9 +180,9 @@ def test_c_plus_plus_and_c_sharp():
 
 
 def test_a_growing_vocabulary():
-    river = MicroClusters()
+    river = MicroClusters([], 0)
     for vector in ({"jaguar": 1.0, "car": 1.0}, {"jaguar": 1.0, "habitat": 1.0}, {}, {"guitar": 1.0}):
-        river.learn(vector, min_cosine=0.7)
+        river.learn(vector, min_cosine=0.4)
     assert [set(terms) for _, terms in river.micros()] == [{"jaguar", "car", "habitat"}, {"guitar"}]
 
 

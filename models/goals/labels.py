@@ -1,23 +1,22 @@
-"""Labels for goals: a short phrase from their results' text, and the keywords behind it.
+"""Labels for goals: a short phrase from their results' text or fields, and the keywords behind it.
 
-A phrase is scored by how well its words set the goal apart, by the share of the goal's clicks that it names, and by how
-well it reads. The weights in those scores are heuristics, set by reading the labels of the Best Buy, RankLens and
-AMBIENT queries. tests/models/goals/test_labels.py shows what they are meant to give.
+A phrase's score is the product of how much of its goal it names, how little of the other goals, and how well it reads.
+The weights were set by reading the labels of the Best Buy, RankLens and AMBIENT queries.
+tests/models/goals/test_labels.py shows what they are meant to give.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from textwrap import shorten
 from typing import Final, NamedTuple
 
-import regex
-from msgspec import Struct
-
 from models.keys import fold_case
-from models.text.terms import ENGLISH, Token, is_commonplace, is_unspaced, plain, terms, tokens
-from models.text.vectors import FILLER, Vector, strongest, total, unit
+from models.text.phrases import MAX_CHARS, Phrase, phrases
+from models.text.terms import ENGLISH, commonplace_terms, is_commonplace, is_unspaced, plain, terms, tokens
+from models.text.vectors import FILLER, strongest
 from models.urls import registrable_domain
 
 # These words say what kind of thing something is, which is what a label should say first.
@@ -28,167 +27,38 @@ insect insurance island language magazine moon movie museum musical mythology ne
 planet plant radio recipe resort restaurant river school ship singer software song species star team temperature theatre
 town university weapon
 """
-_KEYWORDS: Final = 8
-_FALLBACK_CHARS: Final = 48
-# Only a goal's most clicked results are read for phrases.
-_RESULTS_READ: Final = 20
-# A label must name this share of its goal's clicks. The stricter share holds for one word from snippets, which may be
-# common by chance, and for a query's only goal, which can do without a label.
-_MIN_NAMED: Final = 0.15
-_MIN_NAMED_STRICTLY: Final = 0.5
-# A phrase scores this many times more if users search for it, and then click the goal's results.
-_SEARCHED_BONUS: Final = 2.0
-# A label stays while it scores this part of the best score. A lower ratio renames goals less often.
-_KEEP_LABEL_RATIO: Final = 0.5
-# A label of one word is extended by a phrase that scores at least this part of the label's score.
-_SECOND_PHRASE_RATIO: Final = 0.35
-# That phrase must also name this part of the clicks that the word names.
-_SECOND_PHRASE_NAMED: Final = 0.4
-# This is indexed by a phrase's number of words. Two or three make the best label.
-_SCORE_BY_WORDS: Final = (0.0, 0.55, 1.0, 0.95, 0.7)
-_TITLE_PARTS: Final = re.compile(r" (?:[-–—|:»]|--|::) ")
 _KINDS: Final = frozenset(terms(_KIND_WORDS))
-
-
-# A label must fit on a tab. Scripts without spaces are measured in pairs of characters.
-_MAX_WORDS: Final = 4
-_MAX_TITLE_WORDS: Final = 7
-_MAX_CHARACTER_PAIRS: Final = 7
-_MAX_CHARS: Final = 40
-_JOINS_WORDS: Final = frozenset(["", " ", "-", " & ", " + ", "' ", "’ "])
-_INSIDE_NAMES: Final = frozenset(["of", "and", "for", "from", "in", "on", "at", "de", "del", "des", "der", "la", "von"])
-_ADDRESS: Final = regex.compile(r"\S*(?:https?:|www\.|\.(?:com|org|net|edu|gov|co\.\w\w|html?)\b|@)\S*", regex.I)
-_STRAY_LETTER: Final = regex.compile(r" \p{Ll}$")
-_DATELINE: Final = regex.compile(r"^\p{L}{3} \d\d?, \d{4}")
-_ABBREVIATION: Final = regex.compile(r"\p{Lu}|St|Mt|Dr|Ft|Mr|Mrs|[Vv]s|Vol")
-_CUT_OFF: Final = regex.compile(r" ?\.\.")
-_SIMPLE_TITLE: Final = regex.compile(r"[^|<>()\[\]{}*_=]+")
-_FIRST_CLAUSE: Final = regex.compile(r"(.{8,}?)(?:[:,;] | \()")
-_QUALIFIED: Final = regex.compile(r"([^()|:]{1,30}) \(([^()]{2,30})\)")
-
-
-class Phrase(NamedTuple):
-    terms: tuple[str, ...]
-    """Its terms without stop words, so that different spellings of one phrase are equal."""
-    spelling: str
-    before: str = ""
-    """The term that runs straight into it, or "" where it starts cleanly."""
-    after: str = ""
-    whole: bool = True
-    """Whether it is all that stands between two marks of punctuation."""
-    capitalised: bool = False
-    defining: bool = False
-    """Whether it says what its subject is, as in "Mercury (planet)" or "is a small planet"."""
-
-
-@lru_cache(maxsize=2048)
-def phrases(text: str, language: str, is_title: bool) -> tuple[Phrase, ...]:
-    """The phrases of a text that could stand alone as a label."""
-    text = _DATELINE.sub("", _ADDRESS.sub("|", text))
-    runs = list(_runs(text, language))
-    found = [phrase for run in runs for phrase in _phrases_of_run(text, run, language)]
-    if (qualified := _QUALIFIED.match(text)) and len(qualified[0]) <= _MAX_CHARS:
-        found.append(Phrase(terms(qualified[0], language), qualified[0], defining=True))
-    if is_title:
-        # A title, or a part of one, is a name however it starts: "Just Dance 3", "Need for Speed: The Run".
-        whole = [[token for run in runs for token in run]] if len(runs) > 1 and _SIMPLE_TITLE.fullmatch(text) else []
-        names = [name for run in runs + whole if (name := _as_name(text, run))]
-        found = names + [phrase for phrase in found if all(phrase.terms != name.terms for name in names)]
-    return tuple(phrase for phrase in found if phrase.terms and not _is_scrap(phrase))
-
-
-def _as_name(text: str, run: list[Token]) -> Phrase | None:
-    spelling = text[run[0][1] : run[-1][2]]
-    is_capitalised = all(not text[start].islower() for term, start, _ in run if term) and spelling[0].isupper()
-    ends_well = (run[-1][0] or text[run[-1][1]].isupper()) and not _CUT_OFF.match(text, run[-1][2])
-    if is_capitalised and ends_well and len(spelling) <= _MAX_CHARS and len(run) <= _MAX_TITLE_WORDS:
-        return Phrase(tuple(term for term, _, _ in run if term), spelling, capitalised=True)
-    return None
-
-
-def _is_scrap(phrase: Phrase) -> bool:
-    """Two characters can be a word only in a script without spaces, and only punctuation can show that they are."""
-    if is_unspaced(phrase.spelling):
-        return len(phrase.spelling) < 3 and not phrase.whole
-    if _STRAY_LETTER.search(phrase.spelling):
-        return True
-    return sum(map(str.isalnum, phrase.spelling)) < 3 and not phrase.spelling.endswith(("++", "#"))
-
-
-def _runs(text: str, language: str) -> Iterator[list[Token]]:
-    """Splits a text at its punctuation, into runs of words."""
-    run: list[Token] = []
-    for token in tokens(text, language):
-        if run and not _joined(text, run[-1], token):
-            yield run
-            run = []
-        run.append(token)
-    if run:
-        yield run
-
-
-def _joined(text: str, left: Token, right: Token) -> bool:
-    gap = text[left[2] : right[1]]
-    word = text[left[1] : left[2]]
-    if gap in (".", ",", "/") and word[-1].isdigit() and text[right[1]].isdigit():
-        return True
-    if gap in (".", ". ", "/"):
-        return bool(_ABBREVIATION.fullmatch(word))
-    return gap in _JOINS_WORDS
-
-
-def _phrases_of_run(text: str, run: list[Token], language: str) -> Iterator[Phrase]:
-    words = [text[start:end] for _, start, end in run]
-    lower = [word.casefold() for word in words]
-    # The terms are padded, so that every word has a neighbour on each side.
-    near = ["", *(term for term, _, _ in run), ""]
-    hyphen = [False, *(text[a[2] : b[1]] == "-" for a, b in pairwise(run)), False]
-    defined = {
-        n + 2 for n in range(len(run) - 1) if lower[n] in ("is", "was", "are") and lower[n + 1] in ("a", "an", "the")
-    }
-    # What comes just before "..." may be half a name.
-    usable = len(run) - bool(_CUT_OFF.match(text, run[-1][2]))
-    for first in range(usable):
-        if hyphen[first] or not (run[first][0] or (language == ENGLISH and _starts_name(words, first))):
-            continue
-        longest = _MAX_CHARACTER_PAIRS if is_unspaced(words[first]) else _MAX_WORDS
-        introduced = any(first - n in defined and all(near[first - n + 1 : first + 1]) for n in range(4))
-        found: tuple[str, ...] = ()
-        capitalised = True
-        for last in range(first, usable):
-            term = run[last][0]
-            spelling = text[run[first][1] : run[last][2]]
-            links = last == first or hyphen[last] or lower[last] in _INSIDE_NAMES or language != ENGLISH
-            if not (term or links or (lower[last] == "the" and lower[last - 1] in _INSIDE_NAMES)):
-                break
-            if len(found) == longest or len(spelling) > _MAX_CHARS:
-                break
-            if term:
-                found += (term,)
-                capitalised &= not words[last][0].islower()
-                if not hyphen[last + 1]:
-                    whole = last == len(run) - 1 and not any(near[: first + 1])
-                    after = near[last + 2] or (_rest_of_name(words, last) if capitalised else "")
-                    yield Phrase(found, spelling, near[first], after, whole, capitalised, introduced and not after)
-
-
-def _rest_of_name(words: list[str], last: int) -> str:
-    """The word with which a name goes on after "of" or "of the", as "Game" does in "Game of the Year"."""
-    rest = [word for word in words[last + 1 : last + 4] if word.casefold() != "the"]
-    return rest[1] if len(rest) > 1 and rest[0].casefold() == "of" and rest[1][0].isupper() else ""
-
-
-def _starts_name(words: list[str], index: int) -> bool:
-    """Whether a stop word is another language's article that starts a name, as in "La Plata"."""
-    return words[index] in ("La", "Le", "Les", "Los", "Las", "El", "De", "Del")
+_KEYWORDS: Final = 8
+# A phrase must be on results with this share of its goal's clicks. A query's only goal can do without one, so it needs
+# more.
+_MIN_NAMED: Final = 0.12
+_MIN_NAMED_ALONE: Final = 0.5
+_MIN_NAMED_BY_ONE: Final = 0.45
+# A word that names under this part of what the goal's commonest word does could not win, so its phrases are not read.
+_RIVAL_WORD: Final = 0.55
+# A word's phrases are looked for in this many of the most clicked results that have it.
+_RESULTS_READ: Final = 4
+# A phrase in a title weighs 1.
+_SNIPPET_WEIGHT: Final = 0.6
+_FIELD_WEIGHT: Final = 0.7
+# This is indexed by a phrase's number of words, in which the query's count as one.
+_SCORE_BY_WORDS: Final = (0.0, 0.55, 0.97, 1.0, 0.7, 0.5)
+# A phrase scores this many times more if it defines its subject or names a kind, and again if users search for it.
+_BONUS: Final = 1.7
+# A phrase that holds the query, such as "Bronx Zoo", is likely to be a name.
+_WITH_QUERY: Final = 1.3
+# An earlier label stays, and a second phrase joins one word, if it has this part of the best score.
+_NEARLY_AS_GOOD: Final = 0.5
+_TITLE_PARTS: Final = re.compile(r" (?:[-–—|:»]|--|::) ")
 
 
 class GoalResult(NamedTuple):
     id: str
     title: str
     snippet: str
-    vector: Vector
     clicks: float = 1.0
+    values: tuple[str, ...] = ()
+    """The strings among its fields, such as its genres or its brand."""
 
 
 class GoalLabel(NamedTuple):
@@ -196,266 +66,209 @@ class GoalLabel(NamedTuple):
     keywords: list[str]
 
 
-class _Candidate(Struct, gc=False):
-    seen: list[Phrase] = []
-    support: dict[int, float] = {}
-    """How strongly each of the goal's results, by index, supports the phrase."""
-    in_titles: int = 0
-
-
-class _Scored(NamedTuple):
-    score: float
-    spelling: str
-    named: float
-    """The share of the goal's clicks that go to results with this phrase."""
-
-
 Searched = Callable[[tuple[str, ...], str], bool]
 """Says whether a query with these terms often leads to the result with this id."""
 
 
-def label_goals(
-    query: str,
-    goals: Sequence[Sequence[GoalResult]],
-    earlier: Sequence[str | None] = (),
-    language: str = ENGLISH,
-    searched: Searched = lambda _terms, _id: False,
-    is_whole_query: bool = False,
-    settled: Sequence[GoalLabel | None] = (),
-) -> list[GoalLabel]:
-    """Each goal lists its most clicked results first. Its `earlier` label stays while nearly as good as the best.
+class GoalText:
+    """Which of a goal's results say what."""
 
-    With `is_whole_query`, the goals are all that the query's users want, so an only goal may be named by the query.
-    A goal that has a `settled` label keeps it.
-    """
-    query_terms = frozenset(terms(query, language))
-    is_alone = is_whole_query and len(goals) == 1
-    goals = [_with_shares(members) for members in goals]
-    coverage = [total(dict.fromkeys(member.vector, member.clicks) for member in members) for members in goals]
-    names = []
-    taken = {name.label.casefold() for name in settled if name}
-    for number, members in enumerate(goals):
-        if settled and (name := settled[number]):
-            names.append(name)
-            continue
-        centre = unit(total({t: w * member.clicks for t, w in member.vector.items()} for member in members))
-        rivals = [other for n, other in enumerate(coverage) if n != number]
-        distinctive = _distinctive_terms(centre, coverage[number], rivals)
-        candidates = _candidates(query_terms, members[:_RESULTS_READ], language)
-        scored = _scored(query_terms, members, candidates, distinctive, searched, is_alone)
-        free = [one for one in scored if one.spelling.casefold() not in taken]
-        label = _choose(query_terms, free, earlier[number] if earlier else None, language)
-        keywords = _keywords(members, distinctive, language)
-        if label is None and is_alone:
-            label = _own_words(query, candidates, language)
-        elif label is None:
-            shared = [word for term, word in keywords.items() if coverage[number][term] >= _MIN_NAMED]
-            label = _fallback(members, [word for word in shared if not is_commonplace(word, language)], taken)
-        taken.add(label.casefold())
-        names.append(GoalLabel(label, list(keywords.values())))
-    return names
+    def __init__(self, results: Sequence[GoalResult], language: str) -> None:
+        self.results = results
+        # A result that nobody has clicked still counts for a little.
+        clicks = sum(result.clicks + 0.1 for result in results)
+        self._shares = [(result.clicks + 0.1) / clicks for result in results]
+        self.in_text = _rows_by_term([(one.title, one.snippet) for one in results], language)
+        self.rows_of = self.in_text
+        if any(one.values for one in results):
+            self.rows_of = _rows_by_term([(one.title, one.snippet, *one.values) for one in results], language)
+
+    def rows(self, phrase: Iterable[str], rows_of: dict[str, set[int]] | None = None) -> set[int]:
+        """The results that have all of these terms."""
+        return set(range(len(self.results))).intersection(*[(rows_of or self.rows_of).get(term, ()) for term in phrase])
+
+    def share(self, rows: Iterable[int]) -> float:
+        return sum(map(self._shares.__getitem__, rows))
 
 
-def _with_shares(members: Sequence[GoalResult]) -> list[GoalResult]:
-    """The results, with their shares of the goal's clicks in the place of their counts."""
-    clicks = sum(member.clicks + 0.1 for member in members)
-    return [member._replace(clicks=(member.clicks + 0.1) / clicks) for member in members]
+def _rows_by_term(texts: list[tuple[str, ...]], language: str) -> dict[str, set[int]]:
+    rows: defaultdict[str, set[int]] = defaultdict(set)
+    for row, parts in enumerate(texts):
+        for term in chain.from_iterable([terms(part, language) for part in parts]):
+            rows[term].add(row)
+    return dict(rows)
 
 
-def _distinctive_terms(centre: Vector, own: dict[str, float], rivals: list[dict[str, float]]) -> Vector:
-    """How much each term says of this goal and not of the others."""
-    shared = dict.fromkeys(centre, 0.0)
-    for rival in rivals:
-        for term in centre.keys() & rival.keys():
-            shared[term] = max(shared[term], rival[term] / own[term])
-    return {
-        term: weight * (1 - shared[term]) * (2.0 if term in _KINDS else 1.0)
-        for term, weight in centre.items()
-        if term not in FILLER and shared[term] < 1
-    }
+class _Use(NamedTuple):
+    """One occurrence of a phrase."""
+
+    phrase: Phrase
+    row: int
+    weight: float
 
 
-def _candidates(
-    query: frozenset[str], members: Sequence[GoalResult], language: str
-) -> dict[tuple[str, ...], _Candidate]:
-    candidates: defaultdict[tuple[str, ...], _Candidate] = defaultdict(_Candidate)
-    for number, member in enumerate(members):
-        title = _without_site(member, query, language)
-        for in_title, text, weight in ((True, title, 1.0), (False, member.snippet, 0.7)):
-            for phrase in phrases(text, language, in_title):
-                if not in_title and is_commonplace(phrase.spelling, language):
-                    continue
-                candidate = candidates[phrase.terms]
-                candidate.seen.append(phrase)
-                candidate.in_titles += in_title
-                known = candidate.support.get(number)
-                candidate.support[number] = weight if known is None else min(known + 0.15, 1.3)
-    return candidates
+class Labeller:
+    """Names the goals of one query. If they are `all_wanted` by its users, an only goal may be named by the query."""
 
+    def __init__(
+        self,
+        query: str,
+        goals: Sequence[Sequence[GoalResult]],
+        language: str = ENGLISH,
+        searched: Searched = lambda _terms, _id: False,
+        all_wanted: bool = False,
+    ) -> None:
+        self._query = query
+        self._query_terms = frozenset(terms(query, language))
+        self._goals = [GoalText(results, language) for results in goals]
+        self._language = language
+        self._searched = searched
+        self._is_alone = all_wanted and len(goals) == 1
+        self._least_named = _MIN_NAMED_ALONE if self._is_alone else _MIN_NAMED
 
-def _scored(
-    query: frozenset[str],
-    members: Sequence[GoalResult],
-    candidates: dict[tuple[str, ...], _Candidate],
-    distinctive: Vector,
-    searched: Searched,
-    is_alone: bool,
-) -> Iterator[_Scored]:
-    best = max(distinctive.values(), default=0.0) or 1.0
-    shares = [member.clicks for member in members]
-    # An only goal has nothing to be told apart from, and "Call of Duty" would be a poor name for "black ops".
-    needed = query.intersection(term for phrase, one in candidates.items() if 0 in one.support for term in phrase)
-    needed = needed if is_alone else frozenset()
-    for phrase, candidate in candidates.items():
-        is_weak = len(phrase) == 1 and not candidate.in_titles
-        named = sum([shares[n] for n in candidate.support])
-        if named < (_MIN_NAMED_STRICTLY if is_alone or is_weak else _MIN_NAMED):
-            continue
-        own = [term for term in phrase if term not in query]
-        informativeness = _informativeness([distinctive.get(term, 0.0) / best for term in own])
-        if not own and any(seen.whole and not members[n].vector for n in candidate.support for seen in candidate.seen):
-            # The result says nothing but the query, and that is what sets it apart.
-            informativeness = 1.0
-        if not informativeness or not needed.issubset(phrase):
-            continue
-        is_searched = bool(own) and any(searched(phrase, members[n].id) for n in candidate.support)
-        if is_searched or not _is_piece(candidate, query):
-            support = sum([shares[n] * strength for n, strength in candidate.support.items()])
-            score = (informativeness * support) ** 0.75 * _readability(phrase, own, query, candidate)
-            yield _Scored(score * (_SEARCHED_BONUS if is_searched else 1.0), _spelling(candidate.seen), named)
+    def labels(self, earlier: Sequence[str] = (), settled: Sequence[GoalLabel | None] = ()) -> list[GoalLabel]:
+        """A goal keeps its `settled` label, and its `earlier` one while that is nearly as good as the best."""
+        names = list(settled) or [None] * len(self._goals)
+        for number, goal in enumerate(self._goals):
+            taken = {name.label.casefold() for name in names if name}
+            names[number] = names[number] or self._name(goal, earlier[number] if earlier else "", taken)
+        return list(filter(None, names))
 
+    def _name(self, goal: GoalText, earlier: str, taken: set[str]) -> GoalLabel:
+        shares = {term: goal.share(rows) for term, rows in goal.in_text.items()}
+        own = {term: shares[term] for term in shares.keys() - self._query_terms - FILLER}
+        telling = {term: own[term] * self._exclusiveness(goal, (term,)) for term in strongest(own, 2 * _KEYWORDS)}
+        best = max(map(telling.__getitem__, telling.keys() - commonplace_terms(self._language)), default=0)
+        least = max(self._least_named, _RIVAL_WORD * best)
+        wanted = {term for term, share in shares.items() if share >= least}
+        wanted.update(self._query_terms, terms(earlier, self._language))
+        of_text = self._ranked(goal, self._uses_in_text(goal, wanted), taken)
+        of_fields = [] if self._is_alone else self._ranked(goal, self._uses_in_fields(goal), taken)
+        label = self._choose(of_text, of_fields, earlier) or self._fallback(goal, taken)
+        return GoalLabel(label, self._keywords(goal, telling))
 
-def _is_piece(candidate: _Candidate, query: frozenset[str]) -> bool:
-    """Whether a name always runs on into the same word, or on from it, as in "Modern Warfare"."""
-    seen = candidate.seen
-    if len(seen) == 1 and not (candidate.in_titles or is_unspaced(seen[0].spelling)):
-        return False
-    before = {phrase.before for phrase in seen}
-    after = {phrase.after for phrase in seen}
-    # A name may stop before a word like "online", but not in the middle of such words.
-    may_stop = after <= FILLER and seen[0].terms[-1] not in FILLER
-    runs_on = len(after) == 1 and after != {""} and not may_stop
-    return runs_on or (len(before) == 1 and before.isdisjoint(["", *query]))
+    def _uses_in_text(self, goal: GoalText, wanted: set[str]) -> Iterator[_Use]:
+        language = self._language
+        own = wanted.intersection(goal.in_text) - (frozenset() if self._is_alone else self._query_terms | FILLER)
+        for row in sorted({row for term in own for row in sorted(goal.in_text[term])[:_RESULTS_READ]}):
+            result = goal.results[row]
+            for phrase in phrases(self._without_site(result), language, True, wanted):
+                yield _Use(phrase, row, 1.0)
+            for phrase in phrases(result.snippet, language, False, wanted):
+                if not is_commonplace(phrase.spelling, language):
+                    yield _Use(phrase, row, _SNIPPET_WEIGHT)
 
+    def _uses_in_fields(self, goal: GoalText) -> Iterator[_Use]:
+        for row, result in enumerate(goal.results):
+            for value in result.values:
+                yield _Use(Phrase(terms(value, self._language), value), row, _FIELD_WEIGHT)
 
-def _without_site(member: GoalResult, query: frozenset[str], language: str) -> str:
-    """A title without the parts that only name the site that it is on."""
-    host = registrable_domain(member.id) if "/" in member.id else ""
+    def _ranked(self, goal: GoalText, uses: Iterable[_Use], taken: set[str]) -> list[tuple[float, str]]:
+        """Each phrase that could be the goal's label, with its score, best first."""
+        by_phrase: defaultdict[tuple[str, ...], list[_Use]] = defaultdict(list)
+        for use in uses:
+            by_phrase[use.phrase.terms].append(use)
+        scored = [(score, _spelling(some)) for some in by_phrase.values() if (score := self._score(goal, some))]
+        return sorted((one for one in scored if one[1].casefold() not in taken), reverse=True)
 
-    def names_site(part: str) -> bool:
-        found = terms(part, language)
-        return query.isdisjoint(found) and any(len(term) > 3 and term in host for term in found)
+    def _score(self, goal: GoalText, uses: list[_Use]) -> float:
+        phrase = uses[0].phrase.terms
+        own = [term for term in phrase if term not in self._query_terms]
+        if self._is_alone:
+            # "Call of Duty" would be a poor name for the only goal of "black ops".
+            is_apt = all(term in phrase or 0 not in goal.in_text.get(term, ()) for term in self._query_terms)
+        else:
+            is_apt = not FILLER.issuperset(own)
+        having = goal.rows(phrase, goal.in_text if uses[0].weight != _FIELD_WEIGHT else goal.rows_of)
+        # Among many results, what only one or two say is no name for them all, however much those are clicked.
+        if not (is_apt and having) or goal.share(having) < max(self._least_named, _MIN_NAMED_BY_ONE / len(having)):
+            return 0.0
+        rows = {use.row for use in uses}
+        # Words may be in many results, and yet stand together in few.
+        together = min(len(rows) / min(len(having), _RESULTS_READ), 1)
+        score = (
+            goal.share(goal.rows(phrase)) * math.sqrt(together * goal.share(having)) * self._exclusiveness(goal, phrase)
+        )
+        score *= max(use.weight for use in uses) * (_WITH_QUERY if self._query_terms.issubset(phrase) else 1)
+        score *= _BONUS if _KINDS.intersection(own) or any(use.phrase.is_defining for use in uses) else 1
+        score *= _BONUS if own and any(self._searched(phrase, goal.results[row].id) for row in rows) else 1
+        return score * _readability(own, uses, [goal.share([use.row]) for use in uses])
 
-    return " | ".join(part for part in _TITLE_PARTS.split(member.title) if not names_site(part)) or member.title
+    def _exclusiveness(self, goal: GoalText, phrase: tuple[str, ...]) -> float:
+        """It is 1 if no other goal has the phrase, and 0 if another has it as much as this one."""
+        rivals = [
+            other.share(other.rows(phrase)) for other in self._goals if other is not goal and phrase[0] in other.rows_of
+        ]
+        return max(1 - max(rivals) / max(goal.share(goal.rows(phrase)), 1e-9), 0) if rivals else 1.0
 
-
-def _informativeness(weights: list[float]) -> float:
-    """A phrase scores by its best and its mean word, and loses for each word that sets nothing apart."""
-    return (max(weights) + sum(weights) / len(weights)) / 2 * 0.4 ** weights.count(0.0) if any(weights) else 0.0
-
-
-def _readability(phrase: tuple[str, ...], own: list[str], query: frozenset[str], candidate: _Candidate) -> float:
-    """How well a phrase reads as the name of a tab."""
-    seen = candidate.seen
-    names_query = len(own) < len(phrase)
-    words = len(own) + names_query if own else 2
-    if is_unspaced(phrase[0]):
-        words = (len(phrase) + 2) // 2
-    score = _SCORE_BY_WORDS[min(words, len(_SCORE_BY_WORDS) - 1)]
-    if names_query:
-        score *= 1.3 if query.issubset(phrase) else 0.7
-    if len(set(phrase)) < len(phrase) or phrase[0].isdigit() or (len(phrase) == 1 and len(phrase[0]) < 2):
-        score *= 0.3
-    elif phrase[-1].isdigit() and not candidate.in_titles:
-        # In a snippet, this is usually a date.
-        score *= 0.3
-    elif own and all(term.isdigit() for term in own) and not any(p.whole for p in seen):
-        score *= 0.45
-    for neighbours in filter(any, ([p.before for p in seen], [p.after for p in seen])):
-        # A phrase that always has the same neighbour is a piece of a longer one. A phrase that always has some
-        # neighbour may be.
-        word, count = Counter(neighbours).most_common(1)[0] if len(seen) > 1 else (neighbours[0], 1)
-        if all(neighbours):
-            score *= 0.45 if count == len(seen) else 0.8
-        elif word and count > len(seen) / 2:
-            score *= 0.75
-    if any(p.defining for p in seen):
-        return score * 1.8
-    if len(candidate.support) == 1 and not candidate.in_titles and not any(p.whole or p.capitalised for p in seen):
-        # Words from the middle of one sentence often end in a verb.
-        score *= 0.4
-    return score * (1.2 if any(p.whole for p in seen) else 1.0) * (1.15 if candidate.in_titles else 1.0)
-
-
-def _spelling(seen: list[Phrase]) -> str:
-    """The commonest spelling, avoiding all capitals if there is a choice."""
-    spellings = [phrase.spelling.removesuffix("'s").removesuffix("’s") for phrase in seen]
-    if len(seen) == 1:
-        return spellings[0]
-    counts = Counter(spellings)
-    return max(counts, key=lambda text: (not text.isupper(), counts[text] + text.istitle(), len(text)))
-
-
-def _choose(query: frozenset[str], scored: list[_Scored], earlier: str | None, language: str) -> str | None:
-    if not scored:
-        return None
-    ranked = sorted(scored, reverse=True)
-    best, label, most_named = ranked[0]
-    if earlier:
-        nearly_as_good = {text.casefold() for score, text, _ in ranked if score >= _KEEP_LABEL_RATIO * best}
-        if (
-            all(part.casefold() in nearly_as_good for part in earlier.split(", "))
-            or earlier.casefold() in nearly_as_good
-        ):
+    def _choose(self, of_text: list[tuple[float, str]], of_fields: list[tuple[float, str]], earlier: str) -> str:
+        if not (ranked := of_text or of_fields):
+            return ""
+        best, label = ranked[0]
+        good = [text for score, text in sorted(of_text + of_fields, reverse=True) if score >= _NEARLY_AS_GOOD * best]
+        if earlier in good or set(earlier.split(", ")) <= set(good):
             return earlier
-    if len(tokens(label, language)) > 1:
-        return label
-    # One word is seldom enough: "Saturn, moon" says more than "Saturn".
-    for score, text, named in ranked[1:]:
-        if (
-            score >= _SECOND_PHRASE_RATIO * best
-            and named > _SECOND_PHRASE_NAMED * most_named
-            and len(tokens(text, language)) <= 3
-        ):
-            if terms(label, language)[0] in terms(text, language):
-                return text
-            if query.isdisjoint(terms(text, language)):
-                return f"{label}, {text}"
-    return label
+        # One word is seldom enough: "Saturn, moon" says more than "Saturn". Nor is a phrase that a field outdoes.
+        said = terms(label, self._language)
+        more = [text for text in good if self._query_terms.union(said).isdisjoint(terms(text, self._language))]
+        is_enough = self._is_alone or (len(said) > 1 and good[0] == label)
+        return label if is_enough or not more else f"{label}, {more[0]}"
+
+    def _fallback(self, goal: GoalText, taken: set[str]) -> str:
+        """For a goal that no phrase names: the query if it is the only goal, or else a title, or else an id."""
+        titles = [_TITLE_PARTS.split(result.title)[0] for result in goal.results]
+        if self._is_alone:
+            titles = [*(title for title in titles if fold_case(title) == self._query), plain(self._query)]
+        labels = (shorten(title, MAX_CHARS, placeholder="…").lstrip("…") or title[:MAX_CHARS] for title in titles)
+        return next((label for label in labels if label and label.casefold() not in taken), goal.results[0].id)
+
+    def _without_site(self, result: GoalResult) -> str:
+        """A title without the parts that only name the site that it is on."""
+        if len(parts := _TITLE_PARTS.split(result.title)) == 1 or "/" not in result.id:
+            return result.title
+        host = registrable_domain(result.id)
+
+        def names_site(part: str) -> bool:
+            found = terms(part, self._language)
+            return self._query_terms.isdisjoint(found) and any(len(term) > 3 and term in host for term in found)
+
+        return " | ".join(part for part in parts if not names_site(part)) or result.title
+
+    def _keywords(self, goal: GoalText, telling: dict[str, float]) -> list[str]:
+        """The terms that best set the goal apart, each as the first result that has it spells it."""
+        words = {term: score for term, score in telling.items() if score and len(term) > 1 and not term.isdigit()}
+        keywords = []
+        for term in strongest({term: score * (1 + (term in _KINDS)) for term, score in words.items()}, _KEYWORDS):
+            result = goal.results[min(goal.in_text[term])]
+            text = next(one for one in (result.snippet, result.title) if term in terms(one, self._language))
+            keywords.append(
+                next(text[start:end] for found, start, end in tokens(text, self._language) if found == term)
+            )
+        return keywords
 
 
-def _own_words(query: str, candidates: dict[tuple[str, ...], _Candidate], language: str) -> str:
-    """The query, spelt as the titles spell it if they do."""
-    found = candidates.get(terms(query, language))
-    spellings = (phrase.spelling for phrase in found.seen) if found and found.in_titles else ()
-    return next((text for text in spellings if fold_case(text) == query), None) or _shortened(plain(query))
+def _readability(own: list[str], uses: list[_Use], shares: list[float]) -> float:
+    """A phrase reads well if it is short, has no filler, and is not a piece of a longer name."""
+    phrase = uses[0].phrase.terms
+    words = (len(phrase) + 2) // 2 if is_unspaced(phrase[0]) else len(own) + (len(own) < len(phrase))
+    score = _SCORE_BY_WORDS[min(words, len(_SCORE_BY_WORDS) - 1)]
+    # A number is a part of a name only at the end of a title's phrase. In a snippet it is usually a date.
+    is_in_title = any(use.weight == 1 for use in uses)
+    numbers = sum(map(str.isdigit, phrase[:1] if is_in_title else own))
+    score *= 0.4 ** (numbers + (phrase[-1] in FILLER) + len(phrase) - len(set(phrase)))
+    score *= 0.85 ** uses[0].phrase.spelling.count(":")
+    runs_on: defaultdict[tuple[int, str], float] = defaultdict(float)
+    for (found, _, _), share in zip(uses, shares, strict=True):
+        runs_on[-1, found.before] += share * bool(found.before)
+        # A name may stop before a word like "online".
+        runs_on[1, found.after] += share * bool(found.after and found.after not in FILLER)
+    for side in (-1, 1):
+        parts = [share / sum(shares) for (at, _), share in runs_on.items() if at == side]
+        score *= 1 - 0.25 * sum(parts) - 0.45 * max(parts) ** 2
+    return score
 
 
-def _fallback(members: Sequence[GoalResult], keywords: list[str], taken: set[str]) -> str:
-    """For a goal that no phrase names: its keywords if no result stands out, or else a title, or else an id."""
-    broad = [", ".join(keywords[:3])] if members[0].clicks < _MIN_NAMED else []
-    choices = [*broad, *(_shortened(member.title) for member in members[:_RESULTS_READ])]
-    return next((label for label in choices if label and label.casefold() not in taken), members[0].id)
-
-
-def _shortened(title: str) -> str:
-    """A title's first part. A long one is cut at its punctuation if it can be, and otherwise after a whole word."""
-    title = _TITLE_PARTS.split(title)[0]
-    if len(title) <= _FALLBACK_CHARS and not title.endswith("..."):
-        return title
-    start = title[: _FALLBACK_CHARS + 1]
-    if clause := _FIRST_CLAUSE.match(start):
-        return clause[1]
-    ends = [end for term, _, end in tokens(start) if term and end <= _FALLBACK_CHARS]
-    return start[: max(ends, default=_FALLBACK_CHARS)]
-
-
-def _keywords(members: Sequence[GoalResult], distinctive: Vector, language: str) -> dict[str, str]:
-    """The most distinctive terms, each with its commonest spelling."""
-    words = {term: weight for term, weight in distinctive.items() if weight and len(term) > 1 and not term.isdigit()}
-    spellings: dict[str, Counter[str]] = {term: Counter() for term in strongest(words, _KEYWORDS)}
-    for text in (text for member in members for text in (member.snippet, member.title)):
-        for term, start, end in tokens(text, language):
-            if term in spellings:
-                spellings[term][text[start:end]] += 1
-    return {term: counts.most_common(1)[0][0] for term, counts in spellings.items()}
+def _spelling(uses: list[_Use]) -> str:
+    """The commonest spelling, avoiding all capitals if there is a choice."""
+    counts = Counter(use.phrase.spelling.removesuffix("'s").removesuffix("’s") for use in uses)
+    return max(counts, key=lambda text: (not text.isupper(), counts[text] + text.istitle(), len(text)))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from models.apps import QueryLine
 from models.drift.monitor import DriftMonitor, MonitorState
 from models.goals.app import AppStats
-from models.goals.describe import describe, differ
+from models.goals.describe import describe, differ, with_variants_joined
 from models.goals.history import History, service_level
 from models.goals.method import NO_FEEDBACK, Feedback, MethodContext, open_method, pattern_of
 from models.goals.results import ResultTable, TextLookup
@@ -230,13 +230,18 @@ class QueryModel:
             clicks = {name: known.clicks for name, known in results.by_id.items()}
             self._app_stats.note_query(terms(view.query, results.language(view.query)), clicks)
         clusters = self.method.clusters()
+        if not self.method.is_proven:
+            clusters = with_variants_joined(clusters, results, view.query)
         searched = self._app_stats.is_searched
-        goals = describe(clusters, view, results, self._settings, state.recent, self._new_goal_id, searched, relabel)
+        goals = describe(clusters, view, results, self._settings, self._new_goal_id, searched, relabel)
         basis: Basis = "clicks" if len(goals) < 2 or self.method.is_proven else "clicked_text"
         changed = basis != view.basis or differ(view.goals, goals, state.recent) or bool(final and goals)
         if changed:
             self._keep_former_labels(goals)
-            view.publish(goals, basis, state.sessions, next_version(view.version, state.last_ms), state.results)
+            view.publish(goals, {slot for cluster in clusters for slot in cluster.members}, results)
+            view.basis = basis
+            view.sessions = state.sessions
+            view.version = next_version(view.version, state.last_ms)
         self.monitor.follow(view.goals)
         return changed
 

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from models.arrays import Floats
-from models.events import NO_TEXT, Impression, Text
+from models.events import NO_TEXT, Fields, Impression, Text
 from models.ranking.encoders.base import Encoder, EncoderInput, dequantised
 from models.text.terms import ENGLISH, plain
 from models.text.vectors import Vector, result_vectors
@@ -27,6 +27,8 @@ _MOVES_PER_RESULT: Final = 6
 _PRIOR_EXAMINATIONS: Final = 5
 _TITLE_BYTES: Final = 120
 _SNIPPET_BYTES: Final = 200
+_MAX_VALUES: Final = 16
+_VALUE_CHARS: Final = 30
 
 TextLookup = Callable[[Sequence[int]], dict[int, Text]]
 """Takes positions in an impression, and gives the text that is known for them."""
@@ -48,10 +50,15 @@ class ResultStats(Struct, array_like=True, gc=False):
     """How often each other slot was the next to be clicked."""
     ranks: float = 0.0
     """The sum of the ranks at which it was shown."""
+    values: tuple[str, ...] = ()
+    """The short strings among its fields, which can name a broad goal."""
 
     @property
     def has_text(self) -> bool:
         return bool(self.title or self.snippet)
+
+    def visit_rate(self) -> float:
+        return self.clicks / (self.examinations + _PRIOR_EXAMINATIONS)
 
 
 class Usage(Struct, array_like=True, gc=False):
@@ -201,6 +208,7 @@ class ResultTable(Struct, array_like=True, dict=True):
             known = self.by_id[impression.results[position]]
             title = _cut(text.title, _TITLE_BYTES)
             known.text_hash = impression.texts[position]
+            known.values = _values(text.fields) if text.fields else ()
             # Snippets can differ on every search, but a new title means that the document itself has changed.
             if title.removesuffix("...") != known.title.removesuffix("...") or (text.snippet and not known.snippet):
                 known.title = title
@@ -216,6 +224,13 @@ class ResultTable(Struct, array_like=True, dict=True):
         kept.update(newest)
         self.by_id = {name: known for name, known in self.by_id.items() if name in kept}
         self._vectors = self._last_names = None
+
+
+def _values(fields: Fields) -> tuple[str, ...]:
+    strings = (one for value in fields.values() for one in (value if isinstance(value, tuple) else (value,)))
+    return tuple(dict.fromkeys(one for one in strings if isinstance(one, str) and len(one) <= _VALUE_CHARS))[
+        :_MAX_VALUES
+    ]
 
 
 def _cut(text: str, size: int) -> str:

@@ -146,7 +146,7 @@ class RiverMethod(GoalMethod):
     def _cluster(self, document: Vector) -> None:
         state = self._state
         if self._river is None:
-            self._river = MicroClusters(state.micros, state.learned, merges=True)
+            self._river = MicroClusters(state.micros, state.learned)
         self._river.learn(document, self._join_cosine())
         state.learned += 1
         if len(self._river) > 2 * _MAX_CLUSTERS:

@@ -1,6 +1,6 @@
 """A query's published goals, which are all that serving needs to know of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Final
 
 from msgspec import Struct, field
@@ -32,7 +32,7 @@ class GoalView(Struct, gc=False):
     centres: list[Vector] = []
     """Each goal's main terms, which place results that the query has not shown before."""
     unwanted: list[str] = []
-    """Results that have been shown often and belong to no goal."""
+    """Results that belong to no goal, though they have been shown often or were in a cluster."""
     text_changes: int = 0
     """`ResultTable.text_changes` as it was when the goals were last labelled."""
     usage: Usage = field(default_factory=Usage)
@@ -114,17 +114,16 @@ class GoalView(Struct, gc=False):
             renamed={},
         )
 
-    def publish(self, goals: list[Goal], basis: Basis, sessions: int, version: int, results: ResultTable) -> None:
+    def publish(self, goals: list[Goal], clustered: Set[int], results: ResultTable) -> None:
+        """`clustered` has the slots that the goal method has placed anywhere."""
         self.goals = goals
-        self.basis = basis
-        self.sessions = sessions
-        self.version = version
         known = results.by_id
         vectors = results.vectors(self.query)
         self.language = results.language(self.query)
         self.centres = [centre_of(vectors[known[name].slot] for name in goal.results) for goal in goals]
         wanted = {name for goal in goals for name in goal.results}
-        self.unwanted = [name for name, result in known.items() if name not in wanted and result.shown >= SHOWN_OFTEN]
+        judged = (name for name, result in known.items() if result.shown >= SHOWN_OFTEN or result.slot in clustered)
+        self.unwanted = [name for name in judged if name not in wanted]
 
     def goal_with_most(self, results: list[str]) -> str | None:
         """The id of the goal that holds most of these results, if any goal holds one."""

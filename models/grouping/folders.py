@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import Final
 
 from models.events import Text
-from models.goals.labels import GoalResult, label_goals
+from models.goals.labels import GoalResult, Labeller
 from models.goals.results import Usage
 from models.goals.view import GoalView, centre_of
 from models.grouping.categories.classifier import CategoryPath, Classification, Facet
@@ -104,8 +104,8 @@ def text_view(
     texts = [(plain(results[name].title), plain(results[name].snippet)) for name in names]
     vectors, language = result_vectors(query, texts)
     clusters = sorted((rows for rows in clusterer(dict(enumerate(vectors))) if len(rows) > 1), key=len, reverse=True)
-    members = [[GoalResult(names[n], *texts[n], vectors[n]) for n in rows] for rows in clusters]
-    labels = label_goals(query, members, language=language)
+    members = [[GoalResult(names[n], *texts[n]) for n in rows] for rows in clusters]
+    labels = Labeller(query, members, language).labels()
     goals = [
         Goal(f"{prefix}.{number}", *label, 0.0, [names[n] for n in rows])
         for number, (rows, label) in enumerate(zip(clusters, labels, strict=True), 1)

@@ -181,16 +181,20 @@ def score_log(
 
 
 def _misnamed(view: GoalView, impressions: list[ImpressionWithText]) -> int:
-    """A label fits a result if the words of its first phrase are in the result's text. The query itself fits all."""
+    """A label fits a result if the words of its first phrase are in its text or fields. The query itself fits all."""
     clicks = Counter(name for one in impressions for name in one.clicked())
     texts = {name: text for one in impressions for name, text in one.results().items()}
 
     def words(text: str) -> set[str]:
         return set(re.findall(r"\w+", normal_query(plain(text))))
 
+    def said(name: str) -> set[str]:
+        text = texts[name]
+        return words(f"{name} {text.title} {text.snippet} {[*(text.fields or {}).values()]}")
+
     def is_misnamed(goal: Goal) -> bool:
         label = words(goal.label.split(", ")[0])
-        fitting = [name for name in goal.results if label <= words(f"{texts[name].title} {texts[name].snippet} {name}")]
+        fitting = [name for name in goal.results if label <= said(name)]
         named = sum(clicks[name] for name in fitting)
         return label != words(view.query) and named < _MIN_NAMED * sum(clicks[name] for name in goal.results)
 

@@ -42,9 +42,9 @@ class Traffic(Struct, array_like=True, gc=False):
     """Clicks that came long after their searches."""
     session: str = ""
     """One of the sessions that clicked."""
-    late_searches: int = 0
-    late_clicks: int = 0
-    """These two count sessions that came late as a whole, which say nothing of the live feeds' health."""
+    other_searches: int = 0
+    other_clicks: int = 0
+    """These two count what says nothing of the live feeds' health: sessions that came late, and very busy senders."""
 
 
 class TrafficCounter(Struct, array_like=True, gc=False):
@@ -63,14 +63,14 @@ class TrafficCounter(Struct, array_like=True, gc=False):
 
     def count(self, session: Session, event: Click | Impression, clock_ms: int) -> None:
         is_click = type(event) is Click
-        if len(session.events) > _EVENTS_A_SESSION:
+        is_counted = session.counts_as_traffic
+        if is_counted and len(session.events) > _EVENTS_A_SESSION:
             name = f"{is_click} {session.id}"
-            if not self.quota.take(name, _EVENTS_A_SESSION, _ANOTHER_EVENT_MS, event.time_ms):
-                return
-        if session.is_late:
-            period = self._period(session.app, clock_ms)
-            period.late_searches += not is_click
-            period.late_clicks += is_click
+            is_counted = self.quota.take(name, _EVENTS_A_SESSION, _ANOTHER_EVENT_MS, event.time_ms)
+        if session.is_late or not is_counted:
+            period = self._period(session.app, clock_ms if session.is_late else event.time_ms)
+            period.other_searches += not is_click
+            period.other_clicks += is_click
         elif not is_click:
             self._period(session.app, event.time_ms).searches += 1
         elif event.time_ms < clock_ms - _LATE_MS:
@@ -81,8 +81,9 @@ class TrafficCounter(Struct, array_like=True, gc=False):
             period.session = session.id
 
     def withdraw(self, session: Session, shown: Impression) -> None:
-        if session.counts_as_traffic and (traffic := self._unreported(session.app, shown.time_ms)):
-            traffic.searches -= 1
+        if traffic := self._unreported(session.app, shown.time_ms):
+            traffic.searches -= session.counts_as_traffic
+            traffic.other_searches -= not session.counts_as_traffic
 
     def recount_strays(self, session: Session, windows: list[Window]) -> None:
         """Replaces the stray clicks that are counted for a session. One stops being stray when its impression comes."""

@@ -1,15 +1,18 @@
 """Splits text into terms, in any script, and tells which language it is in.
 
-Stemmers come from Snowball, and stop words from Stopwords ISO. That library's English list has many words that name
-things ("home", "music", "zero"), so English has a shorter list here.
+Stemmers come from Snowball. Stopwords ISO tells languages apart, but its lists have many words that name things
+("home", "стол", "Uhr"), so only a language's little words are dropped.
 """
 
 import html
+import re
+import tomllib
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
+from importlib.resources import files
 from itertools import filterfalse
 from typing import Final
 
@@ -44,6 +47,8 @@ site sites web website welcome www
 
 # These words never become terms, in any language.
 _STOP_WORDS: Final = frozenset((_GRAMMAR + _WEB_BOILERPLATE).split())
+# In a language that has no list of its own in little_words.toml, the library's words of this length are dropped.
+_LITTLE_CHARS: Final = 3
 # Texts are taken to be in a language if its stop words are this share of their words, and more than any other's.
 _MIN_STOP_SHARE: Final = 0.1
 # Bare titles may have no stop word, and then their script picks its commonest language.
@@ -52,16 +57,20 @@ _LANGUAGE_OF_SCRIPT: Final = {"CYRILLIC": "ru", "GREEK": "el", "ARABIC": "ar", "
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]"
 # A trailing "++" or "#" is part of the word: C, C++ and C# are three things.
-_WORD = regex.compile(rf"({_UNSPACED}+)|{_LETTER}+(?:['’&]{_LETTER}+)*(?:(?:\+\+|#)(?!{_LETTER}))?", regex.V1)
+_SPACED = r"{0}+(?:['’&]{0}+)*(?:(?:\+\+|#)(?!{0}))?"
+_WORD = regex.compile(f"{_UNSPACED}+|{_SPACED.format(_LETTER)}", regex.V1)
+# It finds the same words in ASCII text, several times sooner.
+_ASCII_WORD = re.compile(_SPACED.format("[A-Za-z0-9]"))
 _STARTS_UNSPACED = regex.compile(_UNSPACED)
 _LATIN_ACCENTS = regex.compile(r"(?<=[a-z])\p{Mn}+")
 _GRAPHEME = regex.compile(r"\X")
+_ELIDING: Final = ("fr", "it", "ca")
 _ELISION = regex.compile(r"\p{L}{1,6}['’](?=\p{L}{2})")
-_TAG = regex.compile(r"</?(?:a|b|br|div|em|font|i|li|mark|p|span|strong|u|ul)\b[^<>]*>", regex.I)
-# Any other tag counts only with its closing tag, so that "vector<int>" stays. Markdown's bold marks come in pairs too.
-_PAIRED = regex.compile(r"<([\w:-]{1,20})(?: [^<>]*)?>([^<>]*)</\1>|(\*\*)([^*]+)\*\*")
+# A bare opening tag is markup only if it is closed, so that "vector<int>" and "The <div> element" stay. So is Markdown.
+_TAG = re.compile(r"<(\w[\w:-]*)>(?=.*</\1>)|</\w[\w:-]*>|<\w[\w:-]*(?: [^<>=]*=[^<>]*| ?/)>|<br>", re.I | re.S)
+_BOLD = re.compile(r"\*\*([^*]+)\*\*")
 # Engines also mark matches with private or control characters. Normalising would turn "™" into letters.
-_MARKS = regex.compile(r"__/?ais-highlight__|[\p{Co}\x00-\x08\x0e-\x1f™®℠]")
+_MARKS = re.compile(r"__/?ais-highlight__|[\ue000-\uf8ff\x00-\x08\x0e-\x1f™®℠]")
 
 Token = tuple[str, int, int]
 """A term, and where its word starts and ends. The term of a stop word is ""."""
@@ -71,26 +80,28 @@ Token = tuple[str, int, int]
 def plain(text: str) -> str:
     """Text as a reader sees it. Engines add highlight tags, and often escape entities more than once."""
     text = _TAG.sub("", html.unescape(html.unescape(html.unescape(text))))
-    text = _MARKS.sub("", _PAIRED.sub(lambda found: found[2] or found[4] or "", text))
+    text = _MARKS.sub("", _BOLD.sub(r"\1", text))
     return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
 @lru_cache(maxsize=2048)
 def tokens(text: str, language: str = ENGLISH) -> tuple[Token, ...]:
     """The words of plain text. Scripts written without spaces give overlapping pairs of characters."""
+    if language == ENGLISH and text.isascii():
+        return tuple([(_english_term(word[0]), *word.span()) for word in _ASCII_WORD.finditer(text)])
     found: list[Token] = []
     for word in _WORD.finditer(text):
         start, end = word.span()
-        if word[1] is None:
-            # French "l'avocat" and Italian "dell'arte" are each two words.
-            if language != ENGLISH and (elided := _ELISION.match(word[0])) and _is_elided(elided[0][:-1], language):
-                found.append(("", start, start + elided.end()))
-                start += elided.end()
-            found.append((_term(text[start:end], language), start, end))
+        if is_unspaced(word[0]):
+            edges = [start, *(character.end() for character in _GRAPHEME.finditer(text, start, end))]
+            spans = zip(edges, edges[2:], strict=False) if len(edges) > 2 else [(start, end)]
+            found += [(text[left:right], left, right) for left, right in spans]
             continue
-        edges = [start, *(character.end() for character in _GRAPHEME.finditer(text, start, end))]
-        spans = zip(edges, edges[2:], strict=False) if len(edges) > 2 else [(start, end)]
-        found += [(text[left:right], left, right) for left, right in spans]
+        # French "l'avocat" and Italian "dell'arte" are each two words.
+        if language in _ELIDING and (elided := _ELISION.match(word[0])) and not _term(elided[0][:-1], language):
+            found.append(("", start, start + elided.end()))
+            start += elided.end()
+        found.append((_term(text[start:end], language), start, end))
     return tuple(found)
 
 
@@ -101,6 +112,8 @@ def is_unspaced(term: str) -> bool:
 @lru_cache(maxsize=8192)
 def terms(text: str, language: str = ENGLISH) -> tuple[str, ...]:
     """The terms of plain text, in order, without stop words."""
+    if language == ENGLISH and text.isascii():
+        return tuple(filter(None, map(_english_term, _ASCII_WORD.findall(text))))
     return tuple([term for term, _, _ in tokens(text, language) if term])
 
 
@@ -109,25 +122,33 @@ def language_of(texts: Iterable[str]) -> str:
 
     One title is too short to tell, so a query's results are judged together. They then all stem alike.
     """
-    words = Counter(word for text in texts for word in _spaced_words(text))
+    text = fold_case(" ".join(texts))
+    found = Counter((_ASCII_WORD if text.isascii() else _WORD).findall(text))
+    words = [word for word in found if (len(word) > 1 and word.isalpha()) or not word.isascii()]
     # One word that every title repeats, such as a brand, must not decide.
-    counts = {word: min(count, 3) for word, count in words.items()}
-    votes = {name: sum(map(counts.__getitem__, counts.keys() & _listed(name))) for name in _LANGUAGES}
+    counts = {word: min(found[word], 3) for word in words if not is_unspaced(word)}
+    votes = dict.fromkeys(_LANGUAGES, 0)
+    for word in counts.keys() & _languages_listing().keys():
+        for name in _languages_listing()[word]:
+            votes[name] += counts[word]
     language = max(votes, key=votes.__getitem__)
     if votes[language] > 3 and votes[language] >= _MIN_STOP_SHARE * sum(counts.values()):
         return language
-    scripts = Counter(unicodedata.name(word[0], "").partition(" ")[0] for word in words)
+    scripts = Counter(unicodedata.name(word[0], "").partition(" ")[0] for word in counts)
     return _LANGUAGE_OF_SCRIPT.get(max(scripts, key=scripts.__getitem__, default=""), ENGLISH)
 
 
-@lru_cache(maxsize=2048)
-def _spaced_words(text: str) -> tuple[str, ...]:
-    found = (fold_case(word[0]) for word in _WORD.finditer(text) if word[1] is None)
-    return tuple([word for word in found if not word.isascii() or (len(word) > 1 and word.isalpha())])
+@cache
+def _languages_listing() -> dict[str, list[str]]:
+    listing: dict[str, list[str]] = {}
+    for language in _LANGUAGES:
+        for word in _listed(language):
+            listing.setdefault(word, []).append(language)
+    return listing
 
 
 def is_commonplace(word: str, language: str) -> bool:
-    """Whether a word is on the library's list. In English that holds many words, such as "seems", that are terms."""
+    """Whether a word is on the library's list. That holds many words, such as "seems", that are terms."""
     return fold_case(word) in _listed(language)
 
 
@@ -137,8 +158,17 @@ def _listed(language: str) -> frozenset[str]:
     return frozenset(filterfalse(str.isdigit, fold_case("\n".join(stopwordsiso.stopwords(language))).splitlines()))
 
 
-def _is_elided(stump: str, language: str) -> bool:
-    return language in ("fr", "it", "ca") and (len(stump) < 3 or fold_case(stump) in _listed(language))
+@cache
+def commonplace_terms(language: str) -> frozenset[str]:
+    return frozenset(_term(word, language) for word in _listed(language))
+
+
+@cache
+def _little_words(language: str) -> frozenset[str]:
+    if language == ENGLISH:
+        return _STOP_WORDS
+    written = tomllib.loads(files(__package__).joinpath("little_words.toml").read_text("utf-8")).get(language, "")
+    return _STOP_WORDS.union(fold_case(written).split() or (w for w in _listed(language) if len(w) <= _LITTLE_CHARS))
 
 
 @cache
@@ -152,13 +182,19 @@ def _stemmer(language: str) -> Callable[[str], str]:
 @lru_cache(maxsize=65536)
 def _term(word: str, language: str) -> str:
     word = fold_case(word).replace("’", "'").removesuffix("'s")
-    if word in _STOP_WORDS or (language != ENGLISH and word in _listed(language)):
+    if word in _little_words(language):
         return ""
     if language != ENGLISH:
         # Other stemmers need the accents.
         return _without_accents(_stemmer(language)(word)) or word
     word = _without_accents(word)
     return _stemmer(language)(word) if word.isascii() else word
+
+
+@lru_cache(maxsize=65536)
+def _english_term(word: str) -> str:
+    """A cache with one string for its key is the quickest kind."""
+    return _term.__wrapped__(word, ENGLISH)
 
 
 def _without_accents(word: str) -> str:

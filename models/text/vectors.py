@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 
 from models.arrays import Floats
-from models.text.terms import ENGLISH, language_of, terms
+from models.text.terms import ENGLISH, commonplace_terms, language_of, terms
 
 Vector = dict[str, float]
 
@@ -36,16 +36,22 @@ def term_weights(title: str, snippet: str, query_terms: Collection[str] = (), la
     """Term frequencies of a plain title and snippet.
 
     The query's own words are left out, since all goals share them. The words beside them count double, since they often
-    name the goal ("jaguar cars").
+    name the goal ("jaguar cars"). A number is tied to the word before it, so "Halo 3" is not like "Battlefield 3".
     """
     weights: Vector = {}
-    for text in (title, snippet):
+    # In a title, a word on the library's stop list usually names a thing. In a sentence it seldom does.
+    for text, filler in ((title, FILLER), (snippet, FILLER if language == ENGLISH else commonplace_terms(language))):
         padded = ("", *terms(text, language), "")
         for before, term, after in zip(padded, padded[1:], padded[2:], strict=False):
             if term not in query_terms:
                 weight = 2.0 if before in query_terms or after in query_terms else 1.0
-                weight *= _FILLER_WEIGHT if term in FILLER else 1.0
-                weights[term] = min(weights.get(term, 0.0) + weight, _MAX_TERM_WEIGHT)
+                if term in filler:
+                    weight *= _FILLER_WEIGHT
+                elif term.isdigit():
+                    term = f"{before} {term}"
+                if term in weights:
+                    weight = min(weights[term] + weight, _MAX_TERM_WEIGHT)
+                weights[term] = weight
     return weights
 
 

@@ -159,7 +159,7 @@ class Server:
             made = self._application(await backend.__aenter__(), access)
             made.add_routes(more_routes)
             made.on_cleanup.append(close)
-            import_module("river.cluster")  # Or the first list that is grouped by text would wait for it.
+            import_module("scipy.cluster.hierarchy")  # Or the first list that is grouped by text would wait for it.
             # A full collection stops every thread, and most of its time would go on the imported modules.
             gc.freeze()
             return made

@@ -47,7 +47,7 @@ def clicked_impressions(
 
     def keep(closed: ClosedImpression) -> None:
         if closed.clicks and closed.is_trainable():
-            found = reader.texts(closed.app, closed.impression, range(len(closed.impression.results)))
+            found = reader.with_fields(closed.app, closed.impression, range(len(closed.impression.results)))
             texts = {position: Text(text.title, text.snippet) for position, text in found.items()}
             impressions.append(
                 ImpressionWithText(closed, {position: known.setdefault(t, t) for position, t in texts.items()})

@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final
 
+from msgspec.structs import replace
+
 from models.events import NO_TEXT, Impression, Text
+from models.ranking.features import merged_fields
 from streams.formats.native import ResultIn
 from streams.formats.validate import Item, readable
 from streams.settings import PipelineSettings, Retention
@@ -146,6 +149,16 @@ class TextReader:
                 found[position] = TEXT_CODEC.decode(raw)
                 if impression.texts[position] != NO_TEXT:
                     self._texts[impression.texts[position]] = found[position]
+        return found
+
+    def with_fields(self, app: str, impression: Impression, positions: Sequence[int]) -> dict[int, Text]:
+        """Like `texts`, with each result's own fields over the catalogue's."""
+        found = self.texts(app, impression, positions)
+        if impression.fields or self._catalogued(app):
+            names = [impression.results[position] for position in positions]
+            own = impression.fields and [impression.fields[position] for position in positions]
+            for position, fields in zip(positions, merged_fields(names, own, self.items(app, names)), strict=False):
+                found[position] = replace(found.get(position, Text()), fields=fields)
         return found
 
     def _catalogued(self, app: str) -> bool:

@@ -131,9 +131,10 @@ class PeriodicMethod(GoalMethod):
     def _fit(self, sessions: PseudoDocuments, random: Generator) -> list[Cluster]:
         centres = self.centres(sessions, random)
         space = sessions.space
-        clusters = [
-            Cluster(size, {}) for size in (sessions.weights @ self.memberships(sessions.documents, centres)).tolist()
-        ]
+        sizes = sessions.weights @ self.memberships(sessions.documents, centres)
+        # A centre that no session is near must not take results from those that have sessions.
+        centres = centres[sizes > 0]
+        clusters = [Cluster(size, {}) for size in sizes[sizes > 0].tolist()]
         closeness = (space.results @ centres.T).tolist()
         for (slot, row), centre in zip(space.row.items(), _nearest_centres(space, centres), strict=True):
             if centre >= 0:

@@ -1,6 +1,10 @@
 """The `mixture` method: River clusters the sessions, and a click model confirms, corrects or overrules its clusters.
 
 Each impression updates River, the goals' shares and the split's trial. Now and then a refit regroups the results.
+
+A split is published if it is proven, or if it has text behind it. Otherwise the query has one goal. Two simpler rules
+were measured on AMBIENT, and each lost over 0.05 of ARI: River's clusters wherever users seldom click twice, and any
+split with text that the trial has not yet spoken against.
 """
 
 import math
@@ -52,7 +56,10 @@ _NOISE_SESSIONS: Final = 2.0
 _REFIT_GROWTH: Final = 0.9
 _SETTLED_REFIT_GROWTH: Final = 1.4
 _RESTART_GROWTH: Final = 1.7
-_FINAL_RESTART_GROWTH: Final = 0.3
+# The trial scores only results that the last refit has placed. So a young query without text, whose split must wait for
+# proof, is refitted this soon, as is any query at the end of a log.
+_EAGER_GROWTH: Final = 0.3
+_YOUNG_SESSIONS: Final = 200
 # This bounds the wait. A steady query's refits read only its window, and the impressions before that are just counted.
 _MAX_FITTED_ON: Final = 2 * MAX_WINDOW_IMPRESSIONS
 # A CUSUM of each impression's log loss, above the usual loss plus this slack, forces a refit at the limit.
@@ -160,9 +167,11 @@ class MixtureMethod(GoalMethod):
 
     def refresh(self, final: bool = False) -> None:
         state = self._state
+        awaits_proof = state.fitted_on < _YOUNG_SESSIONS and not (self._may_split() or self._has_text())
         planned = _SETTLED_REFIT_GROWTH if state.trial and state.trial.is_settled else _REFIT_GROWTH
+        planned = _EAGER_GROWTH if awaits_proof else planned
         if state.since_fit and (final or self.needs_refit or state.since_fit >= planned * state.fitted_on):
-            growth = _FINAL_RESTART_GROWTH if final else _RESTART_GROWTH
+            growth = _EAGER_GROWTH if final or awaits_proof else _RESTART_GROWTH
             # No single move leads from one goal to a split, so a query without one always needs new starting points.
             restart = (
                 not state.trial or state.excess_loss > _LOSS_LIMIT or state.since_restart >= growth * state.fitted_on
@@ -199,7 +208,7 @@ class MixtureMethod(GoalMethod):
 
     def _may_split(self) -> bool:
         state = self._state
-        return state.trial is not None and (state.trial.is_proven or state.river_stands or state.has_text_behind_it)
+        return state.trial is not None and (state.trial.is_proven or state.has_text_behind_it)
 
     def _has_text(self) -> bool:
         return any(self.context.vectors().values())
@@ -223,6 +232,7 @@ class MixtureMethod(GoalMethod):
             spread = fit.attractiveness_spread()
             variance = max(params.attractiveness_variance, float(spread[0] / max(spread[1], 1)))
             state.river_stands = variance > _UNEVEN_VARIANCE
+        state.has_text_behind_it = state.river_stands
         if state.river_stands:
             found = summarise(fit)
             self._put_on_trial(found.model, terms)
@@ -245,7 +255,6 @@ class MixtureMethod(GoalMethod):
             fit = start_from(terms, (terms.clicks > 0).astype(np.intp)).em_step()
         found = summarise(_without_guesses(fit, prior).em_step())
         self._put_on_trial(found.model, terms)
-        state.has_text_behind_it = False
         if state.trial is None or state.trial.is_proven:
             return found
         single, score = _best_single(fit, prior)

@@ -27,8 +27,9 @@ _MIN_EVIDENCE: Final = -5.0
 _MAX_EVIDENCE: Final = 20.0
 # No one user may decide the test, whichever way they click.
 _MAX_STEP: Final = 2.5
-# The split claims that a user keeps to one goal this often. A lower chance would prove mere leanings too.
-_STAY_CHANCE: Final = 0.6
+# The split claims that a user keeps to one goal this often. A lower chance would prove mere leanings too, and a plain
+# split later. It was tuned on samples of merged Yandex queries.
+_STAY_CHANCE: Final = 0.8
 
 
 class Trial(Struct, array_like=True, gc=False):

@@ -1,17 +1,17 @@
 import pytest
 
-from models.goals.labels import GoalResult, label_goals
+from models.goals.labels import GoalResult, Labeller
 from models.simulation.corpus import DEMO_QUERIES
-from models.text.vectors import result_vectors
+from models.text.terms import language_of
 
 
-def names(query, *goals, clicks=None, **more):
-    """Each goal is a list of titles, or of (id, title, snippet). `clicks` is by id, and a bare title is its own id."""
+def names(query, *goals, clicks=None, earlier=(), values=None, **more):
+    """Each goal is a list of titles, or of (id, title, snippet). A bare title is its own id."""
     rows = [[row if isinstance(row, tuple) else (row or "bare", row, "") for row in goal] for goal in goals]
-    vectors, language = result_vectors(query, [row[1:] for goal in rows for row in goal])
-    vectors = iter(vectors)
-    members = [[GoalResult(*row, next(vectors), (clicks or {}).get(row[0], 1)) for row in goal] for goal in rows]
-    return label_goals(query, members, language=language, is_whole_query=True, **more)
+    language = language_of(text for goal in rows for row in goal for text in row[1:])
+    clicks, values = clicks or {}, values or {}
+    members = [[GoalResult(*row, clicks.get(row[0], 1), values.get(row[0], ())) for row in goal] for goal in rows]
+    return Labeller(query, members, language, all_wanted=True, **more).labels(earlier)
 
 
 def labels(*arguments, **more):
@@ -63,7 +63,7 @@ def test_goals_with_the_same_text_or_none_still_get_different_labels():
 
 def test_a_label_stays_while_it_is_nearly_as_good_as_the_best():
     goals = ["Big cat", "Big cat facts", "Wild cat", "Wild cat facts", "Big cat cubs"], ["Cars"]
-    assert [labels("jaguar", *goals, earlier=[old, None])[0] for old in (None, "Wild cat", "Guitars")] == [
+    assert [labels("jaguar", *goals, earlier=[old, ""])[0] for old in ("", "Wild cat", "Guitars")] == [
         "Big cat",
         "Wild cat",
         "Big cat",
@@ -124,3 +124,26 @@ def test_a_broad_goal_is_named_by_a_word_that_runs_through_it_and_not_by_one_of_
     plots = ["seems the {0}", "seems a dragon to {0}", "{0} seems over", "{0}"]
     films = [(f"f{n}", f"Title{n}", plots[n % 4].format(f"place{n}")) for n in range(40)]
     assert labels("q", films, ["Other"])[0] == "dragon"
+
+
+def test_a_label_names_all_of_an_only_goal_and_not_its_most_clicked_edition():
+    titles = ["Night Watch: Iron Harbour 3 Hardened Edition", "Night Watch: Iron Harbour 3"]
+    assert labels("iron harbour 3", titles, clicks=dict(zip(titles, (53, 47), strict=True))) == [titles[1]]
+
+
+def test_a_broad_goal_whose_text_has_nothing_in_common_is_named_from_its_fields():
+    films, others = [f"Title{n}" for n in range(30)], ["Other one", "Other two"]
+    values = {name: ("in stock", "film noir" if name in films else "musical") for name in films + others}
+    assert labels("q", films, others, values=values, clicks={"Title0": 5})[0] == "film noir"
+
+
+@pytest.mark.parametrize(
+    ("query", "one", "other", "expected"),
+    [
+        ("дуб", "Стол для кухни|Стол на заказ|Стол с ящиком", "Дверь для бани|Дверь из массива", ["Стол", "Дверь"]),
+        ("gold", "Uhr für den Herrn|Uhr mit der Kette", "Ring für die Dame|Ring aus dem Orient", ["Uhr", "Ring"]),
+        ("lino", "Uomo in un abito|Uomo con la giacca", "Casa con le tende|Casa per il mare", ["Uomo", "Casa"]),
+    ],
+)
+def test_a_noun_on_the_librarys_stop_list_can_name_a_goal(query, one, other, expected):
+    assert [label.split(",")[0] for label in labels(query, one.split("|"), other.split("|"))] == expected

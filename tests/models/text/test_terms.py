@@ -53,3 +53,13 @@ def test_the_language_is_told_from_all_the_texts_together(language, texts):
 def test_other_languages_are_stemmed_and_lose_their_stop_words(language, one, other):
     assert len(terms(one, language)) == 1
     assert terms(one, language) == terms(other, language)
+
+
+@pytest.mark.parametrize("text", ["The <div> element", "<b> or <strong>?", "a <- b -> c"])
+def test_a_tag_that_is_never_closed_is_text(text):
+    assert plain(text) == text
+
+
+@pytest.mark.parametrize(("language", "noun"), [("fr", "été"), ("de", "Uhr"), ("es", "trabajo"), ("ru", "человек")])
+def test_nouns_are_terms(language, noun):
+    assert len(terms(noun, language)) == 1

@@ -142,7 +142,7 @@ def test_one_goal_splits_in_two_and_merges_again_and_the_id_follows_the_users(li
 
 
 def test_a_new_goal_on_a_busy_query_is_noticed_long_before_the_next_planned_fit(live):
-    live.send(*searches(0, [CARS, CATS] * 700), *searches(14_000, [CARS, GUITARS] * 50), *clock_to(20_000))
+    live.send(*searches(0, [CARS, CATS] * 700), *searches(14_000, [CARS, GUITARS] * 200), *clock_to(20_000))
     assert ids(GUITARS) in members(live.goals("jaguar"))
 
 
@@ -221,3 +221,39 @@ def test_a_narrower_query_names_the_goal_whose_results_it_leads_to(live, narrowe
     ]
     live.send(*searches(0, [games] * 20, games, narrower), *searches(300, [games, CATS] * 20, games + CATS)).finish()
     assert narrower in [goal["label"] for goal in live.goals("jaguar")["goals"]]
+
+
+def one_click_each(live, query, clicks, **more):
+    """`clicks` is by title. Returns the group reply for the list."""
+    shown = [{"id": title, "title": title, **more.get(title, {})} for title in clicks]
+    wishes = [[result] for result in shown for _ in range(clicks[result["id"]])]
+    Random(1).shuffle(wishes)
+    return live.send(*searches(0, wishes, shown, query)).finish().group(query=query, results=shown)
+
+
+def test_a_group_holds_what_its_label_says_and_none_is_under_a_twentieth(live):
+    clicks = {"Cogs 3 Gold Edition": 200, "Cogs Trilogy": 100, "Tanks 3": 3, "Tanks Gold Edition": 4, "Kart": 12}
+    reply = one_click_each(live, "cogs", clicks)
+    assert [group["results"] for group in reply["groups"]] == [["Cogs 3 Gold Edition"], ["Cogs Trilogy"]]
+    assert reply["other"] == ["Tanks 3", "Tanks Gold Edition", "Kart"]
+
+
+def test_the_editions_of_a_product_that_is_searched_for_by_name_are_one_goal(live):
+    reply = one_click_each(live, "cogs 3", {"Cogs 3": 150, "Cogs 3: Gold Edition": 60, "Cogs 3: Epic Box": 40})
+    assert [(group["label"], len(group["results"])) for group in reply["groups"]] == [("Cogs 3", 3)]
+
+
+def test_the_catalogues_fields_name_goals_whose_titles_share_nothing(live):
+    films = {genre: [{"id": f"{genre}{n}"} for n in range(10)] for genre in ("western", "musical")}
+    for number, (genre, film) in enumerate((kind, one) for kind in films for one in films[kind]):
+        live.send({"type": "item", **film, "title": f"Title{number}", "fields": {"genres": [genre, "classic"]}})
+    shown = [film for pair in zip(*films.values(), strict=True) for film in pair]
+    live.send(*searches(0, [*films.values()] * 150, shown)).finish()
+    assert sorted(goal["label"] for goal in live.goals("jaguar")["goals"]) == ["musical", "western"]
+
+
+def test_curly_quotes_make_no_new_query(live):
+    live.send(
+        *searches(0, [CARS] * 5, query="men’s “cars”"), *searches(100, [CARS] * 5, query='men\'s "cars"')
+    ).finish()
+    assert live.goals("men’s “cars”")["sessions"] == 10

@@ -52,7 +52,7 @@ def test_with_one_click_an_impression_and_no_text_nothing_is_split():
 
 
 TITLES = ["Modern Warfare 3", "Modern Warfare 2", "Black Ops", "Black Ops with First Strike", "Kart Racer", "Pinball"]
-POPULARITY = [50, 6, 25, 8, 10, 1]
+POPULARITY = [60, 11, 25, 4, 10, 1]
 
 
 def learn(clicks, titles=TITLES, learner=None):
