@@ -19,6 +19,7 @@ from streams.api.recorder import Recorder
 from streams.control.operator import CommandReply, Operator
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats.native import EventIn, Name, OptionalName, Query, text_of
+from streams.formats.times import time_ms
 from streams.serving.funnel import Funnel
 from streams.serving.group import GroupReply
 from streams.serving.insights import Insights
@@ -48,6 +49,7 @@ Switch = Callable[[str, str], Awaitable[None]]
 """Sets the re-ranking mode of an app, or of `EVERY_APP`."""
 
 _SEARCH_PARAMETERS: Final = ("search", "limit", "after")
+_RANGE: Final = ("from", "to")
 _SUBJECTS: Final[tuple[Subject, ...]] = ("user", "session", "query")
 _Object = dict[str, Any]
 
@@ -218,6 +220,8 @@ async def _group(api: Api, call: Call) -> GroupReply:
 
 async def _history_sheet(api: Api, call: Call) -> web.Response:
     history = await api.insights.history(call.app, call.parameter)
+    from_ms, to_ms = (time_ms(call.request.query[end], end) if call.request.query.get(end) else 0 for end in _RANGE)
+    history.periods = [one for one in history.periods if from_ms <= one.end and one.start <= (to_ms or one.start)]
     return _sheet(as_csv(history), csv_disposition("history", history.query))
 
 
@@ -338,7 +342,7 @@ ROUTES: Final = (
     Route("GET", "/v1/history", "read", "A query's shares and satisfaction over time",
           lambda api, call: api.insights.history(call.app, call.parameter), HistoryReply, parameter="query"),
     Route("GET", "/v1/history.csv", "read", "A query's history, as a sheet",
-          _history_sheet, "text/csv", parameter="query"),
+          _history_sheet, "text/csv", parameter="query", optional=_RANGE),
     Route("GET", "/v1/failing", "read", "Where search loses people, worst first",
           lambda api, call: api.insights.failing(call.app), FailingReply),
     Route("GET", "/v1/failing.csv", "read", "Failing searches, as a sheet", _failing_sheet, "text/csv"),

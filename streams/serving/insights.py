@@ -63,7 +63,9 @@ class Insights:
 
     async def overview(self, app: str) -> Overview:
         counts = Counter((await self._tally(app)).counts)
-        return overview(app, await self._app_states(app), counts, self._service.wall_ms())
+        found = overview(app, await self._app_states(app), counts, self._service.wall_ms())
+        found.sessions = [name for name in found.sessions if await self._session(app, name)]
+        return found
 
     async def funnel(self, app: str, min_sessions: int) -> Funnel:
         whole = await self._tally(app)

@@ -197,7 +197,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             if not query.goals:
                 self.tally.note(closed.app, "clicked_queries", Occurrence(None, closed.session, shown))
         learned = state.learned if (state := query.state) else 0
-        changed = self._learner.learn(closed, arrival, partial(self._texts.texts, closed.app, shown))
+        changed = self._learner.learn(closed, arrival, partial(self._texts.with_fields, closed.app, shown))
         if state := query.state:
             if learned < self._settings.goals.min_query_sessions <= state.learned:
                 self.tally.count(closed.app, "busy_queries")
@@ -315,6 +315,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
                 ).state:
                     if isinstance(command, EditGoal):
                         state.view.edit(command.goal, command.label, command.hidden)
+                        self._cache.app(command.app).summary.relabel(state.view, command.goal)
                     else:
                         state.view.merge(command.goal, command.into)
                     self._publish(state.view)

@@ -65,7 +65,11 @@ class SessionOutput(Outlet):
 
     def count_traffic(self, session: Session, event: Click | Impression, clock_ms: int) -> None:
         self._traffic.count(session, event, clock_ms)
-        if not session.is_late and (found := self._sampler.sample(session, event, clock_ms)):
+        if (
+            session.counts_as_traffic
+            and not session.is_late
+            and (found := self._sampler.sample(session, event, clock_ms))
+        ):
             self._first_clicks.append(RoutedFirstClick(0, clock_ms, session.app, *found))
 
     def follow(self, session: Session, windows: list[Window], clock_ms: int) -> bool:

@@ -172,7 +172,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         if type(event) is Impression or not session.events:
             session.is_late = is_late
         session.add(event)
-        if session.counts_as_traffic and (type(event) is Click or type(event) is Impression):
+        if type(event) is Click or type(event) is Impression:
             self._output.count_traffic(session, event, now_ms)
 
     def _revise(self, session: Session, revision: Revision, arrived_ms: int, now_ms: int) -> None:

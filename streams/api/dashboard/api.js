@@ -25,7 +25,8 @@ export function changeSettings(changes) {
     if (value) settings.set(name, value);
     else settings.delete(name);
   }
-  history.replaceState(null, "", `${location.pathname}${settings.size ? "?" : ""}${settings}${location.hash}`);
+  const address = `${location.pathname}${settings.size ? "?" : ""}${settings}${location.hash}`;
+  history.replaceState(history.state, "", address);
 }
 
 export const chosenApp = () => setting("app") || "default";

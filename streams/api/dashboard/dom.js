@@ -1,7 +1,14 @@
 // Builds elements. Strings only ever become text nodes, so users' text cannot become markup.
+const listeners = new WeakSet();
+
+function listen(element, type, handler) {
+  listeners.add(element);
+  element.addEventListener(type, handler);
+}
+
 function build(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes ?? {})) {
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    if (name.startsWith("on")) listen(element, name.slice(2), value);
     // The page's content security policy allows styles only through this property.
     else if (name === "style") element.style.cssText = value;
     else if (value !== undefined && value !== false) element.setAttribute(name, value === true ? "" : value);
@@ -16,7 +23,20 @@ export function svg(tag, attributes, ...children) {
   return build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-// Replaces what has changed, and leaves the keyboard where it was.
+// An element that listens is always replaced, because its handler may hold the figures of an earlier refresh.
+function patch(container, fresh) {
+  const nodes = [...fresh.childNodes];
+  while (container.childNodes.length > nodes.length) container.lastChild.remove();
+  nodes.forEach((node, n) => {
+    const old = container.childNodes[n];
+    if (!old) container.append(node);
+    else if (listeners.has(old) || listeners.has(node) || !old.cloneNode().isEqualNode(node.cloneNode())) {
+      old.replaceWith(node);
+    } else patch(old, node);
+  });
+}
+
+// Replaces what has changed, and leaves the keyboard and any selected text where they were.
 export function fill(container, ...children) {
   const fresh = h("div", null, children);
   if (fresh.innerHTML === container.innerHTML) return;
@@ -24,7 +44,7 @@ export function fill(container, ...children) {
   const focused = document.activeElement;
   const twins = () => controls().filter((one) => one.outerHTML === focused.outerHTML);
   const place = container.contains(focused) ? twins().indexOf(focused) : -1;
-  container.replaceChildren(...fresh.childNodes);
+  patch(container, fresh);
   if (place >= 0) twins()[place]?.focus({ preventScroll: true });
 }
 

@@ -11,6 +11,7 @@ const FAILURES = {
   far_down: "shown far down",
 };
 
+// A plain link could not carry the key.
 export async function download(path, parameters, problem) {
   try {
     const reply = await request(path, parameters);

@@ -125,7 +125,7 @@ apps.addEventListener("change", () => {
 });
 signOut.addEventListener("click", () => {
   key.clear();
-  open();
+  askForKey();
 });
 addEventListener("hashchange", () => {
   open();

@@ -55,7 +55,7 @@ export function overviewPage(main, { refresh }) {
     fill(right, card("Top queries", topQueries(app.top, server)));
     traffic.hidden = !bars;
     if (!bars) return;
-    title.textContent = `Searches and clicks ${bars.unit}`;
+    fill(title, `Searches and clicks ${bars.unit}`);
     emptiness.hidden = bars.counts.length > 0;
     const series = (name, colour) => {
       const points = bars.counts.map((one) => ({ start: one.time, end: one.time + bars.step, value: one[name] }));

@@ -109,15 +109,18 @@ export function queryFinder() {
 
 export function queriesPage(main, { refresh }) {
   const label = "Find a query";
-  const input = h("input", { type: "search", dir: "auto", "aria-label": label, placeholder: label });
+  const value = history.state?.search;
+  const input = h("input", { type: "search", dir: "auto", "aria-label": label, placeholder: label, value });
   const results = h("section", { class: "card wide" });
   // The `after` of each page up to the one that is shown.
-  let pages = [""];
+  let pages = history.state?.pages ?? [""];
   let asked = 0;
   let askedAt = 0;
 
   function turnTo(newPages) {
     pages = newPages;
+    // Going back to this page finds it as it was left.
+    history.replaceState({ search: input.value, pages }, "");
     askedAt = 0;
     refresh();
   }
@@ -129,16 +132,16 @@ export function queriesPage(main, { refresh }) {
   return async () => {
     if (Date.now() - askedAt < FRESH_MS) return;
     const number = ++asked;
-    const search = input.value;
-    const { queries, total, next } = await get("v1/queries", { search, limit: PAGE_SIZE, after: pages.at(-1) });
-    if (number !== asked) return;
+    const [search, shown] = [input.value, pages];
+    const { queries, total, next } = await get("v1/queries", { search, limit: PAGE_SIZE, after: shown.at(-1) });
+    if (number !== asked || shown !== pages) return;
     askedAt = total > PAGE_SIZE ? Date.now() : 0;
     if (!total) return fill(results, search.trim() ? note("No query has that text in it.") : whyNoQueries());
-    const first = (pages.length - 1) * PAGE_SIZE;
+    const first = (shown.length - 1) * PAGE_SIZE;
     const place = `${count(first + 1)} to ${count(first + queries.length)} of ${count(total)}, busiest first`;
     const turns = [
-      button("Previous", () => turnTo(pages.slice(0, -1)), { disabled: pages.length === 1 }),
-      button("Next", () => turnTo([...pages, next]), { disabled: !next }),
+      button("Previous", () => turnTo(shown.slice(0, -1)), { disabled: shown.length === 1 }),
+      button("Next", () => turnTo([...shown, next]), { disabled: !next }),
     ];
     fill(results, box("heading", soft(place), box("controls", turns)), rows(queries, queryRow));
   };

@@ -22,7 +22,7 @@ export function queryPage(main, { name: query, refresh }) {
   const satisfaction = chart("Each goal's satisfaction over time; the CSV has the figures");
   const remark = note();
   const problem = h("p", { class: "bad", role: "alert", hidden: true });
-  const csv = button("Download CSV", () => download("v1/history.csv", { query }, problem), { class: "link" });
+  const csv = button("Download CSV", () => download("v1/history.csv", { query, ...range }, problem), { class: "link" });
   const section = (...body) => h("section", { class: "card wide", hidden: true }, body);
   const charts = [
     section(box("heading", h("h2", null, "Shares over time"), csv), problem, shares.element, remark),
@@ -32,12 +32,13 @@ export function queryPage(main, { name: query, refresh }) {
   const controls = box("controls", rangePicker(refresh), queryFinder());
   main.append(box("wide heading", heading, controls), summary, charts[0], goals, evidence, charts[1]);
   let similar;
+  let range;
 
   return async (server) => {
     const [detail, history] = await Promise.all([get("v1/query", { query }), get("v1/history", { query })]);
     const isKnown = detail.sessions > 0;
     const commands = server.role === "admin" && commandsFor(detail, refresh);
-    total.textContent = isKnown ? searches(detail.sessions) : "";
+    fill(total, isKnown && searches(detail.sessions));
     const hasEvidence = detail.days.length > 0;
     if (!isKnown && !hasEvidence) similar ??= (await get("v1/queries", { search: query, limit: 10 })).queries;
     fill(summary, isKnown && summaryOf(detail, commands, server));
@@ -48,7 +49,7 @@ export function queryPage(main, { name: query, refresh }) {
     if (!history.periods.length) return;
 
     const last = Math.max(history.periods.at(-1).end, ...history.alerts.map(({ time }) => time));
-    const range = chosenRange(history.periods[0].start, last, Date.now());
+    range = chosenRange(history.periods[0].start, last, Date.now());
     const periods = history.periods.filter(({ start, end }) => end >= range.from && start <= range.to);
     const alerts = history.alerts.filter(({ time }) => isInRange(time, range));
     const marks = alerts.map(({ time, kind }) => ({ time, text: KINDS[kind] }));
@@ -167,7 +168,8 @@ function commandsFor({ query, goals }, done) {
     merge(goal) {
       const options = goals
         .filter(({ id }) => id !== goal.id)
-        .map(({ id, label }) => h("option", { value: id }, label));
+        .toSorted((a, b) => a.hidden - b.hidden)
+        .map(({ id, label, hidden }) => h("option", { value: id }, label, hidden && " (hidden: this will hide both)"));
       const fields = h("select", { "aria-label": "Merge into" }, options);
       const explanation = "Its results and its share go to the goal that you choose. You can separate them again.";
       const body = () => ({ query, goal: goal.id, into: fields.value });
@@ -180,5 +182,3 @@ function commandsFor({ query, goals }, done) {
     },
   };
 }
-
-// A plain link could not carry the key.

@@ -73,6 +73,7 @@ def test_the_keyboard_leads_from_an_alert_to_its_chart_and_csv(page, server):
     page.goto(server.address)
     alert = page.locator("section", has_text="Alerts")
     expect(alert).to_contain_text(QUERY)
+    expect(alert).to_contain_text('<a href="//evil">x</a>')
     expect(page.locator("section", has_text="Failing searches")).to_contain_text("mostly bounces")
     for _ in range(30):
         page.keyboard.press("Tab")
@@ -154,6 +155,10 @@ def test_a_quiet_querys_chart_has_every_period_and_follows_the_time_range(page, 
     expect(chart).to_contain_text(re.compile("Times are in Asia/(Kolkata|Calcutta)"))
     page.get_by_label("Time range").select_option("7d")
     expect(points).to_have_count(sum(one["end"] >= periods[-1]["end"] - 7 * DAY * 1000 for one in periods))
+    with page.expect_download() as download:
+        page.get_by_text("Download CSV").click()
+    starts = {line.partition(",")[0] for line in download.value.path().read_text("utf-8-sig").splitlines()[1:]}
+    assert len(starts) == points.count()
 
 
 def test_a_replay_shows_its_own_totals_and_its_queries_can_be_found_and_paged(page, server):
@@ -168,10 +173,40 @@ def test_a_replay_shows_its_own_totals_and_its_queries_can_be_found_and_paged(pa
     page.keyboard.press("Enter")
     expect(page.locator("h1")).to_have_text("boots 12")
     go(page, "query")
-    page.get_by_role("button", name="Next").click()
+    page.get_by_role("button", name="Next").dblclick()
     expect(page.locator("main")).to_contain_text("26 to 30 of 30")
     page.get_by_label("Find a query").fill("17")
     expect(page.locator("main li")).to_have_text(["boots 173 clicked searches"])
+    page.get_by_role("link", name="boots 17").click()
+    expect(page.locator("h1")).to_have_text("boots 17")
+    page.go_back()
+    expect(page.get_by_label("Find a query")).to_have_value("17")
+
+
+def test_a_busy_session_is_drawn_whole_and_a_refresh_leaves_selected_text(page, tmp_path):
+    start_s = time.time() - T0 / 1000 - 600
+    events = [
+        one for n in range(136) for one in (show(start_s + n, f"i{n}", query=f"{n}q"), click(start_s + n, "a", f"i{n}"))
+    ]
+    with serving(tmp_path, "--data", tmp_path / "state") as call:
+        call("/v1/events", [*events, *(end(start_s + 300, f"bystander-{n}") for n in range(2))])
+        assert sum(minute["searches"] for minute in call("/v1/overview")[1]["traffic"]) == 136
+        page.goto(call.address)
+        expect(tile(page, "Searches")).to_have_text("136")
+        tile(page, "Clicks").select_text()
+        call("/v1/events", show(start_s + 400, session="another"))
+        expect(tile(page, "Searches")).to_have_text("137")
+        assert page.evaluate("getSelection().toString().trim()") == "136"
+        page.locator("section", has_text="Recent sessions").get_by_role("link").click()
+        expect(page.locator("main")).to_contain_text("Its first 72 steps are not listed")
+
+
+def test_a_session_that_is_no_longer_kept_is_not_offered(tmp_path):
+    log = write_log(tmp_path / "log", searched({"boots": 3}, 0))
+    for kept, count in (("1MB", 1), ("1B", 0)):
+        goalstream("replay", log, "--data", tmp_path / kept, "--keep-closed", kept)
+        with serving(tmp_path, "--data", tmp_path / kept) as call:
+            assert len(call("/v1/overview")[1]["sessions"]) == count
 
 
 def test_traffic_that_has_stopped_is_0_and_each_app_has_its_own_losses(page, tmp_path):
@@ -212,17 +247,21 @@ def test_an_empty_server_asks_for_its_key_and_says_what_to_do(page, tmp_path):
         sign_in(page, KEY)
         expect(page.locator("main")).to_contain_text("--holdout")
     expect(page.get_by_role("alert")).to_contain_text("out of date")
+    page.get_by_text("Sign out").click()
+    expect(page.get_by_label("Key")).to_be_visible()
 
 
 def test_an_admin_works_in_front_of_kafka_and_redis_until_they_stall_and_fail(page, kafka_address, unique, tmp_path):
     with Redis(tmp_path / "redis") as redis, Cluster(kafka_address, redis.url, unique, tmp_path, 2) as cluster:
         worker = cluster.start_worker()
-        cluster.send(write_log(tmp_path / "log", traffic(200, lambda _: [0.5, 0.3, 0.2])), "--close")
+        empty = [show(n, results=[], query="airfryer", session=f"a{n}") for n in range(20)]
+        cluster.send(write_log(tmp_path / "log", empty + traffic(200, lambda _: [0.5, 0.3, 0.2])), "--close")
         cluster.wait_for(taught_pages=150)
         with serving(tmp_path, *cluster.both, "--key", f"admin:{ADMIN}", "--stall-after", "6s") as call:
             page.goto(call.address)
             sign_in(page, ADMIN)
-            expect(tile(page, "Searches")).to_have_text("200")
+            expect(tile(page, "Searches")).to_have_text("220")
+            expect(page.locator("section", has_text="Failing searches")).to_contain_text("airfryerno results")
             go(page, "query")
             page.get_by_role("link", name="jaguar").click()
             goals = page.locator(".goal")
@@ -239,6 +278,9 @@ def test_an_admin_works_in_front_of_kafka_and_redis_until_they_stall_and_fail(pa
             expect(goals).to_have_count(2)
             command(page, "Hide")[1].click()
             expect(goals.first).to_contain_text("hidden")
+            goals.last.get_by_role("button", name="Merge").click()
+            expect(page.get_by_label("Merge into")).to_contain_text("this will hide both")
+            page.get_by_role("button", name="Cancel").click()
             page.get_by_text("Try this query").click()
             expect(page.locator(".group h3")).to_have_text([re.compile("guitar", re.I), "Other"])
 
@@ -249,11 +291,16 @@ def test_an_admin_works_in_front_of_kafka_and_redis_until_they_stall_and_fail(pa
             expect(tile(page, "Mode")).to_have_text("shadow")
             expect(tile(page, "Serving")).to_have_text("the engine's order")
             go(page, "query?name=jaguar")
-            command(page, "Reset query", "Reset")[1].click()
-            expect(page.locator("main")).to_contain_text("Nothing is known of this query")
+            signal_all(worker, signal.SIGSTOP)
+            dialog, give = command(page, "Reset query", "Reset")
+            give.click()
+            expect(dialog).to_contain_text("recorded, but not yet applied", timeout=20_000)
+            expect(page.locator("#problem")).to_contain_text("The pipeline has stalled")
+            dialog.get_by_role("button", name="Close").click()
+            signal_all(worker, signal.SIGCONT)
+            expect(page.locator("main")).to_contain_text("Nothing is known of this query", timeout=60_000)
 
             signal_all(worker, signal.SIGKILL)
-            expect(page.locator("#problem")).to_contain_text("The pipeline has stalled")
             redis.kill()
             expect(page.locator("#problem")).to_contain_text("cannot reach Redis")
             expect(page.locator("#health")).to_have_text("failing")
