@@ -15,7 +15,7 @@ from typing import Final, NamedTuple
 
 from models.keys import fold_case
 from models.text.phrases import MAX_CHARS, Phrase, phrases
-from models.text.terms import ENGLISH, commonplace_terms, is_commonplace, is_unspaced, plain, terms, tokens
+from models.text.terms import ENGLISH, commonplace_terms, is_unspaced, plain, terms, tokens
 from models.text.vectors import FILLER, strongest
 from models.urls import registrable_domain
 
@@ -31,7 +31,7 @@ _KINDS: Final = frozenset(terms(_KIND_WORDS))
 _KEYWORDS: Final = 8
 # A phrase must be on results with this share of its goal's clicks. A query's only goal can do without one, so it needs
 # more.
-_MIN_NAMED: Final = 0.12
+_MIN_NAMED: Final = 0.1
 _MIN_NAMED_ALONE: Final = 0.5
 _MIN_NAMED_BY_ONE: Final = 0.45
 # A word that names under this part of what the goal's commonest word does could not win, so its phrases are not read.
@@ -155,7 +155,7 @@ class Labeller:
             for phrase in phrases(self._without_site(result), language, True, wanted):
                 yield _Use(phrase, row, 1.0)
             for phrase in phrases(result.snippet, language, False, wanted):
-                if not is_commonplace(phrase.spelling, language):
+                if len(phrase.terms) > 1 or phrase.terms[0] not in commonplace_terms(language):
                     yield _Use(phrase, row, _SNIPPET_WEIGHT)
 
     def _uses_in_fields(self, goal: GoalText) -> Iterator[_Use]:

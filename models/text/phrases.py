@@ -15,6 +15,8 @@ _MAX_TERMS: Final = 7
 _JOINS_WORDS: Final = frozenset(["", " ", "-", " & ", " + ", "' ", "’ "])
 _INSIDE_NAMES: Final = frozenset(["of", "the", "and", "for", "from", "in", "on", "at", "de", "del", "der", "la", "von"])
 _FOREIGN_ARTICLES: Final = ("La", "Le", "Les", "Los", "Las", "El", "De", "Del")
+# What follows one of these in a sentence is seldom the name of a thing.
+_BEFORE_VERBS: Final = frozenset(["to", "who", "that", "which", "he", "she", "it", "they", "must", "will", "is", "are"])
 _ADDRESS: Final = re.compile(r"(?<!\S)\S*?(?:https?:|www\.|\.(?:com|org|net|edu|gov|co\.\w\w|html?)\b|@)\S*", re.I)
 _DATELINE: Final = regex.compile(r"^\p{L}{3} \d\d?, \d{4}")
 _ABBREVIATION: Final = regex.compile(r"\p{Lu}|St|Mt|Dr|Ft|Mr|Mrs|[Vv]s|Vol")
@@ -99,6 +101,8 @@ def _neighbour(text: str, words: tuple[Token, ...], number: int, step: int) -> s
         term, start, end = words[number]
         if term:
             return term if not passed or (passed != "the" and text[start].isupper()) else ""
+        if step < 0 and not passed and text[start:end] in _BEFORE_VERBS:
+            return text[start:end]
         if text[start:end] not in ("of", "for", "the", "All"):
             break
         passed += text[start:end]

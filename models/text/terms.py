@@ -147,11 +147,6 @@ def _languages_listing() -> dict[str, list[str]]:
     return listing
 
 
-def is_commonplace(word: str, language: str) -> bool:
-    """Whether a word is on the library's list. That holds many words, such as "seems", that are terms."""
-    return fold_case(word) in _listed(language)
-
-
 @cache
 def _listed(language: str) -> frozenset[str]:
     """The library's stop words."""
@@ -160,6 +155,7 @@ def _listed(language: str) -> frozenset[str]:
 
 @cache
 def commonplace_terms(language: str) -> frozenset[str]:
+    """The terms of the words on the library's list, such as "seems". In a title they may still name a thing."""
     return frozenset(_term(word, language) for word in _listed(language))
 
 
