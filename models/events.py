@@ -58,6 +58,8 @@ class Impression(Struct, tag=0, array_like=True, gc=False):
     """The results' own, which override the catalogue's one by one."""
     url_domains: list[str] | None = None
     """Of results that have both an id and a URL."""
+    person: int = 0
+    """A hash of its `user`, if it has one. Two people can be given one session id."""
 
     def is_sorted(self) -> bool:
         return self.sorted_or_filtered and not self.is_only_filtered
@@ -133,6 +135,11 @@ COUNT_NAMES: Final = {
     Conversion: "conversions",
     End: "ends",
 }
+
+
+def offset_of(first_position: int, count: int) -> int:
+    """Of a part of a list. Positions count from 1, unless the part starts at a multiple of its own length."""
+    return first_position if count > 1 and not first_position % count else max(first_position - 1, 0)
 
 
 def identity(event: Event) -> tuple[object, ...]:

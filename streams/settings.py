@@ -1,7 +1,9 @@
 """Settings, in groups. `streams/cli/options.py` makes an option, a variable and a TOML line of each field."""
 
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cached_property, lru_cache
+from typing import Final
 
 from models.goals.settings import GoalSettings
 from models.keys import normal_query
@@ -26,9 +28,58 @@ class Retention:
     text_retention_ms: int = setting(6 * HOUR, "Titles and snippets stay this long after they can last be needed.")
 
 
+# These are the fields of our events, the further columns of a sheet, and the fields of UBI's records.
+_MAPPED_NAMES: Final = [
+    "type",
+    "app",
+    "session",
+    "user",
+    "time",
+    "query",
+    "impression",
+    "results",
+    "result",
+    "action",
+    "value",
+    "sort",
+    "filters",
+    "offset",
+    "arm",
+    "id",
+    "url",
+    "title",
+    "snippet",
+    "domain",
+    "score",
+    "engine_rank",
+    "fields",
+    "links",
+    "deleted",
+    "dwell_s",
+    "page",
+    "rank",
+    "clicked",
+    "click_time",
+    "dwell_ms",
+    "converted",
+    "added_to_cart",
+    "action_name",
+    "application",
+    "client_id",
+    "event_attributes",
+    "query_id",
+    "query_response_hit_ids",
+    "session_id",
+    "timestamp",
+    "user_id",
+    "user_query",
+]
+
+
 @dataclass(frozen=True)
 class FormatSettings:
     map: tuple[str, ...] = setting((), "OURS=THEIRS: the column or field that holds one of ours, such as time=ts.")
+    fields: str = setting("", "The columns of a log that are fields of its results, such as price,brand.")
     click_actions: str = setting("click,click_through,item_click", "The actions that are clicks on a result.")
     conversion_actions: str = setting("add_to_cart,purchase", "The actions that are conversions.")
     date_order: str = setting(
@@ -38,6 +89,18 @@ class FormatSettings:
     def __post_init__(self) -> None:
         if not all(ours and theirs for ours, theirs in self.mapping.items()):
             raise GoalstreamError("--map takes OURS=THEIRS, such as time=timestamp")
+        for ours in self.mapping:
+            if ours.removeprefix("results.") not in _MAPPED_NAMES:
+                hint = "".join(f"; did you mean {near}?" for near in get_close_matches(ours, _MAPPED_NAMES, 1))
+                raise GoalstreamError(f"--map takes OURS=THEIRS, and {ours} is not one of our names{hint}")
+
+    @cached_property
+    def pairs(self) -> tuple[tuple[str, str], ...]:
+        return tuple(self.mapping.items())
+
+    @cached_property
+    def field_names(self) -> list[str]:
+        return [name.strip() for name in self.fields.split(",") if name.strip()]
 
     @cached_property
     def mapping(self) -> dict[str, str]:

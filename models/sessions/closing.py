@@ -26,6 +26,7 @@ from models.tally import Occurrence, Tally
 NO_CLICK: Final = "unused_pages.no_click"
 _TYPING: Final = "typing_impressions"
 _TWICE: Final = "logged_twice"
+_SHARED: Final = "notice.shared_session"
 _MOMENT: Final = itemgetter(0)
 
 Closing = tuple[Moment, Window, Search | None]
@@ -183,12 +184,14 @@ class Publisher:
                 uncredited[conversion.result] = cause
         if window.strays or window.unshown or window.repeats or window.early_dwells:
             losses += [loss for loss in self._losses(session, window, before_ms) if loss[1].time_ms < before_ms]
+        if len(session.users) > 1 and len({search.impression.person for search in window.searches} - {0}) > 1:
+            losses.append((_SHARED, window.searches[-1].impression))
         user = session.user_before(before_ms) if session.users else ""
         counts = {"sessions": int(bool(window.searches)), "joined": joined}
         new = session.windows[window.started_ms] = PublishedWindow(counts, joined, user)
         new.arms, new.visit = outcome_of(window, before_ms, bool(user))
         for name, event in losses:
-            new.reactions += type(event) is not Dwell
+            new.reactions += isinstance(event, Click | Conversion)
             for key, count in _effects(name, event).items():
                 counts[key] = counts.get(key, 0) + count
         self._recount(session, old.counts, counts, losses)

@@ -13,7 +13,7 @@ class SessionRules:
     )
     satisfied_dwell_ms: int = setting(30 * SECOND, "A click with this much dwell is satisfied.")
     typing_pause_ms: int = setting(
-        3 * SECOND, "An unclicked list replaced this soon, by an edit of its query, was only typing."
+        3 * SECOND, "An unclicked list that another query replaces this soon was only typing."
     )
     late_after_ms: int = setting(7 * DAY, "A closed session is kept this long, for late events to amend.")
     keep_closed_bytes: int = setting(512 * MEGABYTE, "The room for closed sessions. When it is full, the oldest go.")

@@ -8,7 +8,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from models.events import NEVER, NO_TEXT, Click, Conversion, Fields, Impression, Revision
+from models.events import NEVER, NO_TEXT, Click, Conversion, Fields, Impression, Revision, offset_of
 from models.keys import packed_size
 from models.records import Source
 from models.sessions.rules import SessionRules
@@ -230,14 +230,17 @@ def _impression(name: str, time_ms: int, query: UbiQuery, events: list[UbiEvent]
     events = sorted((event for event in events if event.time_ms < until_ms), key=lambda event: event.time_ms)
     # Only reports of what was seen describe results. If clicks did too, having a field would give the click away.
     seen = {event.result: event for event in reversed(events) if event.only_seen}
-    results = list(query.hits) or _rebuilt(events)
+    # Clicks alone say nothing of what stood above them.
+    results = list(query.hits) or (_rebuilt(events) if seen else [])
+    first = 0 if query.hits else min((event.ordinal for event in seen.values()), default=0) % NO_ORDINAL
+    offset = query.offset or offset_of(first, len(seen))
     engine_ranks = dict(zip(query.hits, query.engine_ranks, strict=False))
     if any(event.engine_rank for event in seen.values()):
         # The plugin logs the engine's order, so only the page can report the order after re-ranking.
         engine_ranks = {hit: rank for rank, hit in enumerate(query.hits, query.offset + 1)} | engine_ranks
         engine_ranks |= {result: event.engine_rank for result, event in seen.items() if event.engine_rank}
         results = list(dict.fromkeys([*_rebuilt([event for event in events if event.only_seen]), *results]))
-    shown = Impression(time_ms, name, query.query, results, [NO_TEXT] * len(results), [""] * len(results), query.offset)
+    shown = Impression(time_ms, name, query.query, results, [NO_TEXT] * len(results), [""] * len(results), offset)
     shown.sorted_or_filtered = query.has_sort or bool(query.filters)
     shown.filters = query.filters
     shown.is_only_filtered = bool(query.filters) and not query.has_sort

@@ -73,12 +73,13 @@ class Search(Struct, gc=False):
             return self.respellings.position(result)
 
     def is_edited(self, pause_ms: int) -> bool:
-        """Whether an edit of its query soon replaced it. If it also has no click, it was only typing."""
-        if self.next is None or self.next.time_ms - self.impression.time_ms > pause_ms:
-            return False
-        query = self.impression.query
-        later = self.next.query
-        return query != later and (later.startswith(query[:-1]) or query.startswith(later))
+        """Whether another query soon replaced it. If it also has no click, it was only typing."""
+        later = self.next
+        return (
+            later is not None
+            and later.time_ms - self.impression.time_ms <= pause_ms
+            and later.query != self.impression.query
+        )
 
 
 class Window(Struct, gc=False):
@@ -123,7 +124,7 @@ class Window(Struct, gc=False):
                 return
             latest.next = impression
             latest.closes_ms = time_ms + self.rules.impression_timeout_ms
-        self._move_on(time_ms)
+        self._move_on(time_ms, impression.person)
         searches.append(search := Search(impression, [], len(searches), namesake))
         self.by_id[impression.id] = search
 
@@ -221,7 +222,7 @@ class Window(Struct, gc=False):
     def _join(self, event: Click | Conversion, search: Search, position: int, dwell_ms: int | None) -> None:
         time_ms = event.time_ms
         click = JoinedClick(event, time_ms, search.impression, position, search.impression.results[position], dwell_ms)
-        self._move_on(time_ms)
+        self._move_on(time_ms, search.impression.person)
         if time_ms < search.closes_ms < time_ms + self.rules.impression_timeout_ms:
             search.closes_ms = time_ms + self.rules.impression_timeout_ms
         if self.early_dwells:
@@ -262,10 +263,12 @@ class Window(Struct, gc=False):
                 return search, position
         return None
 
-    def _move_on(self, time_ms: int) -> None:
-        """The user has searched or clicked, which ends the previous click's dwell."""
-        if self.clicks and self.clicks[-1].next_ms == NEVER:
-            self.clicks[-1].next_ms = time_ms
+    def _move_on(self, time_ms: int, person: int) -> None:
+        """Somebody has searched or clicked, which ends the dwell of their own previous click."""
+        for click in self.clicks[: -_IMPRESSIONS_SEARCHED - 1 : -1]:
+            if not person or click.impression.person in (0, person):
+                click.next_ms = min(click.next_ms, time_ms)
+                break
         self._keep_open(time_ms)
 
     def _keep_open(self, time_ms: int) -> None:

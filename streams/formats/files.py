@@ -11,7 +11,7 @@ import zlib
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO, Any, BinaryIO, Final, Self, cast
 
@@ -19,7 +19,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from models.events import NO_TIME
+from models.events import NEVER, NO_TIME
 from models.keys import fingerprint, printable
 from models.records import Reject, Source
 from models.tally import Occurrence, Tally
@@ -104,9 +104,15 @@ class Log:
         """What the files' readers have passed over."""
         copies = tempfile.TemporaryFile(buffering=_BUFFER_BYTES)  # noqa: SIM115
         self._copies = self._cleanup.enter_context(copies)
+        self._copied_bytes = 0
+        self._numbers: dict[str, int] = {}
+        """By name: where in `_files` the copies of a file's records are listed."""
+        self._own = own_logs.OwnLogs(self._formats, self._notice, self._add_copy)
         try:
-            for path in paths:
-                self._index(path)
+            with closing(self._own):
+                required = [_name_of(path) for given in paths for path in self._index_all(given)]
+                self._own.finish()
+            self._require_events(required)
         except BaseException:
             self._cleanup.close()
             raise
@@ -162,68 +168,84 @@ class Log:
             stream.seek(start)
             yield Source(name, line), stream.read(length)
 
-    def _index(self, path: str) -> None:
+    def _index_all(self, path: str) -> list[str]:
+        """Takes a file, or a folder such as Spark writes. Returns the names that must have an event."""
+        if path == "-" or not Path(path).is_dir():
+            is_parquet = self._index(path)
+            return [] if is_parquet else [path]
+        for part in sorted(Path(path).rglob("*")):
+            if part.is_file() and not any(name.startswith(("_", ".")) for name in part.relative_to(path).parts):
+                self._index(str(part))
+        return []
+
+    def _index(self, path: str) -> bool:
+        """Returns whether the file is Parquet."""
         name = _name_of(path)
-        first = len(self)
         self._previous_ms = NO_TIME
         with _read_errors(path), ExitStack() as scratch:
             stream, is_copy = _open_plain(path, scratch)
-            if rewritten := self._rewritten(name, stream):
-                self._index_copy(name, rewritten)
-            elif is_copy or len(self._files) >= _FILES_HELD_OPEN or framing.spans_lines(_start_of(stream)):
-                self._index_copy(name, records_of(name, stream))
+            start = _start_of(stream)
+            if start.startswith(binary.PARQUET_START):
+                self._own.add_json(name, binary.parquet_records(name, stream))
+            elif sheet := self._sheet(name, stream):
+                self._own.add_sheet(name, sheet)
+            elif self._is_own(name, stream):
+                self._own.add_json(name, records_of(name, stream))
+            elif is_copy or len(self._files) >= _FILES_HELD_OPEN or framing.spans_lines(start):
+                for line, record in records_of(name, stream):
+                    self._add_copy((name, line, record))
             else:
                 self._files.append((name, stream))
-                for line, start, record in framing.lines(stream):
-                    self._add(line, start, record)
+                for line, place, record in framing.lines(stream):
+                    self._add(len(self._files) - 1, line, place, record)
                 self._cleanup.push(scratch.pop_all())
-        self._require_an_event(name, first)
+        return start.startswith(binary.PARQUET_START)
 
-    def _rewritten(self, name: str, stream: IO[bytes]) -> Iterator[tuple[int, bytes]] | None:
-        """A sheet or a team's own records, as our events. None, with the stream unmoved, if it needs no rewriting."""
+    def _sheet(self, name: str, stream: IO[bytes]) -> sheets.Sheet | None:
+        """None, with the stream unmoved, if the file is JSON."""
         position = stream.tell()
         start = _start_of(stream)
-        formats = self._formats
-
-        def notice(kind: str, line: int, detail: str) -> None:
-            self.notices.note("", f"notice.{kind}", Occurrence(Source(name, line or None), detail=detail))
-
-        if start.startswith(binary.PARQUET_START):
-            return own_logs.events_of_json(name, binary.parquet_records(name, stream), formats, notice)
         for mark, kind in _UNREAD_KINDS.items():
             if start.startswith(mark):
                 raise GoalstreamError(f"{name} is {kind}")
-        if not _STARTS_AS_JSON.match(start):
-            if sheet := sheets.read(name, stream, lambda header: own_logs.is_header(header, formats)):
-                return own_logs.events_of_sheet(name, sheet, formats, notice)
-            if not _HAS_JSON_LINE.search(start) and len(columns := sheets.columns_in(start)) > 1:
-                raise GoalstreamError(
-                    f"{name} has the columns {printable(', '.join(columns))[:500]}. A log needs session, time, query, "
-                    "clicked, and id or url; a catalogue needs id or url. Name yours as in --map id=COLUMN"
-                )
-            stream.seek(position)
+        if _STARTS_AS_JSON.match(start):
+            return None
+        if sheet := sheets.read(name, stream, self._own.is_header):
+            return sheet
+        if not _HAS_JSON_LINE.search(start) and len(columns := sheets.columns_in(start)) > 1:
+            raise GoalstreamError(
+                f"{name} has the columns {printable(', '.join(columns))[:500]}. A log needs session, time, query, "
+                "clicked, and id or url; a catalogue needs id or url. Name yours as in --map id=COLUMN"
+            )
+        stream.seek(position)
+        return None
+
+    def _is_own(self, name: str, stream: IO[bytes]) -> bool:
+        position = stream.tell()
         records = (recognise.as_object(raw) for _, raw in records_of(name, stream) if not _BULK_ACTION.fullmatch(raw))
         first = next(filter(None, records), None)
         stream.seek(position)
-        if first and own_logs.is_own_json(first, formats):
-            return own_logs.events_of_json(name, records_of(name, stream), formats, notice)
-        return None
+        return bool(first and self._own.is_own(first))
 
-    def _index_copy(self, name: str, records: Iterator[tuple[int, bytes]]) -> None:
-        self._files.append((name, self._copies))
-        start = self._copies.seek(0, 2)
-        for number, record in records:
-            self._add(number, start, record)
-            start += self._copies.write(record)
+    def _notice(self, kind: str, name: str, line: int, detail: str) -> None:
+        self.notices.note("", f"notice.{kind}", Occurrence(Source(name, line or None), detail=detail))
 
-    def _add(self, line: int, start: int, record: bytes) -> None:
+    def _add_copy(self, written: tuple[str, int, bytes]) -> None:
+        name, line, record = written
+        if name not in self._numbers:
+            self._numbers[name] = len(self._files)
+            self._files.append((name, self._copies))
+        self._add(self._numbers[name], line, self._copied_bytes, record)
+        self._copied_bytes += self._copies.write(record)
+
+    def _add(self, file: int, line: int, start: int, record: bytes) -> None:
         usual = _USUAL_START.match(record)
         if (at_ms := int(usual[1]) if usual else self._time_of(record)) is None:
             return
         if usual:
             self._previous_ms = at_ms
         self._times.append(at_ms)
-        self._places.extend((len(self._files) - 1, line, start, len(record)))
+        self._places.extend((file, line, start, len(record)))
         if not len(self._times) % 4096:
             self._progress(len(self._times))
 
@@ -267,22 +289,26 @@ class Log:
         self._times[first] = first_ms
         return NO_TIME
 
-    def _require_an_event(self, name: str, first: int) -> None:
-        """Fails unless the latest file, whose records start at index `first`, has at least one readable event."""
-        stream = self._files[-1][1]
-        problem = ""
-        for index in range(first, len(self)):
-            _, line, start, length = self._places[4 * index : 4 * index + 4]
-            stream.seek(start)
-            try:
-                recognise.read(stream.read(length), None, self._formats, self._latest_ms, 0)
-            except BadRecordError as error:
-                if error.kind == "future":
-                    return
-                problem = problem or f"line {line}: {error}"
+    def _require_events(self, names: list[str]) -> None:
+        """Fails unless each file that has records, and each of these, has a readable event."""
+        files = np.asarray(self._places)[::4]
+        for number, (name, _) in enumerate(self._files):
+            problem = ""
+            for source, raw in (one for n in np.flatnonzero(files == number)[:, None] for one in self._records(n)):
+                try:
+                    recognise.read(raw, None, self._formats, NEVER, 0)
+                    break
+                except BadRecordError as error:
+                    problem = problem or f"line {source.line}: {error}"
             else:
-                return
-        raise GoalstreamError(f"{name} has no readable event ({problem or 'it is empty'}){_HINT * bool(problem)}")
+                if problem:
+                    raise GoalstreamError(f"{name} has no readable event ({problem}){_HINT}")
+        filled = {self._files[number][0] for number in np.unique(files).tolist()}
+        if empty := [name for name in names if name not in filled] or ["the log"] * (not self):
+            raise GoalstreamError(f"{empty[0]} has no readable event (it is empty)")
+        # One --map may serve a team's logs and its catalogue, which can be given by itself.
+        if (np.asarray(self._times) != NO_TIME).any():
+            self._own.check_names()
 
 
 def read_records(path: str) -> Iterator[tuple[int, bytes]]:

@@ -30,9 +30,9 @@ _NOT_BLANK: Final = re.compile(rb"[^\s\xef\xbb\xbf]")
 """Neither white space nor part of a byte-order mark."""
 _OPENS_DOCUMENT: Final = re.compile(rb'\s*+(\[|\{\s*([\r\n]|"(took|hits|_scroll_id|pit_id)")|[^\n]*?\}[ \r]*\{")')
 _VALUES: Final = json.JSONDecoder(strict=False)
-_BETWEEN: Final = re.compile(r"[ \t\r\n,\xef\xbb\xbf]*")
+_BETWEEN: Final = re.compile(r"[ \t\r\n,:\xef\xbb\xbf]*")
 _OPENS_HITS: Final = re.compile(
-    r'\{\s*(?:"(?:took|_scroll_id|pit_id)".{0,20000}?)?"hits"\s*:\s*\{.{0,500}?"hits"\s*:\s*\[', re.S
+    r'\{\s*(?:"(?:took|_scroll_id|pit_id)"(?:(?!\}\s*\{).){0,20000}?)?"hits"\s*:\s*\{.{0,500}?"hits"\s*:\s*\[', re.S
 )
 _WINDOW_BYTES: Final = 2 * MAX_RECORD_BYTES
 _LINE_BYTES: Final = MAX_RECORD_BYTES + 8
@@ -47,37 +47,47 @@ def spans_lines(start: bytes) -> bool:
 def documents(path: str, stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     """Each record of a file's arrays, OpenSearch replies and objects, with its line. Few are in memory at once."""
     window = _Window(stream)
-    in_array = in_reply = False
+    in_array = False
+    # After a reply's hits, its other members are of no use. They end when this many objects have closed.
+    unclosed = 0
     while first := window.next_value():
         if first == "]" and in_array:
             window.advance(window.at + 1)
-            if in_reply:
-                # What follows the hits is of no use, but a file of several pages has another reply on a later line.
-                window.skip_to("\n{")
-            in_array = in_reply = False
+            in_array = False
+        elif unclosed and not in_array:
+            unclosed -= first == "}"
+            window.advance(window.at + 1 if first == "}" else _end_of_value(path, window, "a part of the reply"))
         elif first == "[" and not in_array:
             window.advance(window.at + 1)
             in_array = True
         elif not in_array and (reply := _OPENS_HITS.match(window.text, window.at)):
             window.advance(reply.end())
-            in_array = in_reply = True
+            in_array = True
+            unclosed = 2
         else:
             line = window.line
             start = window.at
             try:
-                window.advance(_VALUES.raw_decode(window.text, start)[1])
-            except (ValueError, RecursionError):
+                window.advance(_end_of_value(path, window, "an element of the array"))
+            except GoalstreamError:
                 # Outside an array, the next record starts a line. Inside one, there is no telling where it starts.
                 if in_array:
-                    what = f"is not JSON, is cut short, or has over {MAX_RECORD_BYTES:,} bytes"
-                    raise GoalstreamError(f"{path} line {line}: an element of the array {what}") from None
+                    raise
                 end = window.text.find("\n{", start)
                 yield line, window.text[start : end if end > 0 else None].encode("latin-1")[:_LINE_BYTES]
                 window.skip_to("\n{")
             else:
                 yield line, window.text[start : window.at].encode("latin-1")
-    if in_array:
-        raise GoalstreamError(f"{path} ends inside an array, at line {window.line}: was it cut short?")
+    if in_array or unclosed:
+        raise GoalstreamError(f"{path} ends inside an array or a reply, at line {window.line}: was it cut short?")
+
+
+def _end_of_value(path: str, window: "_Window", what: str) -> int:
+    try:
+        return _VALUES.raw_decode(window.text, window.at)[1]
+    except (ValueError, RecursionError):
+        fault = f"is not JSON, is cut short, or has over {MAX_RECORD_BYTES:,} bytes"
+        raise GoalstreamError(f"{path} line {window.line}: {what} {fault}") from None
 
 
 class _Window:

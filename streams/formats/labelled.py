@@ -12,6 +12,7 @@ from models.keys import normal_query
 from models.simulation.corpus import Document, LabelledQuery
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native, sheets
+from streams.formats.columns import column_name
 from streams.formats.files import open_text, read_records, records_of
 from streams.formats.validate import MAX_SNIPPET_CHARS, MAX_TITLE_CHARS, distinct
 
@@ -133,10 +134,10 @@ def _of_labelled_list(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _csv_rows(path: str, content: bytes) -> Iterator[_Row]:
     texts = {"title", "snippet", "description"}
-    sheet = sheets.read(path, io.BytesIO(content), lambda header: not texts.isdisjoint(map(sheets.column_name, header)))
+    sheet = sheets.read(path, io.BytesIO(content), lambda header: not texts.isdisjoint(map(column_name, header)))
     if sheet is None:
         raise GoalstreamError(f"{path} has no header with a `title` or `snippet` column and a column of categories")
-    names = list(map(sheets.column_name, sheet.header))
+    names = list(map(column_name, sheet.header))
     for line, cells in sheet.rows:
         if any(cells[len(names) :]):
             raise GoalstreamError(f"{path} line {line} has more cells than the header")

@@ -48,7 +48,7 @@ def read(record: Record, settings: FormatSettings, latest_ms: int) -> Translated
         return Translated(app, skipped=f"{record['type']} without session")
     ours |= {"app": app, "session": session or user or search, "user": user, "time": as_written(at_ms)}
     made = _translated(ours, latest_ms)
-    if search:
+    if search and ours["type"] != "dwell":
         # The session is optional on both kinds of event, so only the ranking's id is sure to bring them together.
         assert isinstance(made.event, SessionEvent)
         role = Role.LIST if kind == "ranking" else Role.ON_LIST
@@ -87,9 +87,10 @@ def _interaction(record: Record, fields: Record, settings: FormatSettings, searc
     if settings.is_conversion(action):
         value = number_in(fields.get("value", fields.get("price")))
         return {**about, "type": "conversion", "action": action, "value": value}
-    if not settings.is_click(action):
+    if not (settings.is_click(action) or "dwell_s" in fields):
         return action
-    return {**about, "type": "click", "dwell_s": fields.get("dwell_s")} if search else f"{action} without ranking"
+    kind = "click" if settings.is_click(action) else "dwell"
+    return {**about, "type": kind, "dwell_s": fields.get("dwell_s")} if search else f"{action} without ranking"
 
 
 def _fields(record: Record, settings: FormatSettings) -> Record:

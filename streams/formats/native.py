@@ -15,6 +15,8 @@ MAX_RECORD_BYTES: Final = 1_000_000
 MAX_RESULTS: Final = 1000
 MAX_ID_CHARS: Final = 2048
 DEFAULT_APP: Final = "default"
+ALSO: Final = "goalstream_also"
+"""A team's own record may stand for several events. Its rewriting lists their results under this name."""
 
 T = TypeVar("T")
 
@@ -44,6 +46,7 @@ Results: TypeAlias = Annotated[list[ResultIn], Meta(max_length=MAX_RESULTS)]
 class _EventIn(Struct, tag_field="type", kw_only=True, gc=False):
     app: OptionalName = None
     user: OptionalName = None
+    also: Annotated[tuple[Name, ...], Meta(max_length=MAX_RESULTS)] = msgspec.field(default=(), name=ALSO)
 
 
 @final

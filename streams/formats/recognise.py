@@ -5,20 +5,14 @@ from typing import Any, Final
 import msgspec
 
 from streams.errors import BadRecordError
-from streams.formats import metarank, native, ubi
+from streams.formats import metarank, native, own_records, ubi
 from streams.formats.validate import Translated, validate
-from streams.formats.values import Record, dig, name_in
+from streams.formats.values import MAPPED, UNREADABLE, Record, dig, name_in
 from streams.settings import FormatSettings
 
-UNREADABLE: Final = "goalstream_unreadable"
-"""A reader puts its complaint under this name, for the pipeline to reject along with the rest."""
-MAPPED: Final = "goalstream_mapped"
-"""Marks a record that has our names already, so that a worker does not apply `--map` to it a second time."""
 BULK_ACTIONS: Final = frozenset(["index", "create"])
 
 _OBJECT: Final = msgspec.json.Decoder(dict[str, Any])
-_OUR_TYPES: Final = ("impression", "click", "dwell", "conversion", "end", "item")
-_ITEM_NAMES: Final = frozenset([*native.ItemIn.__struct_fields__, "type", "description", "time", "timestamp"])
 
 
 def read(raw: bytes, topic: str | None, settings: FormatSettings, latest_ms: int, wall_ms: int) -> Translated | None:
@@ -47,7 +41,7 @@ def read_foreign(
         return ubi.read_event(record, settings, latest_ms)
     if "event" in record:
         return metarank.read(record, settings, latest_ms)
-    if record.get("type") not in _OUR_TYPES and ubi.is_query(record):
+    if record.get("type") not in own_records.OUR_TYPES and ubi.is_query(record):
         return ubi.read_query(record, settings, latest_ms, wall_ms)
     if is_bulk_action(record):
         return None
@@ -98,43 +92,11 @@ def own_event(written: Record, settings: FormatSettings, is_own: bool = False) -
     record = unwrapped(written)
     if MAPPED in record or UNREADABLE in record or is_bulk_action(record) or metarank.is_event(record):
         return None
-    event = _mapped(record, settings) | {MAPPED: True}
+    event = own_records.mapped(record, settings) | {MAPPED: True}
     if is_ubi(event):
         return event
-    if isinstance(results := event.get("results"), list):
-        event["results"] = [_mapped(r, settings, "results.") if isinstance(r, dict) else {"id": r} for r in results]
-    if not (is_own or any(dig(record, theirs) is not None for theirs in settings.mapping.values())):
+    event = own_records.with_results(event, settings)
+    if not (is_own or any(dig(record, theirs) is not None for _, theirs in settings.pairs)):
         return event
-    # These would have the record read as Metarank's or UBI's, if it failed as ours.
-    for name in ("event", "user_query", "userQuery"):
-        event.pop(name, None)
-    action = event.get("type")
-    if isinstance(results, list):
-        return event | {"type": "impression", "id": event.get("impression") or event.get("id")}
-    if action in _OUR_TYPES:
-        return event
-    if event.keys().isdisjoint(("session", "impression", "query", "user")):
-        return _own_item({"id": written.get("_id")} | event, settings)
-    if "query" in event and "clicked" in event:
-        reason = "a row for each result can be read only from a file: send a list as one event, with `results`"
-        return {UNREADABLE: reason, "app": event.get("app"), "row": record}
-    if action is None or settings.is_click(str(action)):
-        return event | {"type": "click"}
-    if settings.is_conversion(str(action)):
-        return {"action": str(action)} | event | {"type": "conversion"}
-    return {"action_name": str(action), "app": event.get("app"), MAPPED: True}
-
-
-def _own_item(document: Record, settings: FormatSettings) -> Record:
-    """A document's other values are its fields."""
-    taken = _ITEM_NAMES.union([MAPPED], settings.mapping, settings.mapping.values())
-    others = {name: value for name, value in document.items() if name not in taken and not isinstance(value, dict)}
-    snippet = {"snippet": document["description"]} if isinstance(document.get("description"), str) else {}
-    return snippet | {"fields": others} | document | {"type": "item"}
-
-
-def _mapped(record: Record, settings: FormatSettings, within: str = "") -> Record:
-    """A mapping applies inside results too, unless one that starts with `results.` says otherwise."""
-    pairs = sorted(settings.mapping.items(), key=lambda pair: "." in pair[0])
-    found = ((ours.removeprefix(within), dig(record, theirs)) for ours, theirs in pairs)
-    return record | {ours: value for ours, value in found if value is not None and "." not in ours}
+    is_document = "_id" in written and event.keys().isdisjoint(("session", "id"))
+    return own_records.typed(event | {"id": written["_id"]} if is_document else event, settings)

@@ -2,29 +2,21 @@
 
 import csv
 import io
-import re
-import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, Final, NamedTuple
-
-from price_parser.parser import parse_number
 
 from models.keys import printable
 from streams.errors import GoalstreamError
-from streams.formats.values import finite
+from streams.formats.columns import column_name
 
 _HEADER_WITHIN_LINES: Final = 20
 _DELIMITERS: Final = ",;\t|"
 _MAX_ROW_CHARS: Final = 1_000_000
 _MAX_ROW_LINES: Final = 200
 _MAX_COLUMNS: Final = 2000
-_GROUPED: Final = re.compile(
-    r"-?(?:[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:[.,]\d+)?|\d*(?:[.,]\d+)?(?:[eE][+-]?\d\d?)?)"
-)
-_EITHER_MARK: Final = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 
 class Sheet(NamedTuple):
@@ -34,38 +26,9 @@ class Sheet(NamedTuple):
     delimiter: str = ","
 
 
-def column_name(cell: str) -> str:
-    return " ".join(cell.casefold().split())
-
-
 def escape_formula(cell: str) -> str:
     """Makes users' text safe to write to a sheet, where a cell that starts like a formula would be run as one."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-
-def decimal_mark(cell: str) -> str:
-    """The mark before the fraction, if this number leaves no doubt of it. 1,250 could be a fraction or not."""
-    text = _plain(cell)
-    if not (found := _GROUPED.fullmatch(text)) or _EITHER_MARK.fullmatch(text):
-        return ""
-    if found[1] in (".", ","):
-        return "," if found[1] == "." else "."
-    return "," if "," in text else "." if "." in text else ""
-
-
-def number(cell: str, mark: str) -> float | None:
-    """Reads a number in any country's style. `mark` is the decimal mark of the numbers around it, if that is known."""
-    text = _plain(cell)
-    if len(text) > 40 or not _GROUPED.fullmatch(text):
-        return None
-    mark = decimal_mark(text) or mark
-    parsed = parse_number(text.replace("'", ""), mark or ".") if mark or "," not in text else None
-    return None if parsed is None else finite(float(parsed))
-
-
-def _plain(number: str) -> str:
-    """With ordinary digits and spaces."""
-    return unicodedata.normalize("NFKC", number).replace("’", "'").removeprefix("+")
 
 
 def read(path: str, stream: IO[bytes], is_header: Callable[[list[str]], bool]) -> Sheet | None:
@@ -78,8 +41,11 @@ def read(path: str, stream: IO[bytes], is_header: Callable[[list[str]], bool]) -
                 names = [name for name in map(column_name, header) if name]
                 if repeated := sorted({name for name in names if names.count(name) > 1}):
                     raise GoalstreamError(f"{path} has two columns named {printable(repeated[0])}")
+                # A title may stand above the header. A line that has as many cells as the header is a row.
+                early = [(number, text.strip()) for number, text in enumerate(lines.ahead(above), 1)]
+                early_rows = [(n, _header(text, delimiter)) for n, text in early if _is_row(text, delimiter, header)]
                 lines.skip(above + 1)
-                return Sheet(header, _rows(lines, delimiter, header), delimiter)
+                return Sheet(header, chain(early_rows, _rows(lines, delimiter, header)), delimiter)
     return None
 
 
@@ -137,6 +103,10 @@ class _Lines:
 def _header(line: str, delimiter: str) -> list[str]:
     cells = _quoted([line], delimiter) or line.split(delimiter)
     return [cell.strip().strip("\"'") for cell in cells] if len(cells) <= _MAX_COLUMNS else []
+
+
+def _is_row(line: str, delimiter: str, header: list[str]) -> bool:
+    return len(cells := _header(line, delimiter)) == len(header) and 2 * sum(map(bool, cells)) > len(header) + 1
 
 
 def _rows(lines: _Lines, delimiter: str, header: list[str]) -> Iterator[tuple[int, list[str]]]:

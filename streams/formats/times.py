@@ -23,9 +23,10 @@ _NUMERIC_DATE: Final = re.compile(r"(?<![\d/.:-])(\d{1,2})([/.-])(\d{1,2})\2\d{2
 _DIGITS_ONLY_DATE: Final = re.compile(r"20\d{10}(?:\d\d|\d{5})?")
 _NUMBER: Final = re.compile(r"\d{1,20}(?:[.,]\d+)?|\d[.,]\d{7,}e\+?\d\d?", re.I)
 _SPREADSHEET_NUMBER: Final = re.compile(r"\d(?:[.,]\d{1,6})?e\+?\d+|\d{5}(?:[.,]\d+)?", re.I)
-_ZONE_NAME: Final = re.compile(r"[ \[]([A-Z][a-z]+(?:/[A-Za-z_-]+){1,2})\]?$")
+_ZONE_NAME: Final = re.compile(r"[ \[]([A-Z][a-z]+(?:/[A-Za-z_-]+){1,2}|(?<=\[)(?:UTC|GMT))\]?$")
 # JavaScript, Go and Kibana add words and marks. dateutil would also take "GMT+01" to mean an hour behind.
 _REMARKS: Final = re.compile(r"(?:GMT|UTC)(?=[+-]\d)| \([^()]*\)$| @|(?<=[+-]\d{4}) [A-Z+\d-]{3,5}(?: m=.*)?$")
+_DOT_NET: Final = re.compile(r"^/Date\((\d+)(?:[+-]\d{4})?\)/$")
 _MAX_WRITTEN_CHARS: Final = 100
 # Text that lacks part of its date parses differently under these two defaults.
 _DEFAULT_DATES: Final = (datetime(1, 1, 1), datetime(2, 3, 3))  # noqa: DTZ001
@@ -38,7 +39,7 @@ def time_ms(value: float | str, field: str = "time", date_order: str = "auto") -
     """
     if type(value) is int and _YEAR_2001_MS <= value < _YEAR_2286_MS:
         return value
-    text = str(value).strip()
+    text = _DOT_NET.sub(r"\1", str(value).strip())
     if len(text) > _MAX_WRITTEN_CHARS or not _NUMBER.fullmatch(text):
         moment = _from_writing(text, field, date_order)
     elif not _DIGITS_ONLY_DATE.fullmatch(text) or (moment := _from_iso(f"{text[:8]}T{text[8:]}")) is None:

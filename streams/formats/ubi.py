@@ -35,6 +35,28 @@ _HIT_LISTS: Final = (
     "queryResponse.queryResponseHitIds",
     "queryResponse.queryResponseObjectIds",
 )
+_NOT_DETAILS: Final = frozenset(
+    [
+        "object_id",
+        "object_id_field",
+        "object_id_type",
+        "internal_id",
+        "key_value",
+        "id",
+        "name",
+        "title",
+        "description",
+        "url",
+        "object_detail",
+        "fields",
+        "arm",
+        "engine_rank",
+        "score",
+        "position",
+        "ordinal",
+        "value",
+    ]
+)
 
 
 class _Request(msgspec.Struct, gc=False):
@@ -102,8 +124,11 @@ def read_event(record: Record, settings: FormatSettings, latest_ms: int) -> Tran
     made = Translated(app, search=search)
     if result and isinstance(title := about.get("title") or about.get("description"), str) and title:
         made.hint = Item(app, result, title[:MAX_TITLE_CHARS], is_hint=True)
+    # Stock ubi.js spreads the details into the object itself.
+    details = {name: value for name, value in about.items() if name not in _NOT_DETAILS}
+    details |= object_in(about.get("object_detail")) | object_in(about.get("fields"))
     if is_conversion:
-        value = attributes.get("value", about.get("value", dig(about, "object_detail.price")))
+        value = attributes.get("value", about.get("value", details.get("price")))
         conversion = Conversion(at_ms, result, action[:MAX_FIELD_CHARS], number_in(value), search)
         made.event = SessionEvent(app, session, user or client, conversion)
         made.ubi = UbiEvent(at_ms, session, client=client, user=user)
@@ -112,7 +137,7 @@ def read_event(record: Record, settings: FormatSettings, latest_ms: int) -> Tran
         made.ubi = UbiEvent(at_ms, session, result, _ordinal(position), False, client, user, name_in(attributes, "arm"))
     else:
         told = position | about | attributes
-        fields, _ = own_fields(object_in(about.get("object_detail")) | object_in(about.get("fields")))
+        fields, _ = own_fields(details)
         described = name_in(told, "arm"), rank_in(told.get("engine_rank")), number_in(told.get("score")), fields
         made.ubi = UbiEvent(at_ms, session, result, _ordinal(position), True, client, user, *described)
     if not search:

@@ -1,6 +1,7 @@
 """Turns an event as it was written into one that the models take, or says why it cannot be used."""
 
 import secrets
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, Final, TypeVar, final
 
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Fields, FieldValue, Impression, Text
-from models.keys import normal_query, record_id
+from models.keys import name_hash, normal_query, record_id
 from models.ranking.fields import MAX_FIELDS
 from models.records import Reject, Source
 from models.sessions.ubi import UbiRecord
@@ -43,6 +44,8 @@ class SessionEvent(Struct, gc=False):
     """An impression's results as they were written, parallel to its ids."""
     notices: tuple[str, ...] = ()
     """What was wrong with it, though it could be used."""
+    more: tuple[Click | Dwell | Conversion, ...] = ()
+    """The other events of its record: a list's clicks, or the same action on further results."""
 
 
 @final
@@ -130,9 +133,24 @@ def validate(written: native.EventIn, latest_ms: int, date_order: str = "auto") 
     if written.user is not None and written.user != "":
         valid.user = person(written.user)
         valid.notices += () if valid.user else ("placeholder_user",)
+        if valid.user and type(event) is Impression:
+            event.person = name_hash(valid.user)
+    if written.also:
+        valid.more = tuple(_more(event, [normal_id(str(name)) for name in written.also]))
     if valid.session.casefold() in NOBODY:
         _replace_session(valid)
     return valid
+
+
+def _more(event: Event, results: list[str]) -> Iterator[Click | Dwell | Conversion]:
+    """They have no times of their own, so they follow in the order given."""
+    for at_ms, result in enumerate(dict.fromkeys(results), event.time_ms + 1):
+        if type(event) is Impression:
+            yield Click(at_ms, event.id, result)
+        elif type(event) is Conversion:
+            yield replace(event, time_ms=at_ms, result=result, value=None)
+        elif isinstance(event, Click | Dwell):
+            yield replace(event, time_ms=at_ms, result=result)
 
 
 def _replace_session(valid: SessionEvent) -> None:

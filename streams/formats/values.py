@@ -17,6 +17,11 @@ from streams.formats.times import check_not_future, time_ms
 Record: TypeAlias = dict[str, Any]
 """A JSON object that follows no schema of ours."""
 
+UNREADABLE: Final = "goalstream_unreadable"
+"""A reader puts its complaint under this name, for the pipeline to reject along with the rest."""
+MAPPED: Final = "goalstream_mapped"
+"""Marks a record that has our names already, so that a worker does not apply `--map` to it a second time."""
+
 MAX_FIELD_CHARS: Final = 100
 _LARGEST_NUMBER: Final = 1e18
 _DEEPEST: Final = 12
@@ -61,12 +66,13 @@ _DIRECTIONS: Final = ("direction", "order", "dir", "desc")
 
 
 def dig(record: Any, path: str) -> Any:
-    """The value under a name, or else at a dotted path; None if there is none."""
-    if isinstance(record, dict) and (path in record or "." not in path):
-        return record.get(path)
-    for name in path.split("."):
-        record = record.get(name) if isinstance(record, dict) else None
-    return record
+    """The value under a name, or else at a dotted path; None if there is none. A path through a list gives a list."""
+    if isinstance(record, list):
+        return [dig(one, path) for one in record if isinstance(one, dict)]
+    if not isinstance(record, dict):
+        return None
+    first, _, rest = path.partition(".")
+    return record.get(path) if path in record or not rest else dig(record.get(first), rest)
 
 
 def name_in(record: Record, *names: str, required: bool = False) -> str:
@@ -137,7 +143,11 @@ def is_sorted(sort: object) -> bool:
         # This is {"_score": "desc"} or {"field": "score", "order": "desc"}.
         name, how = next((pair for pair in sort.items() if pair[0] not in _DIRECTIONS), ("", ""))
         is_named_by_value = name in ("field", "by", "key", "name", "attribute") or not how
+        direction = next(
+            (one[key] for one in (sort, how) if isinstance(one, dict) for key in _DIRECTIONS if key in one), how
+        )
         sort = how if is_named_by_value else name
+        sort = f"{sort} asc" if sort and str(direction).casefold().startswith("asc") else sort
     first = str(sort or "")[:_MAX_FILTER_CHARS].casefold().strip()
     if first in MISSING:
         return False

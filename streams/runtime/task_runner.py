@@ -12,7 +12,7 @@ from typing import Any, Final, NamedTuple
 from models.options import DAY
 from models.records import Source
 from streams.errors import BadRecordError, FencedError, GoalstreamError
-from streams.formats.binary import REGISTRY_START, SchemaRegistry
+from streams.formats.binary import REGISTRY_START, SCHEMA_HEADERS, SchemaRegistry
 from streams.kafka.messages import CONTROL_HEADER, Message, decode_end, read_headers
 from streams.runtime.envelopes import OUTBOX_CODEC, EnvelopeCodec
 from streams.stages.base import InnerStage, Task, describe_fault
@@ -268,10 +268,10 @@ class InputRunner(TaskRunner):
 
     async def _process(self, batch: Batch, records: list[Any]) -> None:
         if registry := self._context.registry:
-            for encoded in (record.value or record.key or b"" for record in records):
-                if encoded.startswith(REGISTRY_START) and not registry.knows(encoded):
+            for encoded in filter(None, map(_with_schema_id, records)):
+                with suppress(BadRecordError):
                     # The first record of a schema has it fetched, and the event loop must not wait for that.
-                    with suppress(BadRecordError):
+                    if not registry.knows(encoded):
                         await asyncio.to_thread(registry.as_json, encoded)
         self.task.stage.process(self._events(batch, records), wall_ms())
 
@@ -288,9 +288,9 @@ class InputRunner(TaskRunner):
                     continue
             is_tombstone = record.value is None and record.key and stage.kind == "items"
             raw = record.key if is_tombstone else record.value or b""
-            if raw.startswith(REGISTRY_START):
+            if (record.headers or raw.startswith(REGISTRY_START)) and (encoded := _with_schema_id(record)):
                 try:
-                    raw = self._from_registry(raw)
+                    raw = self._from_registry(encoded)
                 except BadRecordError as error:
                     stage.set_aside(source, raw, error)
                     continue
@@ -316,6 +316,13 @@ class InputRunner(TaskRunner):
             self.task.offset = record.offset + 1
 
         yield _Step(str(record.offset), run, set_aside)
+
+
+def _with_schema_id(record: Any) -> bytes:
+    """A record's value, or else its key, with the id of its schema in front. It is empty if it names no schema."""
+    raw: bytes = (record.key if record.value is None else record.value) or b""
+    named = dict(record.headers or ()).get(SCHEMA_HEADERS[record.value is None])
+    return named + raw if named else raw * raw.startswith(REGISTRY_START)
 
 
 class InnerRunner(TaskRunner):

@@ -91,7 +91,7 @@ _CAUSES: Final = {
     "orphan_conversions.no_search": _Cause(
         "conversions in a session with no search", "Give a conversion the session and app of its search.", 0.2),
     "erased_clicks": _Cause("clicks and conversions in erased sessions", "They were forgotten or set aside.", _ALL),
-    "typing_impressions": _Cause("pages that were only typing", "The query was edited a moment later.", _ALL),
+    "typing_impressions": _Cause("pages that were only typing", "Another query came a moment later.", _ALL),
     "unused_pages.no_results": _Cause(
         "pages with no results", "Log the ids that were shown. In UBI, log the hit list or `impression` events.", 0.2),
     "unused_pages.no_query": _Cause(
@@ -122,13 +122,12 @@ _CAUSES: Final = {
         "A search with no event stays in the app `default`. Name the app on every record."),
     "notice.dwell_without_click": _Cause("dwells with no click", "Give a dwell its click's list, result and session."),
     "notice.bad_cell": _Cause("cells passed over", "The rest of each row was used. Mend the cell, or leave it empty."),
-    "notice.no_rank_column": _Cause(
-        "sheet read in the order of its rows, though a column may be the rank", "If it is, give --map rank=NAME."),
-    "notice.dwell_column": _Cause(
-        "column of dwells left out, for lack of a unit", "Give --map dwell_s=NAME or --map dwell_ms=NAME."),
-    "notice.outcome_column": _Cause(
-        "columns left out of the fields, because they are known only after a click",
-        "If one is ours, name it with --map, as in --map converted=NAME."),
+    "notice.unread_columns": _Cause(
+        "files with columns that were left unread",
+        "If one is ours, such as a rank or a dwell, name it with --map. If it describes a result, and is known before "
+        "any click, name it with --fields."),
+    "notice.shared_session": _Cause(
+        "sessions with searches by several users", "They share their counters. Give each visitor a session id."),
     "notice.strays": _Cause("events stamped far past the rest of the log", _CLOCK_ADVICE),
     "notice.no_text": _Cause(
         "results shown without text",

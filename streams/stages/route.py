@@ -173,6 +173,8 @@ class RouteStage(Stage):
                 raw = b""
         if not holds or type(event) is Erased:
             routed = RoutedEvent(seq, checkpoint.clock.time_ms, app, valid.session, user, event, source, raw)
+            if valid.more and type(event) is not Erased:
+                routed.more = valid.more
             self._to_sessions.add(self._topology.session_partition(app, valid.session), routed)
         return type(event) is not Erased
 

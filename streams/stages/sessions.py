@@ -151,6 +151,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             session.name_user(routed.user, NO_TIME if type(event) is Revision else event.time_ms)
         session.client = routed.source.client or session.client
         session.log = routed.source.log
+        for other in routed.more:
+            self._take(replace(routed, event=other, more=()), now_ms)
 
     def _note_change(self, name: SessionName, routed: RoutedEvent) -> Session:
         session = self._unassembled[name] = self._open.get(name) or self._start(name, routed)
@@ -294,7 +296,8 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
     def _is_of_log(self, name: SessionName) -> bool:
         """Whether the log that has just ended held all of the session's latest events."""
         end = self._watermarks.end
-        return end.log in (0, self._open[name].log) and self._open[name].latest_ms() <= end.through_ms
+        # The further events of one record are stamped up to a second after it.
+        return end.log in (0, self._open[name].log) and self._open[name].latest_ms() <= end.through_ms + SECOND
 
     def _close_next(self, name: SessionName, session: Session, until_ms: int, clock_ms: int) -> None:
         due_ms, own_ms, _ = session.due

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar, final
 
 from msgspec import Struct, json
 
-from models.events import Click, Conversion, Erased, Event, Impression, Revision
+from models.events import Click, Conversion, Dwell, Erased, Event, Impression, Revision
 from models.impressions import ClosedImpression, FirstClick, SessionOutcome
 from models.ranking.examples import Example
 from models.records import Source
@@ -46,6 +46,8 @@ class RoutedEvent(Struct, array_like=True, gc=False):
     event: Event | Revision | Erased
     source: Source
     raw: bytes
+    more: tuple[Click | Dwell | Conversion, ...] = ()
+    """The other events of its record."""
 
     def quote(self) -> Quote:
         """An impression that came without its record is written out again, with ids only."""

@@ -42,11 +42,15 @@ def registry():
     class Handler(QuietHandler):
         def do_GET(self):
             state.credentials = self.headers["Authorization"]
-            schema = SCHEMAS.get(int(self.path.partition("?")[0].rpartition("/")[2]))
+            number = int(self.path.partition("?")[0].rpartition("/")[2].replace("-", ""))
+            if number >= 2**31:
+                return self.send_error(404)
+            schema = SCHEMAS.get(number)
             status, reply = (200, schema) if schema else (404, {"error_code": 40403, "message": "Schema not found"})
             self.send_response(503 if state.is_down else status)
             self.end_headers()
             self.wfile.write(b"" if state.is_down else json.dumps(reply).encode())
+            return None
 
     with http_server(Handler) as address:
         state.url = f"http://user:pass@{address}"
@@ -66,8 +70,8 @@ def own(session):
 
 def publish(cluster, *messages):
     with closing(KafkaProducer(bootstrap_servers=cluster.settings.kafka)) as producer:
-        for topic, key, value in messages:
-            producer.send(cluster.settings.topic(topic), value, key, partition=0).get()
+        for topic, key, value, *headers in messages:
+            producer.send(cluster.settings.topic(topic), value, key, headers, partition=0).get()
 
 
 def test_avro_and_own_names_on_topics_and_no_record_is_lost_while_the_registry_is_down(cluster):
@@ -77,7 +81,8 @@ def test_avro_and_own_names_on_topics_and_no_record_is_lost_while_the_registry_i
         *(("items", avro(name, 2), avro({"id": name, "title": name})) for name in "ab"),
         ("items", avro("a", 2), None),
         ("impressions", None, avro(shown)),
-        ("clicks", None, avro(clicked)),
+        ("clicks", None, avro(clicked)[5:], ("__value_schema_id", b"\1" + (1).to_bytes(16))),
+        ("clicks", None, b"\0\xff\xff\xff\xff too high"),
         ("impressions", None, json.dumps(own("json")[0]).encode()),
         ("clicks", None, b"\0\0\0\0\3" + json.dumps(own("json")[1]).encode()),
         ("clicks", None, b"\0\0\0\0\11 unknown"),
@@ -91,13 +96,13 @@ def test_avro_and_own_names_on_topics_and_no_record_is_lost_while_the_registry_i
         assert ("cannot use the schema registry" in log, "pass@" in log, "Traceback" in log) == (True, False, False)
         schemas.is_down = False
         cluster.start_worker(*MAP, "--schema-registry", schemas.url)
-        cluster.wait_for(items=3, impressions=2, clicks=2, rejected=2)
+        cluster.wait_for(items=3, impressions=2, clicks=2, rejected=3)
     assert schemas.credentials == "Basic dXNlcjpwYXNz"
     assert list(TextReader(cluster.store).items("default", ["a", "b"])) == ["b"]
     outputs = cluster.outputs()
     assert sorted(reject["reason"][:28] for reject in outputs["rejects"]) == [
         "the record does not fit its ",
-        "the record's schema, number ",
+        *["the record's schema, number "] * 2,
     ]
     assert {name: urls for (_, name), (urls, _) in outputs.counters().items()} == {"avro": {}, "json": {}}
 

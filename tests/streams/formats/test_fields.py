@@ -23,7 +23,7 @@ def listed(**fields):
 def shown_in(live, path):
     closed = []
     live.pipeline.on_closed = closed.append
-    with Log([str(path)], NEVER) as log:
+    with Log([str(path)], NEVER, FormatSettings(fields=",".join(FIELDS) * (path.name == "sheet"))) as log:
         assert not replay(log, live.pipeline).counts["rejected"]
     (one,) = closed
     return one.impression
@@ -73,7 +73,7 @@ LOGS = {
 
 @pytest.mark.parametrize("name", LOGS)
 def test_every_format_gives_fields_scores_filters_and_the_arm(live, tmp_path, name):
-    path = tmp_path / "log"
+    path = tmp_path / name
     path.write_text(LOGS[name]) if name == "sheet" else write_log(path, LOGS[name])
     shown = shown_in(live, path)
     assert (shown.results, shown.engine_ranks, shown.arm) == (["b", "a"], [2, 1], "goalstream")
@@ -156,7 +156,11 @@ def test_the_engines_own_order_is_no_sort(sort):
 
 
 @pytest.mark.parametrize(
-    "sort", ["price", "review_score desc", "price asc, score desc", "score asc", [{"price": "asc"}], {"field": "date"}]
+    "sort",
+    [
+        *("price", "review_score desc", "price asc, score desc", "score asc", [{"price": "asc"}], {"field": "date"}),
+        *({"_score": "asc"}, [{"_score": {"order": "asc"}}], {"field": "score", "order": "ASC"}),
+    ],
 )
 def test_any_other_order_is_a_sort(sort):
     assert is_sorted(sort)
@@ -168,3 +172,11 @@ def test_filters_have_one_spelling():
     same = [{"size": 9.0, "Brand": ["B", "a"]}, '{"brand": ["a", "b"], "size": "9"}', "brand=a&size=9&brand=b&sale="]
     assert set(map(filters_of, same)) == {"brand=a&brand=b&size=9"}
     assert len({filters_of({"id": [*range(500), last]}) for last in (998, 999)}) == 2
+
+
+def test_stock_ubi_js_spreads_an_objects_details(live, tmp_path):
+    bought = ubi_event(at(2), "purchase", "b")
+    bought["event_attributes"]["object"] |= {"object_id_field": "sku", "price": 17}
+    log = [ubi_query(at(0), hits="ab"), seen("b", 1, object_id_field="sku", description="Boot", **FIELDS), bought]
+    assert shown_in(live, write_log(tmp_path / "log", log)).fields == [None, KEPT]
+    assert recognise.read(json.dumps(bought).encode(), None, FormatSettings(), NEVER, 0).event.event.value == 17

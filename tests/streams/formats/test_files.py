@@ -126,3 +126,10 @@ def test_an_items_earliest_record_comes_first_and_its_updates_at_their_times(tmp
     events = [item(15, 2), show(0), untimed[0], show(10), untimed[1], show(20), item(5, 1)]
     order = [source.line for source, _ in read(write_log(tmp_path / "log", events))]
     assert order == [3, 7, 2, 4, 5, 1, 6]
+
+
+@pytest.mark.parametrize("between", ["", "\n", " "])
+def test_replies_that_were_appended_to_one_file_are_all_read(tmp_path, between):
+    pages = [{"took": 1, "hits": {"hits": [event], "total": 3}, "aggregations": {"a": ["}{"]}} for event in EVENTS]
+    (tmp_path / "log").write_text(between.join(map(json.dumps, [pages[0], {"took": 1, "error": "busy"}, *pages[1:]])))
+    assert [json.loads(raw) for _, raw in read(tmp_path / "log")] == [{"took": 1, "error": "busy"}, *EVENTS]

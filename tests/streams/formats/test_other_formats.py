@@ -128,18 +128,7 @@ def test_a_bad_row_is_rejected_by_line_and_the_rest_go_on(tmp_path, cell, bad, n
 
 
 def test_one_mapping_serves_sheets_json_rows_json_events_and_catalogues(tmp_path):
-    mapping = {
-        "map": (
-            "session=visit,time=meta.ts",
-            "query=q",
-            "id=sku",
-            "title=name",
-            "results=hits",
-            "result=sku",
-            "impression=search",
-            "type=kind",
-        )
-    }
+    mapping = ("session=visit,time=meta.ts", "query=q", "id=sku", "title=name")
     common = {"visit": "s", "meta": {"ts": at(0)}, "q": "q"}
     (tmp_path / "items").write_text("SKU;Name\n007;First\n")
     (tmp_path / "sheet").write_text(f"visit,meta.ts,q,sku,clicked\ns,{at(0)},q,006,0\ns,{at(0)},q,007,1\n")
@@ -151,11 +140,23 @@ def test_one_mapping_serves_sheets_json_rows_json_events_and_catalogues(tmp_path
         *(common | {"search": 1, "sku": "007", "kind": k} for k in ("click", "hover")),
     ]
     for path in (tmp_path / "sheet", rows, write_log(tmp_path / "events", events)):
-        live = replayed(
-            tmp_path / "items", write_log(tmp_path / "more", [{"sku": 6, "name": "Other"}]), path, **mapping
-        )
+        more = ("results=hits,result=sku,impression=search,type=kind",) * (path.name == "events")
+        items = tmp_path / "items", write_log(tmp_path / "more", [{"sku": 6, "name": "Other"}])
+        live = replayed(*items, path, map=mapping + more)
         assert [[r["id"] for r in one["results"]] for one in live.outputs["feedback-sessions"]] == [["006", "007"]]
         assert (live.run["items"], live.run["rejected"]) == (2, 0)
+
+
+def test_a_list_is_not_made_up_from_its_clicks(live):
+    live.send(ubi_query(at(0), hits=None), ubi_event(at(1), "click", "b", ordinal=7)).finish()
+    assert (feedback(live), orphans(live)) == ([], {"result_not_shown": 1})
+
+
+@pytest.mark.parametrize("first", [20, 21])
+def test_a_ubi_list_that_is_rebuilt_starts_where_its_ordinals_do(live, first):
+    seen = [ubi_event(at(1), "impression", name, ordinal=n) for n, name in enumerate("abcd", first)]
+    live.send(ubi_query(at(0), hits=None), *seen, ubi_event(at(2), "click", "b")).finish()
+    assert [(one["offset"], len(one["results"])) for one in live.outputs["feedback-sessions"]] == [(20, 2)]
 
 
 def test_a_whole_reply_from_opensearch(tmp_path):
@@ -208,6 +209,18 @@ def test_tracking_parameters_make_no_new_url_and_outputs_give_ids_as_sent(live):
     assert [result["id"] for result in reply["results"]] == [page, other]
     assert live.finish().urls() == {one: (0, 3)}
     assert [record["results"][0]["id"] for record in live.outputs["feedback-sessions"]] == [one, other]
+
+
+def test_keystrokes_need_not_be_plain_edits(live):
+    queries = ["t", "と", "とう", "東京", "東京 runing shoes", "東京 running shoes"]
+    live.send(*(show(n / 2, f"t{n}", query=query) for n, query in enumerate(queries))).finish()
+    assert live.counts["typing_impressions"] == 5
+
+
+def test_two_users_under_one_session_id_do_not_end_each_others_dwell(live):
+    live.send(show(0, user="ann"), click(5, "a", user="ann"), show(8, "i2", query="x", user="bob"))
+    live.send(click(9, "a", "i2", user="bob"), show(50, "i3", query="y", user="ann"), show(12, "i4", user="bob"))
+    assert (sorted(feedback(live.finish())), live.counts["notice.shared_session"]) == ([("i1", "S"), ("i2", "u")], 1)
 
 
 def test_typing_and_turning_the_page_are_not_failed_searches(live):

@@ -9,6 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from models.events import NEVER
+from streams.errors import GoalstreamError
 from streams.formats.files import Log
 from streams.settings import FormatSettings
 from tests.events import T0, click, show
@@ -80,7 +81,7 @@ def test_a_column_that_may_be_the_rank_or_a_dwell_is_not_passed_over_in_silence(
     rows = [["s", T0, "q", n, name, n, n] for n, name in enumerate("ab")]
     read = Read(tmp_path, "session time query serp_place id clicked dwell_time", rows)
     details = {name: notice.detail for name, notice in read.notices.items()}
-    assert details == {"no_rank_column": "serp_place", "dwell_column": "dwell_time"}
+    assert details == {"unread_columns": "serp_place, dwell_time"}
 
 
 def test_ids_that_a_spreadsheet_has_changed_are_mended_or_refused(tmp_path):
@@ -128,7 +129,7 @@ def test_stray_quotation_marks_are_text_and_swallow_no_rows(tmp_path, separator)
     assert [event["query"] for event in read.of("impression")] == [*queries[:4], "two\nlines", 'say "hi"', '"last']
 
 
-def test_only_columns_that_a_request_could_have_become_fields(tmp_path):
+def test_only_the_columns_that_are_named_become_fields(tmp_path):
     rows = [
         [
             n * 2 + k,
@@ -147,19 +148,24 @@ def test_only_columns_that_a_request_could_have_become_fields(tmp_path):
         for k in (0, 1)
     ]
     rows[0][7] = "2 €"
-    read = Read(tmp_path, "row_id session time query id clicked ip price seconds_on_page code tags", rows)
+    read = Read(
+        tmp_path,
+        "row_id session time query id clicked ip price seconds_on_page code tags",
+        rows,
+        fields="Price,code,tags",
+    )
     assert read.fields()[:2] == [
         {"price": 2, "code": "00", "tags": "z"},
         {"price": 1.5, "code": "01", "tags": ["x", "y"]},
     ]
-    assert read.notices["outcome_column"].detail == "seconds_on_page"
+    assert read.notices["unread_columns"].detail == "row_id, ip, seconds_on_page"
 
 
 def test_purchases_and_a_catalogues_updates(tmp_path):
     read = Read(tmp_path, "session time query id clicked purchased revenue", [["s", T0, "q", "a", 0, 1, 17.5]])
     assert [(event["action"], event["value"]) for event in read.of("conversion")] == [("purchase", 17.5)]
     items = Read(tmp_path, "id price deleted", [["a", 4, ""], ["b", "", "TRUE"]]).of("item")
-    assert [(item["fields"], item["deleted"], "title" in item) for item in items] == [
+    assert [(item["fields"], item.get("deleted", False), "title" in item) for item in items] == [
         ({"price": 4}, False, False),
         ({}, True, False),
     ]
@@ -198,3 +204,56 @@ def test_parquet_rows(tmp_path):
 )
 def test_parquet_events(tmp_path, events):
     assert feedback(replayed(parquet(tmp_path / "events", events))) == [("q1", "-S")]
+
+
+def test_a_rank_outranks_a_rows_place(tmp_path):
+    rows = [["s", T0, "q", rank, f"r{rank}", int(rank == 24)] for rank in (24, 21, 22)]
+    read = Read(tmp_path, "session time query rank id clicked", rows)
+    assert (read.of("impression")[0]["offset"], read.lists) == (20, [["r21", "r22", "(no id at rank 23)", "r24"]])
+
+
+def test_a_row_above_the_header_is_read_and_a_title_is_not(tmp_path):
+    (tmp_path / "log").write_text(f"Clicks,,,,\ns,{T0},q,a,1\nsession,time,query,id,clicked\nt,{T0},q,a,1\n")
+    assert (len(feedback(live := replayed(tmp_path / "log"))), live.run["rejected"]) == (2, 0)
+
+
+@pytest.mark.parametrize("header", ["product_id title url keywords", "id title link clicks"])
+def test_a_catalogue_keeps_its_ids_and_all_its_other_columns(tmp_path, header):
+    (item,) = Read(tmp_path, header, [["7", "Boot", "https://shop.example/7", "x"]]).of("item")
+    assert (item["id"], item["url"], item["fields"]) == ("7", "https://shop.example/7", {header.split()[-1]: "x"})
+
+
+@pytest.mark.parametrize(
+    ("formats", "complaint"),
+    [
+        ({"map": ("sesion=session",)}, "sesion is not one of our names; did you mean session"),
+        ({"map": ("dwell_s=dwel",)}, "no record has the name in --map dwell_s=dwel"),
+        ({"fields": "prise"}, "no record has the name in --fields prise"),
+    ],
+)
+def test_a_name_that_would_do_nothing_is_an_error(tmp_path, formats, complaint):
+    with pytest.raises(GoalstreamError, match=complaint):
+        Read(tmp_path, "session time query id clicked dwell price", [["s", T0, "q", "a", 1, 4, 5]], **formats)
+
+
+def test_a_folder_from_spark_is_one_table(tmp_path):
+    (folder := tmp_path / "searches" / "app=shop").mkdir(parents=True)
+    (folder.parent / "_SUCCESS").touch()
+    (folder / ".part-0.crc").write_bytes(b"\xff")
+    rows = [
+        {"session": n, "time": T0, "query": "q", "rank": k, "id": k, "clicked": k == 2} for n in "st" for k in (1, 2)
+    ]
+    parts = [parquet(folder / f"part-{n}", rows[n::2]) for n in (0, 1)]
+    pyarrow.parquet.write_table(pyarrow.parquet.read_table(parts[0]).slice(0, 0), folder / "part-2")
+    for paths in ([folder.parent], sorted(folder.glob("part-*"))):
+        live = replayed(*paths)
+        assert [marks for _, marks in feedback(live)] == ["-S", "-S"]
+        assert {one["app"] for one in live.outputs["feedback-sessions"]} == {"shop"}
+
+
+def test_parquet_with_nested_times_durations_and_binary_ids(tmp_path):
+    common = {"session": "s", "query": "q", "meta": {"at": T0 * 10**6 + 1}, "took": [1], "dwell_s": 2 * 10**9 + 1}
+    rows = [common | {"id": bytes([n]), "clicked": n == 202} for n in (200, 201, 202)]
+    types = {"meta": pyarrow.struct({"at": pyarrow.timestamp("ns")}), "took": pyarrow.list_(pyarrow.time64("ns"))}
+    path = parquet(tmp_path / "rows", rows, dwell_s=pyarrow.duration("ns"), **types)
+    assert [marks for _, marks in feedback(replayed(path, map=("time=meta.at",)))] == ["--u"]

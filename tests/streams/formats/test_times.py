@@ -53,3 +53,8 @@ def test_an_impossible_partial_or_rounded_time_is_a_bad_record(text):
 @pytest.mark.parametrize("milliseconds", [0, 5000, 202601051200, NOON])
 def test_a_time_is_read_back_as_it_was_written(milliseconds):
     assert time_ms(as_written(milliseconds)) == milliseconds
+
+
+@pytest.mark.parametrize("written", ["2026-01-01T00:00:00Z[UTC]", "2026-01-01T00:00Z[GMT]", "/Date(1767225600000)/"])
+def test_times_from_java_and_dot_net(written):
+    assert time_ms(written) == 1_767_225_600_000
