@@ -94,6 +94,8 @@ class Window(Struct, gc=False):
     by_id: dict[str, Search] = {}
     converted_ms: dict[str, int] = {}
     """The time of each result's first conversion."""
+    converted_from: dict[str, set[int | None]] = {}
+    """By result: the `id` of each list that a conversion names. With None, it counts for all clicks on the result."""
     conversions: tuple[Conversion, ...] = ()
     """Each names its result as the list that showed it does."""
     closes_again_ms: tuple[int, ...] = ()
@@ -153,13 +155,12 @@ class Window(Struct, gc=False):
     def judged(self, clicks: Iterable[JoinedClick], before_ms: int, is_search: bool = False) -> list[JudgedClick]:
         """The clicks as they stood at a time. A search then ends a running dwell; otherwise the user has stayed."""
         enough_ms = self.rules.satisfied_dwell_ms
-        converted_ms = self.converted_ms
         judged = []
         for click in clicks:
             if click.time_ms < before_ms:
                 if (dwell_ms := click.dwell_before(before_ms)) is None:
                     dwell_ms = before_ms - click.time_ms if is_search else enough_ms
-                converted = converted_ms.get(click.result, NEVER) < before_ms
+                converted = bool(self.converted_ms) and self._is_converted(click, before_ms)
                 satisfied = converted or dwell_ms >= enough_ms
                 judged.append(
                     JudgedClick(click.position, click.time_ms, satisfied, dwell_ms * (dwell_ms > 0), converted)
@@ -168,7 +169,7 @@ class Window(Struct, gc=False):
 
     def is_running(self, click: JoinedClick) -> bool:
         """Whether nothing has given the click its verdict yet. That can be so only of the latest."""
-        return click.dwell_before(NEVER) is None and click.result not in self.converted_ms
+        return click.dwell_before(NEVER) is None and not self._is_converted(click, NEVER)
 
     def counters(self, before_ms: int = NEVER, is_search: bool = False, leaves_running_out: bool = False) -> Counters:
         clicks = self.clicks
@@ -202,6 +203,12 @@ class Window(Struct, gc=False):
             domains = click.impression.domains
             if not domains[click.position] and (found := domain_of(click.result)):
                 domains[click.position] = found
+
+    def _is_converted(self, click: JoinedClick, before_ms: int) -> bool:
+        if self.converted_ms.get(click.result, NEVER) >= before_ms:
+            return False
+        lists = self.converted_from[click.result]
+        return None in lists or id(click.impression) in lists
 
     def _click(self, click: Click, search: Search, position: int) -> None:
         previous = self.previous
@@ -251,10 +258,11 @@ class Window(Struct, gc=False):
         if found := named or self._latest_showing(result):
             search, position = found
             result = search.impression.results[position]
-            if result not in map(attrgetter("result"), self.clicks):
+            if result not in map(attrgetter("result"), search.clicks if named else self.clicks):
                 self._join(conversion, search, position, None)
         self.conversions += (replace(conversion, result=result),)
         self.converted_ms.setdefault(result, conversion.time_ms)
+        self.converted_from.setdefault(result, set()).add(id(named[0].impression) if named else None)
 
     def _latest_showing(self, result: str) -> tuple[Search, int] | None:
         recent = self.searches[: -_IMPRESSIONS_SEARCHED - 1 : -1]

@@ -16,6 +16,7 @@
   const LIST = "[data-goalstream-query]";
   const RESULT = "[data-goalstream-result]";
   const HEADING = "[data-goalstream-title], h1, h2, h3, h4, h5, h6";
+  const DIALOG = "dialog, [role=dialog], [aria-modal=true]";
   const SCAN_MS = 250;
   const SETTLE_MS = 500;
   const LOADING_MS = 5000;
@@ -78,6 +79,12 @@
         const names = new Set([...keys.map((key) => key.slice(prefix.length)), ...memory.keys()]);
         return [...names].filter((name) => name.startsWith(start));
       },
+      /** Keeps a value under its own `name`, and only the latest few of its kind. */
+      keep(value) {
+        this.set(value.name, value);
+        for (const old of this.all(value.name.split(".")[0]).slice(0, -MAX_REMEMBERED)) this.remove(old.name);
+        return value;
+      },
       /** The values of one kind, oldest first. Each has a key of its own, so tabs cannot overwrite each other's. */
       all(kind) {
         const values = this.names(`${kind}.`).map((name) => this.get(name));
@@ -138,7 +145,7 @@
 
   /** The server's clock and session rules, as its latest reply gave them. Until then, its defaults stand in. */
   const server = () =>
-    shared.get("server") ?? { session_timeout_s: 1800, impression_timeout_s: 300, satisfied_dwell_s: 30 };
+    shared.get("server") ?? { session_timeout_s: 1800, satisfied_dwell_s: 30 };
 
   function send(event) {
     // Two events of one millisecond would lose their order.
@@ -246,41 +253,17 @@
     shared.set("server", { ...known, ...rules, offsetMs, at: sentAt });
   }
 
-  // The session, and which of its impressions the server still holds open
+  // The session
 
-  // A click may be on its way as a timeout passes, so the tracker's timeouts are a little shorter than the server's.
-  const timeoutMs = (name) => server()[`${name}_timeout_s`] * 950;
+  // An event may be on its way as the session times out, so the tracker's timeout is a little shorter than the server's.
+  const hasTimedOut = (time) => isOlder(time, server().session_timeout_s * 950);
 
   function session() {
     const stored = shared.get("session");
-    const id = settings.session || (stored && !isOlder(stored.at, timeoutMs("session")) ? stored.id : newId());
+    const id = settings.session || (stored && !hasTimedOut(stored.at) ? stored.id : newId());
     shared.set("session", { id, at: Date.now() });
     return id;
   }
-
-  /** The impressions since the session last timed out. */
-  function recent() {
-    const stored = shared.get("recent");
-    return stored && !isOlder(stored.at, timeoutMs("session")) ? stored : { since: Date.now(), impressions: [] };
-  }
-
-  /** Follows every event that keeps the session open on the server. */
-  function noteActivity(change = () => {}) {
-    const state = recent();
-    change(state.impressions);
-    shared.set("recent", { ...state, at: Date.now(), impressions: state.impressions.slice(-MAX_REMEMBERED) });
-  }
-
-  /** Once there is a newer impression, the older ones start to time out. */
-  function noteImpression(added) {
-    noteActivity((impressions) => {
-      for (const one of impressions) one.closesAt ??= Date.now() + timeoutMs("impression");
-      if (added) impressions.push(added);
-    });
-  }
-
-  const isOpen = (impression) => impression?.session === session() && !(impression.closesAt <= Date.now());
-  const recentImpression = (id) => recent().impressions.findLast((one) => one.id === id);
 
   // Reading the page
 
@@ -289,6 +272,16 @@
   // An element with `display: contents` has no box of its own.
   const hasShownPart = (element) => isShown(element) || Array.from(element.children).some(isShown);
   const shownLists = () => Array.from(document.querySelectorAll(LIST)).filter(hasShownPart);
+
+  /** Whether an overlay, such as a quick view, stands in front of a list. */
+  function isCovered(list) {
+    const { left, right, top, bottom } = list.getBoundingClientRect();
+    const middle = (from, to, size) => (Math.max(from, 0) + Math.min(to, size)) / 2;
+    const front = document.elementFromPoint(middle(left, right, innerWidth), middle(top, bottom, innerHeight));
+    const dialogs = Array.from(document.querySelectorAll(DIALOG)).filter(isShown);
+    return [front, ...dialogs].some((one) => one && !one.contains(list) && (one !== front || !list.contains(one)));
+  }
+
   const isTitled = (link) =>
     Boolean(link.closest("[data-goalstream-title]") ?? link.querySelector(HEADING) ?? link.parentNode.matches(HEADING));
   const textOf = (text, most) =>
@@ -346,7 +339,6 @@
   }
 
   const resultId = (row) => row.dataset.goalstreamResult || mainLink(row)?.href;
-  const recordedId = (element) => element.closest("[data-goalstream-impression]")?.dataset.goalstreamImpression;
 
   function parsed(text) {
     try {
@@ -383,80 +375,49 @@
 
   // Impressions
 
-  /** For each list: the view that its results were `found` for, and the signatures last `reported` and last `seen`. */
+  /** For each list: the view that its results were `found` for, the signature last `seen`, and what was `reported`. */
   let watched = new WeakMap();
   let lastWatched;
-  const recordedIds = new Set();
   const [navigation] = performance.getEntriesByType("navigation");
-  let isFirstScan = true;
   let scanTimer;
 
-  function sendImpression(view, from, count) {
-    const results = view.rows.slice(from, from + count).map(describe);
+  const listName = (id) => `list.${id}`;
+  const keepList = (id, more) => shared.keep({ name: listName(id), at: Date.now(), id, session: session(), ...more });
+
+  function sendImpression(view, from) {
+    const results = view.rows.slice(from, from + MAX_RESULTS).map(describe);
     const offset = view.offset + from;
-    const impression = {
-      id: newId(),
-      session: session(),
-      search: hash(view.search),
-      offset,
-      marks: view.marks.slice(from, from + count),
-    };
+    const marks = view.marks.slice(from, from + MAX_RESULTS);
+    const list = keepList(newId(), { search: hash(view.search), offset, marks });
     reportSharedAbsence();
-    noteImpression(impression);
-    send({
-      type: "impression",
-      id: impression.id,
-      session: impression.session,
-      ...view.search,
-      results,
-      offset,
-      arm: view.arm,
-    });
-    return impression;
+    send({ type: "impression", id: list.id, session: list.session, ...view.search, results, offset, arm: view.arm });
+    return list;
   }
 
   /** The impressions that make up a view, in order. Results that have not been sent yet become a later page. */
   function report(view) {
-    const search = hash(view.search);
-    const known = recent().impressions.filter((one) => one.search === search);
+    const [search, current] = [hash(view.search), session()];
+    const known = shared
+      .all("list")
+      .filter((one) => one.search === search && one.session === current && !hasTimedOut(one.at));
     known.sort((one, other) => one.marks.length - other.marks.length);
-    let pages = [];
+    const pages = [];
     let covered = 0;
     const comesNext = ({ offset, marks }) =>
       offset === view.offset + covered &&
       (marks.length ? marks.every((mark, index) => mark === view.marks[covered + index]) : !view.marks.length);
     while (!pages.length || covered < view.marks.length) {
-      const page = known.findLast(comesNext);
-      if (!page) break;
-      pages.push(page);
-      covered += page.marks.length;
+      pages.push(known.findLast(comesNext) ?? sendImpression(view, covered));
+      covered += pages.at(-1).marks.length;
     }
-    if (!pages.some(isOpen)) {
-      pages = [];
-      covered = 0;
-    }
-    while (!pages.length || covered < view.marks.length) {
-      pages.push(sendImpression(view, covered, MAX_RESULTS));
-      covered += MAX_RESULTS;
-    }
-    Object.assign(watched.get(view.list), { found: view, reported: view.signature });
+    Object.assign(watched.get(view.list), { found: view, reported: { signature: view.signature, pages } });
     return pages;
   }
 
-  /** Notes the impressions that the site's back end has logged. Returns whether the list has any. */
-  function noteRecorded(view) {
-    const ids = new Set([view.list, ...view.rows].map(recordedId).filter(Boolean));
-    // A page from the browser's cache was logged when it was first shown, which may be long ago.
-    const isCached = isFirstScan && navigation?.type === "back_forward" && !navigation.transferSize;
-    for (const id of ids) {
-      if (!recordedIds.has(id) && !isCached) {
-        const known = recentImpression(id);
-        const isLatest = known && known.closesAt === undefined;
-        if (!isLatest) noteImpression(isOpen(known) ? undefined : { id, session: session() });
-      }
-      recordedIds.add(id);
-    }
-    return ids.size > 0;
+  /** The impression that the site's back end has logged for a list or a row, with the session that it was seen in. */
+  function recorded(element) {
+    const id = element.closest("[data-goalstream-impression]")?.dataset.goalstreamImpression;
+    return id && (shared.get(listName(id)) ?? keepList(id));
   }
 
   /** Notes how a list looks now, and says whether it is ready to be reported. */
@@ -474,20 +435,20 @@
     // If the query has changed and the results have not, the new ones are probably still on their way.
     const isOutdated = state.found.signature !== view.signature;
     const hasSettled = isOlder(state.since, isOutdated || !view.content ? LOADING_MS : SETTLE_MS);
-    return { ...state, hasSettled, isLoading: isBusy || (isOutdated && !hasSettled) };
+    // Somebody who acts on them a moment later has taken them for the new query's.
+    return { ...state, hasSettled, isLoading: isBusy || (isOutdated && !isOlder(state.since, SETTLE_MS)) };
   }
 
   const scan = guarded(() => {
     const lists = shownLists();
-    followVisit(lists.length > 0);
+    followVisit(lists);
     for (const view of lists.map(viewOf)) {
-      if (noteRecorded(view) || isHidden()) continue;
+      if ([view.list, ...view.rows].map(recorded).some(Boolean) || isHidden()) continue;
       const { reported, hasSettled, isLoading } = watch(view);
-      if (reported === view.signature) continue;
+      if (reported?.signature === view.signature) continue;
       if (hasSettled || (isUnloading && !isLoading)) report(view);
       else scanSoon();
     }
-    isFirstScan = false;
   });
 
   function scanSoon() {
@@ -497,53 +458,57 @@
     }, SCAN_MS);
   }
 
-  /** The open impression that shows a row. If the server has closed it, its results are sent again as a new one. */
+  /** The impression that shows a row. The server joins a click to it however long ago it was sent. */
   function impressionOf(row) {
     let view = viewOf(row.closest(LIST));
     const index = view.rows.indexOf(row);
     if (index < 0) return undefined;
-    noteRecorded(view);
-    const recorded = recentImpression(recordedId(row));
-    if (isOpen(recorded)) return recorded;
+    if (recorded(row)) return recorded(row);
     // While a list is loading, its results still belong to the query that they were found for.
-    const { found, isLoading } = watch(view);
+    const { found, isLoading, reported } = watch(view);
     if (isLoading) view = { ...found, list: view.list, rows: view.rows };
-    const page = report(view).findLast(({ offset }) => offset <= view.offset + index);
-    return isOpen(page) ? page : sendImpression(view, page.offset - view.offset, page.marks.length);
+    const pages = reported?.signature === view.signature ? reported.pages : report(view);
+    return pages.findLast(({ offset }) => offset <= view.offset + index);
   }
 
   // Clicks and conversions
 
-  const keepClick = (click) => shared.set(click.name, click);
   const isClaimed = (click) => shared.get(click.name)?.isClaimed;
+  const about = ({ session, impression, result }) => ({ session, impression, result });
 
-  function sendClick(click) {
-    noteActivity((impressions) => {
-      const impression = impressions.findLast(({ id }) => id === click.impression);
-      if (impression?.closesAt) impression.closesAt = Date.now() + timeoutMs("impression");
-    });
-    send({ type: "click", session: click.session, impression: click.impression, result: click.result });
+  /** A result that opens behind has no dwell until it is read. */
+  function sendClick(click, isInBackground) {
+    send({ type: "click", ...about(click), dwell_s: isInBackground ? 0 : undefined });
   }
 
   /** Remembers that a result may be about to open, so that its page can find out which click it follows. */
   function noteClick(row, link, isSent) {
     const impression = impressionOf(row);
     if (!impression) return undefined;
+    session();
     const url = link.href ?? mainLink(row)?.href ?? "";
-    const name = `click.${newId()}`;
-    const click = {
-      name,
+    const others = Array.from(row.closest(LIST).querySelectorAll(RESULT)).filter((other) => other !== row);
+    const paths = [location.href, ...others.map((other) => mainLink(other)?.href ?? "")].map(pathOf);
+    return shared.keep({
+      name: `click.${newId()}`,
       at: Date.now(),
-      session: session(),
+      session: impression.session,
       impression: impression.id,
       result: resultId(row),
       url,
+      hasOwnPath: !paths.includes(pathOf(url)),
       from: location.href,
       isSent,
-    };
-    for (const old of shared.all("click").slice(0, -MAX_REMEMBERED)) shared.remove(old.name);
-    keepClick(click);
-    return click;
+    });
+  }
+
+  /** Whether an address is a result's page. That may gain a variant or a fragment, but not lose what tells it apart. */
+  function isPageOf({ url, hasOwnPath, from }, address) {
+    if (!url || url === from || url.endsWith("#") || pathOf(url) !== pathOf(address)) return false;
+    const [wanted, given] = [new URL(url), new URL(address)];
+    const route = ({ hash }) => pathOf(hash.slice(1));
+    const hasParameters = [...wanted.searchParams].every(([name, value]) => given.searchParams.get(name) === value);
+    return hasOwnPath || (hasParameters && (!wanted.hash || route(wanted) === route(given)));
   }
 
   function isRepeat(row, isInBackground) {
@@ -580,36 +545,40 @@
     reportSharedAbsence();
     const click = noteClick(row, link, true);
     if (!click) return;
-    sendClick(click);
+    sendClick(click, isInBackground);
     if (isInBackground) {
       tab.remove("visit");
       backgroundClicks.push(click);
     } else {
-      tab.set("visit", { click, url: click.url, ms: 0, since: Date.now() });
+      tab.set("visit", { click, ms: 0, since: Date.now() });
     }
     scanSoon();
   }
 
-  /** The id that a result was listed under, from that id or from any form of its URL. */
-  function listedId(name) {
+  /** The latest click on a result, or else its row on this page, from its id or from any form of its URL. */
+  function find(name) {
     const rows = Array.from(document.querySelectorAll(RESULT), (row) => ({
       result: resultId(row),
       url: mainLink(row)?.href ?? "",
     }));
-    const known = [...rows, ...shared.all("click")];
-    if (known.some(({ result }) => result === name) || !/^(https?:|\.{0,2}\/)/.test(name)) return name;
+    const known = [...rows, ...shared.all("click").filter(({ isSent }) => isSent)];
+    const named = known.findLast(({ result }) => result === name);
+    if (named || !/^(https?:|\.{0,2}\/)/.test(name)) return named ?? { result: name };
     const wanted = new URL(name, location.href).href;
     const found =
       known.findLast(({ url }) => url === wanted) ??
-      known.findLast(({ url }) => [withoutFragment(url), pathOf(url)].includes(wanted));
-    return found?.result ?? wanted;
+      known.findLast((one) => isPageOf(one, wanted) || [withoutFragment(one.url), pathOf(one.url)].includes(wanted));
+    return found ?? { result: wanted };
   }
 
+  /** A conversion names the list whose click led to it, so that it counts for no other search. */
   function convert(name, { action, value } = {}) {
     const visit = tab.get("visit");
-    const result = listedId(String(name ?? (visit?.url === location.href ? visit.click.result : location.href)));
-    noteActivity();
-    send({ type: "conversion", session: session(), result, action, value });
+    const isShowing = visit && (isPageOf(visit.click, location.href) || (visit.isOverlay && !visit.isOver));
+    const isOfVisit = name === undefined || name === null ? isShowing : String(name) === visit?.click.result;
+    const found = isOfVisit ? visit.click : find(String(name ?? location.href));
+    const origin = { session: session(), result: found.result, ...(!hasTimedOut(found.at) && about(found)) };
+    send({ type: "conversion", ...origin, action, value });
   }
 
   // Dwell. A tab's `visit` is the time that it spends on a result, over however many pages, while it is not hidden.
@@ -622,21 +591,15 @@
   let absenceTimer;
 
   function sendDwell(click, ms) {
-    // The server has judged the click already if the session has timed out since.
-    if (recent().since > click.at) return;
-    noteActivity();
-    send({
-      type: "dwell",
-      session: click.session,
-      impression: click.impression,
-      result: click.result,
-      dwell_s: Math.round(ms) / 1000,
-    });
+    session();
+    send({ type: "dwell", ...about(click), dwell_s: Math.round(ms) / 1000 });
   }
 
+  /** The page that claims a click times it. Firefox can restore the list's page with the visit as that page left it. */
   function currentVisit() {
     const visit = tab.get("visit");
-    return visit?.hasLeft && !visit.isOver ? visit : undefined;
+    if (!visit?.hasLeft || visit.isOver) return undefined;
+    return visit.click.isClaimed || !isClaimed(visit.click) ? visit : undefined;
   }
 
   /** Adds the running time to the visit, and sets whether the time runs on. */
@@ -670,13 +633,16 @@
   }
 
   /** A visit lasts until the tab shows a list again. Related items on the result's own page do not end it. */
-  function followVisit(showsList) {
+  function followVisit(lists) {
     const visit = tab.get("visit");
     if (!visit || isUnloading) return;
-    const place = pathOf(visit.url) === pathOf(visit.click.from) ? String : pathOf;
-    const isOnResult =
-      place(location.href) === place(visit.url) && !visit.url.endsWith("#") && visit.url !== visit.click.from;
-    if (showsList && !isOnResult) {
+    const isOnResult = isPageOf(visit.click, location.href);
+    const mayBeOverlay = visit.hasLeft ? visit.isOverlay && !visit.isOver : !isOlder(visit.click.at, OPENING_MS);
+    if (mayBeOverlay && !isOnResult && !isHidden() && lists.some(isCovered)) {
+      tab.set("visit", { ...visit, hasLeft: true, isOverlay: true });
+      // An overlay can fade away with no further change to the page.
+      scanSoon();
+    } else if (lists.length && !isOnResult) {
       endVisit();
     } else if (!visit.hasLeft) {
       leaveList();
@@ -697,18 +663,16 @@
     const url = withoutFragment(navigation.name);
     const waiting = shared
       .all("click")
-      .filter(
-        ({ at, isClaimed, isSent }) => !isClaimed && !isOlder(at, isSent ? timeoutMs("session") : 3 * OPENING_MS),
-      );
+      .filter(({ at, isClaimed, isSent }) => !isClaimed && !(isSent ? hasTimedOut(at) : isOlder(at, 3 * OPENING_MS)));
     const mayRedirect = ({ at, from, isSent }) =>
       isSent && !isOlder(at, OPENING_MS) && withoutFragment(from) === document.referrer;
     const click =
       waiting.findLast((one) => withoutFragment(one.url) === url) ??
       (navigation.redirectCount ? waiting.find(mayRedirect) : undefined);
     if (!click || withoutFragment(click.from) === url) return;
-    keepClick({ ...click, isClaimed: true, isSent: true });
-    if (!click.isSent) sendClick(click);
-    resumeVisit({ click, url: location.href, ms: 0, hasLeft: true });
+    shared.keep({ ...click, isClaimed: true, isSent: true });
+    if (!click.isSent) sendClick(click, isHidden());
+    resumeVisit({ click: { ...click, url: location.href, isClaimed: true }, ms: 0, hasLeft: true });
   }
 
   /** A result without the tracker cannot time itself in another tab. It gets the time that this tab was hidden. */

@@ -9,13 +9,14 @@ import msgspec
 from models.keys import printable
 from streams.errors import GoalstreamError
 from streams.formats import metarank, recognise
-from streams.formats.columns import column_name, listed, our_columns
+from streams.formats.columns import COLUMNS, column_name, listed, our_columns
 from streams.formats.rows import Notice, RowGatherer, Table, Written
 from streams.formats.sheets import Sheet
 from streams.formats.values import UNREADABLE, Record, dig, from_json_text, is_missing
 from streams.settings import FormatSettings
 
 _MAX_JSON_COLUMNS: Final = 1000
+_EVENT_NAMES: Final = (*COLUMNS, "type", "results", "result")
 
 _encode: Final = msgspec.json.Encoder().encode
 
@@ -51,7 +52,10 @@ class OwnLogs:
     def add_sheet(self, path: str, sheet: Sheet) -> None:
         self._note_names(sheet.header)
         if self._has_events(sheet.header):
-            self.add_json(path, ((line, _encode(self._as_record(sheet.header, cells))) for line, cells in sheet.rows))
+            # A sheet's header may be in any case, and a record's names may not.
+            spellings = {column_name(name): name for name in (*_EVENT_NAMES, *self._settings.mapping.values())}
+            header = [spellings.get(column_name(name), name) for name in sheet.header]
+            self.add_json(path, ((line, _encode(self._as_record(header, cells))) for line, cells in sheet.rows))
         else:
             self._rows.add(Table(path, sheet, self._settings, self._notice), self._write)
 
@@ -115,7 +119,7 @@ class OwnLogs:
             if meaning in ("query", "user_query"):
                 inner[last] = cell
             elif meaning == "results" or (meaning in ("result", "clicked") and cell.startswith("[")):
-                inner[last] = listed(cell) or (None if is_missing(cell) else [])
+                inner[last] = listed(cell)
             elif not is_missing(cell):
                 inner[last] = from_json_text(cell)
         return record

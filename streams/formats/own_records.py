@@ -61,7 +61,7 @@ def _kind(event: Record, settings: FormatSettings) -> str | None:
         return "conversion"
     if action is not None and settings.is_click(str(action)):
         return "click"
-    has_list = isinstance(event.get("results"), list) or ("results" in event and not event.get("result"))
+    has_list = isinstance(results := event.get("results"), list) and (results or not event.get("result"))
     if has_list and (action is None or event.get("query") is not None or event.get("filters")):
         return "impression"
     if event.keys().isdisjoint(("session", "impression", "query", "user")):

@@ -106,21 +106,8 @@ class Window:
         return {cookie["name"] for cookie in self.chromium.call("Storage.getCookies", **self._context)["cookies"]}
 
 
-class Tab:
-    def __init__(self, chromium, target):
-        self._chromium = chromium
-        self._target = target
-        self._session = chromium.call("Target.attachToTarget", targetId=target, flatten=True)["sessionId"]
-        self.call("Runtime.enable")
-
-    def call(self, method, **parameters):
-        return self._chromium.call(method, self._session, **parameters)
-
-    def run(self, script):
-        outcome = self.call("Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True)
-        if "exceptionDetails" in outcome:
-            raise ProtocolError(outcome["exceptionDetails"])
-        return outcome["result"].get("value")
+class AnyTab:
+    """What a tab does in any browser. A subclass gives `run`, `navigate`, `press`, `activate`, `close` and `errors`."""
 
     def wait_for(self, script):
         def holds():
@@ -137,7 +124,7 @@ class Tab:
         self.wait_for(f"window.mark != {mark} && document.readyState == 'complete' && !document.hidden")
 
     def go(self, url):
-        self.load(lambda: self.call("Page.navigate", url=url))
+        self.load(lambda: self.navigate(url))
 
     def follow(self, selector):
         self.load(lambda: self.click(selector))
@@ -146,7 +133,7 @@ class Tab:
         self.load(lambda: self.run("setTimeout(() => history.back())"))
 
     def reload(self):
-        self.load(lambda: self.call("Page.reload"))
+        self.load(lambda: self.run("setTimeout(() => location.reload())"))
 
     def click(self, selector, button="left", modifiers=0, times=1):
         x, y = self.wait_for(f"""(() => {{
@@ -157,14 +144,40 @@ class Tab:
         }})()""")
         # A page that has not been drawn yet takes no input.
         self.run("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        self.press(x, y, button, modifiers, times)
+
+    def show(self):
+        self.activate()
+        self.wait_for("!document.hidden")
+
+
+class Tab(AnyTab):
+    def __init__(self, chromium, target):
+        self._chromium = chromium
+        self._target = target
+        self._session = chromium.call("Target.attachToTarget", targetId=target, flatten=True)["sessionId"]
+        self.call("Runtime.enable")
+
+    def call(self, method, **parameters):
+        return self._chromium.call(method, self._session, **parameters)
+
+    def run(self, script):
+        outcome = self.call("Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True)
+        if "exceptionDetails" in outcome:
+            raise ProtocolError(outcome["exceptionDetails"])
+        return outcome["result"].get("value")
+
+    def navigate(self, url):
+        self.call("Page.navigate", url=url)
+
+    def press(self, x, y, button, modifiers, times):
         for number in range(1, times + 1):
             for kind in ("mousePressed", "mouseReleased"):
                 mouse = {"x": x, "y": y, "button": button, "modifiers": modifiers, "clickCount": number}
                 self.call("Input.dispatchMouseEvent", type=kind, **mouse)
 
-    def show(self):
+    def activate(self):
         self._chromium.call("Target.activateTarget", targetId=self._target)
-        self.wait_for("!document.hidden")
 
     def close(self):
         self._chromium.call("Target.closeTarget", targetId=self._target)

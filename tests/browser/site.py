@@ -17,6 +17,7 @@ SNIPPET = re.search(
 )[1]
 CLOCK_COOKIE = "ahead_ms"
 _PAGE_CLOCK = f"""<script>
+addEventListener("error", ({{ message }}) => (window.uncaught ??= []).push(message));
 const trueNow = Date.now;
 Date.now = () => trueNow() + Number(document.cookie.match(/{CLOCK_COOKIE}=(-?\\d+)/)?.[1] ?? 0);
 </script>"""

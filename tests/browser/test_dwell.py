@@ -146,3 +146,28 @@ def test_a_foreground_tab_without_the_tracker_has_the_absence_from_the_list(site
         tab.show()
         site.skip(40)
     site.expect(tab, "boots", "a satisfied", "b unsatisfied")
+
+
+@pytest.mark.parametrize("path", ["/p/", "/plain/"])
+def test_a_tab_that_is_closed_unread_is_not_satisfied(site, path):
+    tab = site.open(results("abc", path=path))
+    tab.click("#b", modifiers=CONTROL)
+    behind = site.window.new_tab()
+    site.skip(60)
+    behind.close()
+    site.expect(tab, "boots", "b unsatisfied")
+
+
+@pytest.mark.parametrize("overlay", ["<div style='position: fixed; inset: 0'", "<aside role=dialog"])
+def test_a_quick_view_has_the_time_that_it_was_open(site, overlay):
+    opens = "onclick='view.hidden = false; return false'"
+    tab = site.open(f"{results('abc', link=opens)}{overlay} id=view hidden onclick='this.hidden = true'>A boot")
+    is_open = "Object.values(sessionStorage).some((text) => JSON.parse(text).isOverlay && !JSON.parse(text).isOver)"
+    for name, seconds in (("a", 34), ("b", 1)):
+        tab.click(f"#{name}")
+        tab.wait_for(is_open)
+        site.skip(seconds)
+        tab.click("#view")
+        tab.wait_for(f"!{is_open}")
+        site.skip(40)
+    site.expect(tab, "boots", "a satisfied", "b unsatisfied")

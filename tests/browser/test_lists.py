@@ -156,10 +156,10 @@ def test_a_click_on_a_page_that_was_left_open_is_a_click(site, attributes):
     first = tab.run("goalstream.session")
     site.skip(31 * MIN)
     tab.follow("#b")
-    session = site.loaded(tab).run("goalstream.session")
-    wait_until(lambda: site.timeline(session)[-1:] and site.timeline(session)[-1]["type"] == "click", "the click")
-    assert site.timeline(session)[-1]["verdict"] == "open"
-    assert (session == first) == bool(attributes)
+    wait_until(lambda: site.timeline(first)[-1]["type"] == "click", "the click")
+    assert site.timeline(first)[-1]["rank"] == 2
+    assert len(site.sent("impression")) == 1
+    assert (site.loaded(tab).run("goalstream.session") == first) == bool(attributes)
 
 
 def test_a_click_on_a_list_that_a_newer_search_has_closed_is_a_click(site):
@@ -171,7 +171,7 @@ def test_a_click_on_a_list_that_a_newer_search_has_closed_is_a_click(site):
     site.skip(6 * MIN)
     tab.show()
     tab.follow("#b")
-    site.expect(site.loaded(tab), "boots", "hats", "boots", "b open")
+    site.expect(site.loaded(tab), "boots", "hats", "b open")
 
 
 def test_clicks_join_the_impression_that_the_back_end_recorded(site):
@@ -188,5 +188,41 @@ def test_clicks_join_the_impression_that_the_back_end_recorded(site):
     site.skip(31 * MIN)
     tab.follow("#b")
     wait_until(lambda: site.timeline("s")[-1].get("result") == "b", "the click")
-    assert site.timeline("s")[-1]["verdict"] == "open"
-    assert lists(site) == [("boots", 0, "ab")]
+    assert site.timeline("s")[-1]["rank"] == 2
+    assert not site.sent("impression")
+
+
+@pytest.mark.parametrize("change", ["goalstreamQuery = 'boots red'", """goalstreamFilters = '{"size": 9}'"""])
+def test_a_click_soon_after_a_change_that_left_the_same_rows_belongs_to_the_new_search(site, change):
+    tab = site.open(results("abc", link="onclick='return false'"))
+    site.expect(tab, "boots")
+    tab.run(f"document.querySelector('ol').dataset.{change}; new Promise((done) => setTimeout(done, 1000))")
+    tab.click("#b")
+    (click,) = wait_until(lambda: site.sent("click"), "the click")
+    assert [one["id"] == click["impression"] for one in site.sent("impression")] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("path", "later", "expected"),
+    [
+        ("/p/", "?variant=2#reviews", "b"),
+        ("/p/item?id=", "?id=b&colour=red#reviews", "b"),
+        ("/p/item?id=", "?id=z", "/p/item?id=z"),
+    ],
+)
+def test_a_conversion_follows_its_page_through_a_change_of_url(site, path, later, expected):
+    tab = site.open(results("abc", path=path))
+    tab.follow("#b")
+    site.loaded(tab).run(f"history.replaceState(null, '', '{later}'); goalstream.convert()")
+    (conversion,) = wait_until(lambda: site.sent("conversion"), "the conversion")
+    assert conversion["result"].removeprefix(site.address) == expected
+
+
+def test_a_cart_counts_only_for_the_search_that_it_came_from(site):
+    site.pages["/hats"] = results("ba", "hats")
+    tab = site.open(results("abc"))
+    tab.follow("#b")
+    site.loaded(tab).go(f"{site.address}/hats")
+    site.loaded(tab).follow("#b")
+    site.loaded(tab).click("button")
+    site.expect(tab, "boots", "b unsatisfied", "hats", "b satisfied")
