@@ -3,7 +3,7 @@ groups:
   - name: goalstream
     rules:
       - alert: GoalstreamApiDown
-        expr: absent(up{job="goalstream-api"} == 1)
+        expr: absent(goalstream_store_up)
         for: 2m
         labels: {severity: page}
         annotations: {summary: No API process can be scraped.}
@@ -23,7 +23,8 @@ groups:
         labels: {severity: page}
         annotations: {summary: A task has stopped making progress.}
       - alert: GoalstreamLagging
-        expr: min_over_time(sum(max by (task) (goalstream_lag_records))[10m:1m]) > 100000
+        expr: sum(max by (task) (goalstream_lag_records)) > 100000
+        for: 10m
         labels: {severity: ticket}
         annotations: {summary: The workers are falling behind.}
       - alert: GoalstreamClockBehind
@@ -40,6 +41,12 @@ groups:
         expr: max(increase(goalstream_orphans_by_cause_total{cause="too_late"}[1h])) > 0
         labels: {severity: ticket}
         annotations: {summary: Clicks have come after their sessions were no longer kept.}
+      - alert: GoalstreamOrphans
+        # An orphan's list can still come, and the count then falls, which `rate` would take for a restart.
+        expr: max(delta(goalstream_orphan_clicks_total[15m])) > 0.2 * max(delta(goalstream_clicks_total[15m])) + 10
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: Over a fifth of clicks join no result list.}
       - alert: GoalstreamRejecting
         expr: max(rate(goalstream_rejected_total[10m])) > 0.05 * max(rate(goalstream_records_total[10m]))
         for: 10m

@@ -27,10 +27,10 @@ from streams.stages.texts import drop_used_texts
 from streams.state.commands import Commands, Forget
 from streams.state.messages import Envelope, RoutedEvent, RoutedImpression
 from streams.state.migrations import upgrade
-from streams.state.schema import EMBEDDED
+from streams.state.schema import EMBEDDED, Topology
 from streams.state.sqlite import SqliteStore
 from streams.state.status import added_up
-from streams.state.store import Address, Write
+from streams.state.store import Address, Store, Write
 from streams.state.versions import FORMAT_VERSION
 from streams.wall import wall_ms
 
@@ -76,6 +76,15 @@ def open_store(folder: Path | None, settings: PipelineSettings | None = None) ->
         yield store
 
 
+def service_on(store: Store, topology: Topology, settings: PipelineSettings) -> Service:
+    """For one caller, who can wait for the store."""
+
+    async def fetch(addresses: Sequence[Address]) -> list[bytes | None]:
+        return store.fetch(addresses)
+
+    return Service(fetch, topology, settings, wall_ms)
+
+
 class Pipeline:
     """Drives the stages that Faust drives in production, handing envelopes straight from one to the next.
 
@@ -86,7 +95,7 @@ class Pipeline:
         """Unless it `learns`, closed impressions go no further than `on_closed`."""
         self.settings = settings
         self.store = store
-        self.service = Service(self._fetch, EMBEDDED, settings, wall_ms)
+        self.service = service_on(store, EMBEDDED, settings)
         self.on_closed: Callable[[ClosedImpression], None] | None = None
         self.needs_purge = True
         """A reader may have kept erased data in the files, even during an earlier run."""
@@ -231,9 +240,6 @@ class Pipeline:
             self.sessions = self._factory.load(sessions, SessionsStage)
             self.queries = self._factory.load(queries, QueriesStage)
             self.ranker = self._factory.load(ranker, RankerStage)
-
-    async def _fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
-        return self.store.fetch(addresses)
 
 
 def _up_to_each_search(envelope: Envelope[RoutedEvent]) -> Iterator[Envelope[RoutedEvent]]:

@@ -230,5 +230,7 @@ class ServerSettings:
     allow_origin: tuple[str, ...] = setting(
         (), "A site whose pages may send events, such as https://shop.example; * for any."
     )
-    trust_proxy: tuple[str, ...] = setting((), "A proxy's address or network, whose X-Forwarded-For is believed.")
+    trust_proxy: tuple[str, ...] = setting(
+        ("private",), "Whose X-Forwarded-For is believed: an address, a network, private (with loopback) or none."
+    )
     read_timeout_ms: int = setting(35, "Without Redis's answer by then, lists come back in the engine's order.")

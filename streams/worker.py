@@ -6,7 +6,9 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import tempfile
+import threading
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +26,7 @@ from faust.types import TP
 from streams.agents import add_learning_agents, add_live_agents
 from streams.background import in_background
 from streams.encoders.library import Encoders
-from streams.errors import GoalstreamError
+from streams.errors import GoalstreamError, UnreachableError
 from streams.formats.binary import SchemaRegistry
 from streams.formats.native import INPUTS
 from streams.formats.times import time_ms
@@ -52,8 +54,9 @@ from streams.state.schema import STAGES
 from streams.wall import wall_ms
 from streams.webhook import Webhook
 
-_STOP_TIMEOUT_S: Final = 15
-_DELIVERY_TIMEOUT_S: Final = 120
+_STOP_TIMEOUT_S: Final = 12
+_EXIT_AFTER_S: Final = 20
+_KAFKA_PATIENCE_S: Final = 90
 _REPORT_EVERY_S: Final = 1
 _DROP_TEXTS_EVERY_S: Final = 5
 # This was tuned on `python -m benchmarks freshness`. A longer turn saves CPU, and delays a click by as much.
@@ -98,7 +101,7 @@ def _learning_process(config: WorkerConfig, owner: str) -> Iterator[Connection]:
             _Process(config, "learning", owner, parent=to_parent).run()
         except Exception as error:
             with suppress(OSError):
-                to_parent.send(str(error) if isinstance(error, GoalstreamError) else describe_fault(error))
+                to_parent.send(_described(error))
 
     # Forking now, before there is any thread or connection, shares the imported libraries' memory.
     child = multiprocessing.get_context("fork").Process(target=learn)
@@ -109,7 +112,7 @@ def _learning_process(config: WorkerConfig, owner: str) -> Iterator[Connection]:
     finally:
         to_child.close()
         child.terminate()
-        child.join(_STOP_TIMEOUT_S + 5)
+        child.join(_EXIT_AFTER_S)
         child.kill()
 
 
@@ -133,8 +136,11 @@ class _Process:
         self._start = start if start in ("earliest", "latest") else time_ms(start, "--start")
         self._metrics = WorkerMetrics()
         self._runners: dict[TP, TaskRunner] = {}
-        self._started_ms = self._punctuated_ms = wall_ms()
-        self._child_report = ProcessReport(self._started_ms, 0, [])
+        self._joined_ms = 0
+        self._punctuated_ms = 0
+        self._waiting_since_ms: int | None = wall_ms()
+        """Since when this process has been waiting for Kafka, if it is."""
+        self._child_report = ProcessReport(0, 0, [])
         self._logged_partitions = 0
         registry = config.kafka.schema_registry
         self._registry = SchemaRegistry(registry) if registry and self._is_live else None
@@ -149,7 +155,7 @@ class _Process:
         if not self._is_live:
             import_module("river.cluster")
         store = RedisStore(config.redis, config.worker.accept_loss)
-        with closing(store), ThreadPoolExecutor(1, "redis") as redis_thread:
+        with ThreadPoolExecutor(1, "redis") as redis_thread, closing(store):
             upgrade_redis(store, pipeline, is_worker=True)
             layout = read_layout(config.kafka, store, record=True)
             store.check_sound(layout.epoch)
@@ -168,7 +174,7 @@ class _Process:
         config = self._config
         kafka = config.kafka
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
+            asyncio.get_running_loop().add_signal_handler(number, self._stop)
         webhook = Webhook.at(config.alerts.webhook)
         commands = Commands(kafka.group, layout.commands_id)
         guard = DataLossGuard(kafka, layout, store, config.worker.accept_loss)
@@ -182,6 +188,7 @@ class _Process:
             await enter(serve_health(config.worker, self._reports, webhook, config.alerts.stall_after_ms))
             await agreement.join(config.worker.change_settings)
             await beside(agreement.keep())
+            await beside(self._watch_kafka())
             await beside(self._follow_other_process())
             producer = await enter(open_producer(kafka))
             reader = CommandReader(await enter(open_consumer(kafka)), kafka, commands)
@@ -195,7 +202,7 @@ class _Process:
 
             async def send(messages: Sequence[Message]) -> None:
                 if messages:
-                    await producer.deliver(messages, _DELIVERY_TIMEOUT_S)
+                    await producer.deliver(messages, _KAFKA_PATIENCE_S)
 
             use_batch_consumer()
             # Faust makes its data folder even though there are no tables to put in it.
@@ -247,15 +254,19 @@ class _Process:
         starting = asyncio.create_task(self._or_stop(app.start()))
         while not self._stopping.is_set():
             if app.crashed:
-                self._failure = GoalstreamError(f"the connection to Kafka at {kafka.kafka} failed: {app.crash_reason}")
+                self._stop(GoalstreamError(f"the connection to Kafka at {kafka.kafka} failed: {app.crash_reason}"))
                 break
+            if starting.done() and not app.rebalancing and punctuator.is_answered:
+                self._waiting_since_ms = None
+                self._joined_ms = self._joined_ms or wall_ms()
+            else:
+                self._waiting_since_ms = self._waiting_since_ms or wall_ms()
             if not app.rebalancing:
                 await self._or_stop(punctuator.punctuate())
                 self._punctuated_ms = wall_ms()
                 self._log_partitions()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), PUNCTUATE_EVERY_S)
-        self._stopping.set()
         starting.cancel()
         for child in multiprocessing.active_children():
             child.terminate()
@@ -264,6 +275,14 @@ class _Process:
                 with self._stopping_on_error():
                     await self._drain(assignment)
                 await app.stop()
+
+    async def _watch_kafka(self) -> None:
+        """A broker can accept connections, and still never finish a rebalance or say what its offsets are."""
+        # A rebalance waits for a dead member until its takeover is due.
+        patience_ms = _KAFKA_PATIENCE_S * 1000 + self._config.worker.takeover_after_ms
+        while wall_ms() - (self._waiting_since_ms or wall_ms()) < patience_ms:
+            await asyncio.sleep(1)
+        raise UnreachableError(f"Kafka at {self._config.kafka.kafka} has not answered for {patience_ms // 1000} s")
 
     async def _drop_used_texts(self, store: RedisStore, layout: Layout) -> None:
         while True:
@@ -287,7 +306,8 @@ class _Process:
 
     def _reports(self) -> list[ProcessReport]:
         progress = [self._punctuated_ms, *(runner.task.stage.status.progress_ms for runner in self._runners.values())]
-        own = ProcessReport(max(min(progress), self._started_ms), len(self._runners), self._metrics.collect())
+        progress_ms = self._joined_ms and max(min(progress), self._joined_ms)
+        own = ProcessReport(progress_ms, len(self._runners), self._metrics.collect())
         return [own, self._child_report] if self._child else [own]
 
     async def _follow_other_process(self) -> None:
@@ -303,7 +323,7 @@ class _Process:
                 self._child_report = received
                 self._child.send(None)
         if self._parent:
-            self._stopping.set()
+            self._stop()
         elif self._child and not self._stopping.is_set():
             raise GoalstreamError("the learning process has died")
 
@@ -313,12 +333,23 @@ class _Process:
         try:
             yield
         except (KafkaError, IllegalStateError) as error:
-            reason = f"Kafka at {self._config.kafka.kafka} failed a request: {error}"
-            self._failure = self._failure or GoalstreamError(reason)
-            self._stopping.set()
+            self._stop(GoalstreamError(f"Kafka at {self._config.kafka.kafka} failed a request: {error}"))
         except Exception as error:
-            self._failure = self._failure or error
+            self._stop(error)
+
+    def _stop(self, failure: Exception | None = None) -> None:
+        """Whatever the process is waiting for, it ends soon. Stored state is as safe then as after any kill."""
+        self._failure = self._failure or failure
+        if not self._stopping.is_set():
             self._stopping.set()
+            deadline = threading.Timer(_EXIT_AFTER_S, self._exit)
+            deadline.daemon = True
+            deadline.start()
+
+    def _exit(self) -> None:
+        cause = _described(self._failure) if self._failure else "Kafka or Redis did not answer while the worker stopped"
+        print(f"Error: {cause}", file=sys.stderr, flush=True)
+        os._exit(1)
 
     async def _or_stop(self, work: Coroutine[Any, Any, Any]) -> Any:
         with closing(work), self._stopping_on_error():
@@ -326,6 +357,10 @@ class _Process:
                 await greenback.ensure_portal()
                 return await work
         return None
+
+
+def _described(error: Exception) -> str:
+    return str(error) if isinstance(error, GoalstreamError) else describe_fault(error)
 
 
 async def _receive(pipe: Connection) -> Any:

@@ -1,11 +1,21 @@
 import os
 import uuid
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from tests import servers
 from tests.running import Embedded
+
+# The commands that tests start must run this checkout, whichever copy is installed.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"kafka", "brokers", "redis_nodes", "chromium", "firefox", "browser"} & set(item.fixturenames):
+            item.add_marker("slow")
 
 
 def started(server, tmp_path_factory):

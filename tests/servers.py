@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -71,6 +72,16 @@ class Program:
             self.kill()
             raise
         return self
+
+    @contextmanager
+    def frozen(self):
+        """It accepts connections, and answers nothing. The wait ends once every one of its threads has stopped."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
         self.process.kill()

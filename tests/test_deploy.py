@@ -1,4 +1,4 @@
-"""The deployment files, as far as they can be checked without a Docker engine or a cluster."""
+"""The deployment files, as far as they can be checked without running them."""
 
 import json
 import os
@@ -53,6 +53,7 @@ def test_the_helm_chart_gives_commands_and_settings_that_goalstream_takes(tmp_pa
     settings = {"holdout": 0.1, "session-timeout": "20m", "redis-cluster": True, "encoder": ["xcode", "dssm"]}
     scaling = {"enabled": True, "prometheus": "http://prometheus:9090"}
     values = {"image": "goalstream:1", "kafka": "a:9092,b:9092", "secret": "ours", "tlsSecret": "certificates"}
+    values |= {"imagePullSecrets": ["registry"], "serviceAccount": "search"}
     values |= {"settings": settings, "worker": {"changeSettings": True, "scaleOnLag": scaling}}
     (tmp_path / "values.yaml").write_text(json.dumps(values))
     run("helm", "lint", "--strict", "deploy/helm", "--values", tmp_path / "values.yaml")
@@ -60,7 +61,10 @@ def test_the_helm_chart_gives_commands_and_settings_that_goalstream_takes(tmp_pa
     specs = {(one["kind"], one["metadata"]["name"]): one["spec"] for one in made if one}
     options = {}
     for kind, name in (("Deployment", "worker"), ("Deployment", "api"), ("Job", "topics")):
-        (container,) = specs[kind, f"shop-{name}"]["template"]["spec"]["containers"]
+        pod = specs[kind, f"shop-{name}"]["template"]["spec"]
+        assert (pod["imagePullSecrets"], pod["serviceAccountName"]) == ([{"name": "registry"}], "search")
+        (container,) = pod["containers"]
+        assert ("lifecycle" in container) == (name == "api")
         for variable in container["env"]:
             monkeypatch.setenv(variable["name"], variable["value"])
         options[name] = parsed(container["args"])
@@ -100,7 +104,8 @@ def test_prometheus_takes_its_settings_and_every_panels_query(tmp_path):
 
 
 HEALTHY = {
-    'up{job="goalstream-api"}': "1x40",
+    "goalstream_clicks_total": "0+1000x40",
+    "goalstream_orphan_clicks_total": "0+10x19 180+10x20",
     "goalstream_store_up": "1x40",
     "goalstream_kafka_up": "1x40",
     "goalstream_stall_seconds": "3x40",
@@ -117,7 +122,7 @@ HEALTHY = {
     'goalstream_webhook_total{outcome="failed"}': "0x40",
 }
 TROUBLES = {
-    "ApiDown": ('up{job="goalstream-api"}', "0x40"),
+    "ApiDown": ("goalstream_store_up", "1x20 stale"),
     "StoreDown": ("goalstream_store_up", "0x40"),
     "KafkaDown": ("goalstream_kafka_up", "0x40"),
     "Stalled": ("goalstream_stall_seconds", "0+60x40"),
@@ -125,6 +130,7 @@ TROUBLES = {
     "ClockBehind": ("goalstream_clock_delay_seconds", "0+60x40"),
     "DataQuality": ("goalstream_paused_apps", "1x40"),
     "ClicksTooLate": ('goalstream_orphans_by_cause_total{cause="too_late"}', "0x20 1x20"),
+    "Orphans": ("goalstream_orphan_clicks_total", "0+300x40"),
     "Rejecting": ("goalstream_rejected_total", "0+100x40"),
     "Degraded": ("goalstream_degraded_total", "0+100x40"),
     "Faults": ("goalstream_faults_total", "0+1x40"),
@@ -143,7 +149,8 @@ def test_each_alert_fires_for_its_own_trouble_only(tmp_path):
         series = [{"series": series, "values": values} for series, values in (HEALTHY | changed).items()]
         return {"interval": "1m", "input_series": series, "promql_expr_test": [query]}
 
-    cases = [case(None, {}), *(case(name, dict([change])) for name, change in TROUBLES.items())]
+    brief_lag = {'goalstream_lag_records{task="a"}': "_x33 500000x6"}
+    cases = [case(None, {}), case(None, brief_lag), *(case(name, dict([change])) for name, change in TROUBLES.items())]
     (tmp_path / "cases.yml").write_text(json.dumps({"rule_files": [str(ROOT / "deploy/alerts.yml")], "tests": cases}))
     assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "cases.yml")
     assert {rule["alert"] for rule in ALERTS} == {f"Goalstream{name}" for name in TROUBLES}

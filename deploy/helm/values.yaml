@@ -1,6 +1,12 @@
 # No image is published. Build one from deploy/Dockerfile, and name it here.
 image: ""
 
+# The names of Secrets that let the cluster pull it from a private registry.
+imagePullSecrets: []
+
+# The name of an existing service account for the pods, if not the namespace's default.
+serviceAccount: ""
+
 # Kafka's bootstrap servers, as HOST:PORT[,HOST:PORT...].
 kafka: ""
 
@@ -31,8 +37,8 @@ worker:
   scaleOnLag:
     enabled: false
     prometheus: ""
-    # The labels that tell this release's metrics from any other's.
-    selector: job="goalstream-api"
+    # If that Prometheus scrapes several releases, the labels of this one's, such as service="search-api".
+    selector: ""
     recordsPerWorker: 20000
 
 api:

@@ -41,7 +41,7 @@ star | skyguide.example/sun | The Sun: the star at the centre of our solar syste
 star | spacefacts.example/sun | Sun facts: size, age and temperature of our star
     The core of the star fuses hydrogen into helium and lights the whole solar system.
 newspaper | dailysun.example/football | Football news and transfers - The Sun newspaper
-    Match reports, transfer gossip and league tables from the tabloid's sport command_log.
+    Match reports, transfer gossip and league tables from the tabloid's sport desk.
 - | sunnydeals.example/holidays | Holidays in the sun from 199 pounds
     Last-minute beach breaks with flights and transfers in the price.
 star | observatory.example/flares | Solar flares and sunspots on the Sun today

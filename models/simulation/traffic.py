@@ -134,6 +134,14 @@ def _session(
         yield event("end")
 
 
+def failing_search(number: int, time_ms: int) -> JsonEvent:
+    """In turn, a misspelling that finds nothing, and a query whose results nobody wants."""
+    query, documents = ("sun cream", DEMO_QUERIES[0].documents[:4]) if number % 3 == 0 else ("jagaur", ())
+    results = [document.as_result() for document in documents]
+    session = f"lost-{time_ms:x}"
+    return {"type": "impression", "id": "0", "session": session, "time": time_ms, "query": query, "results": results}
+
+
 SCENARIOS: Final = ("steady", "reshuffled", "shifted")
 START_MS: Final = 1_767_225_600_000
 
@@ -216,6 +224,9 @@ class DemoTraffic:
         def event(kind: str, **fields: object) -> JsonEvent:
             return {"type": kind, "app": self._app, "session": name, "time": time_ms, **fields}
 
+        if time_ms % 16 == 0:
+            lost = failing_search(time_ms, time_ms) | {"app": self._app}
+            yield from (lost, event("end", session=lost["session"]))
         (labelled,) = random.choices(
             DEMO_QUERIES, [5 if labelled.query == "jaguar" else 1 for labelled in DEMO_QUERIES]
         )

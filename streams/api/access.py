@@ -1,11 +1,9 @@
 """Who may do what: keys, their roles and their apps, and which web pages may call the API from a browser."""
 
 import hashlib
-import logging
 import re
 import socket
 from collections.abc import Collection
-from functools import cache
 from ipaddress import IPv6Address, ip_address, ip_network
 from typing import Final, Literal, NamedTuple
 
@@ -26,8 +24,10 @@ _RIGHTS: Final[dict[str, tuple[Right, ...]]] = {
     "admin": ("send", "read", "admin"),
 }
 _LEAST_SECRET_CHARS: Final = 16
-
-log: Final = logging.getLogger(__name__)
+_NAMED_NETWORKS: Final = {
+    "private": ["127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "::1", "fc00::/7"],
+    "none": [],
+}
 
 
 class RefusedError(GoalstreamError):
@@ -60,7 +60,8 @@ class Access:
         if not self._keys and not _is_loopback(settings.host):
             raise GoalstreamError(f"--host {settings.host} can be reached from other machines, so it needs --key")
         try:
-            self._proxies = [ip_network(proxy, strict=False) for proxy in settings.trust_proxy]
+            networks = [network for name in settings.trust_proxy for network in _NAMED_NETWORKS.get(name, [name])]
+            self._proxies = [ip_network(network, strict=False) for network in networks]
         except ValueError as error:
             raise GoalstreamError(f"--trust-proxy: {error}") from None
         self._salt = hashlib.sha256(b"".join(sorted(self._keys))).digest()
@@ -99,8 +100,6 @@ class Access:
         hops = ",".join([*request.headers.getall("X-Forwarded-For", ()), request.remote or ""]).split(",")
         while len(hops) > 1 and self._is_proxy(hops[-1]):
             hops.pop()
-        if "X-Forwarded-For" in request.headers and not self._proxies:
-            _warn_of_proxy()
         return hashlib.blake2b(_network(hops[-1].strip()), key=self._salt, digest_size=8).hexdigest()
 
     def _is_proxy(self, hop: str) -> bool:
@@ -116,11 +115,6 @@ def _network(hop: str) -> bytes:
     except ValueError:
         return hop.encode(errors="replace")
     return (address.ipv4_mapped or address).packed[:8] if isinstance(address, IPv6Address) else address.packed
-
-
-@cache
-def _warn_of_proxy() -> None:
-    log.warning("Browsers' events seem to come through a proxy. Without --trust-proxy, they all count as one client's")
 
 
 def _parsed(setting: str) -> tuple[bytes, Key]:

@@ -158,7 +158,6 @@ class TrackerAdvice(Struct, gc=False):
 
     time: int
     session_timeout_s: float
-    impression_timeout_s: float
     satisfied_dwell_s: float
 
 
@@ -186,8 +185,7 @@ async def _own_events(api: Api, call: Call) -> OwnEventsReply:
     reply = OwnEventsReply(taken.accepted, taken.rejected)
     if "tracker" in call.request.query:
         rules = api.rules
-        durations_ms = (rules.session_timeout_ms, rules.impression_timeout_ms, rules.satisfied_dwell_ms)
-        reply.tracker = TrackerAdvice(arrived_ms, *(ms / 1000 for ms in durations_ms))
+        reply.tracker = TrackerAdvice(arrived_ms, rules.session_timeout_ms / 1000, rules.satisfied_dwell_ms / 1000)
     return reply
 
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import gc
+import resource
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -14,7 +15,7 @@ from typing import Final, NamedTuple
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from models.records import OUTPUTS
 from streams.api.access import Access, RefusedError, origin_guard
@@ -209,9 +210,8 @@ class Server:
         event_paths = [route.path for route in ROUTES if route.right == "send"]
         guard = origin_guard(self.settings.allow_origin, access.has_keys, event_paths)
         # `BodyReader` decompresses a body, once the key has been checked.
-        made = web.Application(
-            middlewares=[metrics.timed, guard, _errors_as_json], handler_args={"auto_decompress": False}
-        )
+        middlewares = [metrics.timed, _connection_limit(), guard, _errors_as_json]
+        made = web.Application(middlewares=middlewares, handler_args={"auto_decompress": False})
         readers = {right: BodyReader(limit) for right, limit in _MAX_BODY_BYTES.items()}
         for route in ROUTES:
             add = made.router.add_get if route.method == "GET" else made.router.add_post
@@ -238,6 +238,24 @@ def _handler(route: Route, api: Api, bodies: BodyReader | None) -> Handler:
         return reply if isinstance(reply, web.StreamResponse) else as_json(reply)
 
     return handle
+
+
+def _connection_limit() -> Middleware:
+    """Takes all the files that the system allows. Once most are open, no further connection is kept alive."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):  # macOS reports no limit, and then refuses that.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    kept_alive = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
+
+    @web.middleware
+    async def limit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        reply = await handler(request)
+        # The system gives out the lowest free number, so that many files were open when this connection came.
+        if (connection := request.get_extra_info("socket")) and connection.fileno() > kept_alive:
+            reply.force_close()
+        return reply
+
+    return limit
 
 
 @web.middleware

@@ -12,10 +12,11 @@ import click
 from models.keys import printable
 from models.ranking.settings import MODES
 from streams.cli.console import out, table
-from streams.cli.options import build, settings_options
-from streams.cli.stores import app_option, deployment_options, open_deployment, open_state, service_on, state_options
+from streams.cli.options import Sectioned, build, settings_options
+from streams.cli.stores import app_option, deployment_options, open_deployment, open_state, state_options
 from streams.control import backup
 from streams.control.operator import CommandReply, Operator, server_modes, set_switch, stored_switch
+from streams.embedded import service_on
 from streams.formats.native import DEFAULT_APP
 from streams.serving.insights import Insights
 from streams.settings import PipelineSettings
@@ -32,13 +33,14 @@ _SERVING: Final = {
 every_app_option = click.option("--app", help="Only this app. Default: every app.")
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("switch", type=click.Choice([*MODES, NO_SWITCH]), required=False)
 @every_app_option
+@click.option("--details", is_flag=True, help="Also print the learned weights.")
 @click.option("--json", "as_json", is_flag=True, help="Print the reply of /v1/ranker, with each app's mode.")
 @state_options
 @settings_options(PipelineSettings)
-def ranker(switch: str | None, app: str | None, as_json: bool, **values: Any) -> None:
+def ranker(switch: str | None, app: str | None, details: bool, as_json: bool, **values: Any) -> None:
     """Show how re-ranking is doing, or switch it at once.
 
     The switch overrides --rerank in every running server, until it is set to default.
@@ -66,7 +68,7 @@ def ranker(switch: str | None, app: str | None, as_json: bool, **values: Any) ->
     for name, report in reports.items():
         _print_mode(name, report, running)
     if len(reports) == 1:
-        _print_learning(reports[apps[0]])
+        _print_learning(reports[apps[0]], details)
     else:
         out.print("Give --app to see what one of them has learned.")
 
@@ -82,7 +84,7 @@ def _print_mode(app: str, report: dict[str, Any], running: list[str]) -> None:
     out.print(printable(f"Re-ranking is {report['mode']} in the app {app}, {cause}. {learned}"), soft_wrap=True)
 
 
-def _print_learning(report: dict[str, Any]) -> None:
+def _print_learning(report: dict[str, Any], details: bool) -> None:
     out.print(f"When on, it serves {_SERVING[report['serving']]}.")
     if report["holdout_warning"]:
         out.print(report["holdout_warning"], style="yellow", soft_wrap=True)
@@ -92,17 +94,18 @@ def _print_learning(report: dict[str, Any]) -> None:
             out.print(f"{name.replace('_', ' ').capitalize()}: {figures}")
     if report["arms"]:
         out.print("", table([{"arm": name, **figures} for name, figures in report["arms"].items()]))
-    out.print("", table([{"feature": name, "learned weight": weight} for name, weight in report["weights"].items()]))
+    if details:
+        out.print("", table([{"feature": name, "learned weight": value} for name, value in report["weights"].items()]))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.option("--user", help="Erase this user's sessions.")
 @click.option("--session", help="Erase this session.")
 @click.option("--query", help="Erase all that is known of this query.")
 @every_app_option
 @deployment_options
 def forget(user: str | None, session: str | None, query: str | None, app: str | None, **values: Any) -> None:
-    """Erase a user, a session or a query, so that reading its events again does not bring it back."""
+    """Erase a user, a session or a query. Reading its events again does not bring it back."""
     given: dict[Subject, str | None] = {"user": user, "session": session, "query": query}
     named = [(subject, name) for subject, name in given.items() if name is not None]
     if len(named) != 1:
@@ -110,7 +113,7 @@ def forget(user: str | None, session: str | None, query: str | None, app: str | 
     _give(values, lambda operator: operator.forget([app] if app else [], *named[0]))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @every_app_option
 @deployment_options
 def freeze(app: str | None, **values: Any) -> None:
@@ -118,7 +121,7 @@ def freeze(app: str | None, **values: Any) -> None:
     _give(values, lambda operator: operator.freeze([app] if app else [], True))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @every_app_option
 @deployment_options
 def thaw(app: str | None, **values: Any) -> None:
@@ -126,7 +129,7 @@ def thaw(app: str | None, **values: Any) -> None:
     _give(values, lambda operator: operator.freeze([app] if app else [], False))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("query")
 @app_option
 @deployment_options
@@ -135,7 +138,7 @@ def reset(query: str, app: str, **values: Any) -> None:
     _give(values, lambda operator: operator.reset(app, query))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("query")
 @click.argument("goal_id")
 @click.option("--label", help="Its new name; an empty one gives it its own back.")
@@ -149,7 +152,7 @@ def goal(query: str, goal_id: str, label: str | None, hidden: bool | None, app: 
     _give(values, lambda operator: operator.edit_goal(app, query, goal_id, label, hidden))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("query")
 @click.argument("goal_id")
 @click.option("--into", help="The id of the goal that takes its results and its share.")
@@ -163,18 +166,18 @@ def merge(query: str, goal_id: str, into: str | None, undo: bool, app: str, **va
     _give(values, lambda operator: operator.merge_goals(app, query, goal_id, into))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @every_app_option
 @deployment_options
 def export(file: Path, app: str | None, **values: Any) -> None:
-    """Back up what has been learned: goals, rankers, trained models, the catalogue, and the switches."""
+    """Back up what has been learned. That is goals, rankers, trained models, the catalogue, and the switches."""
     with open_state(values) as (store, topology):
         counts = backup.export(store, topology, file, app, build(PipelineSettings, values))
     out.print(f"Exported {_listed(counts)}.")
 
 
-@click.command("import")
+@click.command("import", cls=Sectioned)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--merge", is_flag=True, help="Keep the queries that the export lacks.")
 @deployment_options

@@ -12,14 +12,14 @@ from rich.text import Text
 from streams.api.server import Server
 from streams.cli.console import out, progress
 from streams.cli.goals import goals_table
-from streams.cli.options import FOLDER, build, require, settings_options
+from streams.cli.options import FOLDER, Sectioned, build, require, settings_options
 from streams.demo.live import KAFKA_APP, send_demo, serve_demo
 from streams.demo.report import Demo, demo_traffic, run_demo
 from streams.settings import AlertSettings, KafkaSettings, PipelineSettings, ServerSettings
 from streams.wall import wall_ms
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.option("--data", type=FOLDER, help="Keep what is learned in this new folder, for `serve --data`.")
 @click.option("--events", is_flag=True, help="Only print the simulated events, for `send -` or `replay -`.")
 @click.option("--once/--live", default=None, help="Print a report and exit, or serve. Default: live on a terminal.")

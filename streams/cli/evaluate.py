@@ -33,7 +33,7 @@ from models.records import Basis
 from models.simulation.corpus import DEMO_QUERIES
 from models.simulation.traffic import AUDIENCES, SCHEDULES, two_goals
 from streams.cli.console import open_log, out, print_rejects, progress, table
-from streams.cli.options import FOLDER, build, settings_options
+from streams.cli.options import FOLDER, Sectioned, build, settings_options
 from streams.cli.stores import open_state, state_options
 from streams.encoders.library import built_in
 from streams.errors import GoalstreamError
@@ -50,7 +50,7 @@ _DRIFT_DEPTH = 10
 _KNOWN_ANSWERS = {"merge": merged_queries, "redraw": redrawn_clicks}
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.option("--compare", type=click.Choice([*METHODS, "all"]), multiple=True, help="Goal methods to compare.")
 @click.option("--users", type=click.Choice([*AUDIENCES, "all"]), multiple=True, help="Simulated users [skimmer].")
@@ -220,12 +220,13 @@ def _print_clicks(rows: list[Row]) -> None:
     )
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("files", nargs=-1, required=True, metavar="LOG...")
 @click.option("--export", "folder", type=FOLDER, help="Write features and judgments here, for other ranking tools.")
 @click.option(
     "--app", "apps", multiple=True, default=["default"], help="Whose trained encoders to take from the state."
 )
+@click.option("--details", is_flag=True, help="Print every measure, and not only mean average precision (MAP).")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @state_options
 @settings_options(PipelineSettings)
@@ -270,31 +271,27 @@ def rerank(files: tuple[str, ...], folder: Path | None, apps: tuple[str, ...], a
         figures = {name: {m: dataclasses.asdict(c) for m, c in row.items()} for name, row in results.items()}
         click.echo(json.dumps({"verdict": verdict(overall.low, overall.high), "features": figures}))
     else:
-        _print_rerank(results)
+        _print_rerank(results, values["details"])
 
 
-def _print_rerank(results: dict[str, dict[str, Comparison]]) -> None:
+def _print_rerank(results: dict[str, dict[str, Comparison]], details: bool) -> None:
     def change(one: Comparison) -> str:
         return f"{one.gain:+.3f} [{one.low:+.3f}, {one.high:+.3f}]"
 
-    for measure, engine in results["all"].items():
-        out.print(f"\n{measure.replace('_', ' ')}: the engine has {engine.engine:.3f}", style="bold")
-        out.print(
-            table(
-                [
-                    {"features": name, "change, with its 95% interval": change(row[measure])}
-                    for name, row in results.items()
-                ]
-            )
-        )
+    for measure in results["all"] if details else ["map"]:
+        out.print(f"{measure.replace('_', ' ')}: the engine has {results['all'][measure].engine:.3f}", style="bold")
+        rows = [{"features": name, "change, with its 95% interval": change(results[name][measure])} for name in results]
+        out.print(table(rows), "")
+    if details:
+        out.print("The last three measures are estimates, and lower is better.")
     overall = results["all"]["map"]
-    out.print("\nThe last three measures are estimates, and lower is better.")
+    out.print("Logged clicks favour the order that was shown, so this understates any gain. A holdout does not.")
     if overall.low == overall.high == 0:
         out.print("What was learned never beat the engine's order, so the guard kept that order throughout.")
     out.print(f"Over {overall.count:,} pages with a satisfied click, MAP shows {verdict(overall.low, overall.high)}.")
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.option("--users", type=click.Choice(list(AUDIENCES)), multiple=True, help="Simulated users [skimmer].")
 @click.option("--busy", is_flag=True, help="A search a second for each query, and not one in ten minutes.")

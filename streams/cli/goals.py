@@ -16,8 +16,9 @@ from models.keys import normal_query, printable
 from models.records import GoalUpdate
 from models.text.terms import plain
 from streams.cli.console import out, print_json, table
-from streams.cli.options import build, settings_options
-from streams.cli.stores import app_option, open_state, service_on, state_options
+from streams.cli.options import Sectioned, build, settings_options
+from streams.cli.stores import app_option, open_state, state_options
+from streams.embedded import service_on
 from streams.errors import BadRecordError, GoalstreamError
 from streams.formats import native
 from streams.formats.files import read_records
@@ -27,7 +28,7 @@ from streams.serving.requests import GroupRequest
 from streams.settings import PipelineSettings
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @app_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, as /v1/failing does.")
 @state_options
@@ -40,11 +41,12 @@ def failing(app: str, as_json: bool, **values: Any) -> None:
     elif reply.queries:
         rows = [msgspec.structs.asdict(one) | {"goal": one.goal and one.goal.label} for one in reply.queries]
         out.print(table(rows))
+        out.print("\nLost: the recent searches that would have ended well, had the query done as others do.")
     else:
         out.print(f"No query of the app {app!r} is known to be failing.")
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("words", nargs=-1, metavar="[QUERY]")
 @app_option
 @click.option("--limit", type=click.IntRange(min=1), default=20, show_default=True, help="How many queries to list.")
@@ -100,7 +102,7 @@ _BASIS = {
 }
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("query")
 @click.argument("file", required=False)
 @click.option("--order", type=click.Choice(ORDERS), help="The order of groups.  [default: session]")

@@ -19,7 +19,7 @@ from streams.cli.console import (
     print_warnings,
     progress,
 )
-from streams.cli.options import FOLDER, build, option, settings_options
+from streams.cli.options import FOLDER, Sectioned, build, option, settings_options
 from streams.embedded import Pipeline, open_store
 from streams.offline.check import Watcher
 from streams.offline.check import check as examine
@@ -30,7 +30,7 @@ from streams.settings import PipelineSettings
 _KINDS: Final = ("impressions", "clicks", "dwells", "conversions", "ends", "items", "merged")
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 @settings_options(PipelineSettings)
@@ -69,7 +69,7 @@ def _print_losses(losses: list[Loss], sign: int) -> None:
         out.print(f"{'':17}{printable(advice)}", style="dim", soft_wrap=True)
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @option("data", type=FOLDER, help="Keep the state in this folder, and continue from what is there.")
 @option("out", type=FOLDER, help="Write each output to NAME.jsonl in this folder.")

@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import re
+import signal
 import sys
 import traceback
 from types import TracebackType
@@ -15,18 +16,16 @@ import click
 
 from streams.errors import GoalstreamError
 
-_COMMANDS: Final = {
-    "demo": "demo",
-    **dict.fromkeys(("check", "replay"), "logs"),
-    **dict.fromkeys(("failing", "goals", "group"), "goals"),
-    "evaluate": "evaluate",
-    "train": "train",
-    **dict.fromkeys(("serve", "worker", "schema"), "servers"),
-    **dict.fromkeys(("topics", "send", "tail"), "topics"),
-    **dict.fromkeys(("ranker", "forget", "freeze", "thaw", "reset", "goal", "merge", "export", "import"), "control"),
-    "status": "status",
+_SECTIONS: Final = {
+    "Try it": {"demo": "demo", "check": "logs", "replay": "logs"},
+    "See what it has learned": {"failing": "goals", "goals": "goals", "group": "goals", "evaluate": "evaluate"},
+    "Run it": {"serve": "servers", "ranker": "control", "status": "status"},
+    "Run it on Kafka": {"topics": "topics", "worker": "servers", "send": "topics", "tail": "topics"},
+    "Correct it": dict.fromkeys(("goal", "merge", "reset", "freeze", "thaw", "forget"), "control"),
+    "More": {"export": "control", "import": "control", "train": "train", "schema": "servers"},
 }
-"""Each with its module."""
+"""The commands by job, each with its module."""
+_COMMANDS: Final = {name: module for commands in _SECTIONS.values() for name, module in commands.items()}
 
 
 class _Commands(click.Group):
@@ -40,6 +39,12 @@ class _Commands(click.Group):
             return None
         found = vars(importlib.import_module(f"streams.cli.{_COMMANDS[cmd_name]}")).values()
         return next(one for one in found if isinstance(one, click.Command) and one.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _SECTIONS.items():
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            with formatter.section(title):
+                formatter.write_dl([(f"{one.name:8}", one.get_short_help_str(200)) for one in commands])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -57,6 +62,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Young collections are kept short. Open sessions are many and free of cycles, so others would find nothing.
     gc.set_threshold(2000, 100_000)
+    # A container's first process ignores any signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     set_up_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A terminal may lack characters that users' text has.

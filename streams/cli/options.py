@@ -10,12 +10,19 @@ from typing import Any, Final, TypeVar
 
 import click
 
+from models.goals.settings import GoalSettings
 from models.options import DAY, HOUR, MEGABYTE, MINUTE, SECOND, name_of
+from models.ranking.settings import RankingSettings
+from models.sessions.rules import SessionRules
+from streams.errors import GoalstreamError
 from streams.settings import (
     AlertSettings,
+    ClockSettings,
+    FormatSettings,
     KafkaSettings,
     PipelineSettings,
     RedisSettings,
+    Retention,
     ServerSettings,
     WorkerSettings,
 )
@@ -56,6 +63,39 @@ _BYTES: Final = {"GB": 1000 * MEGABYTE, "MB": MEGABYTE, "KB": 1000, "B": 1, "GiB
 _QUANTITIES: Final = {"ms": DURATION, "bytes": Quantity("size", _BYTES, "B", 2**60, "200KB, 512MB or 4GB")}
 
 
+_SECTIONS: Final = {
+    "Reading logs": FormatSettings,
+    "Listening": ServerSettings,
+    "Kafka": KafkaSettings,
+    "Redis": RedisSettings,
+    "Workers": WorkerSettings,
+    "Alerts": AlertSettings,
+    "Re-ranking": RankingSettings,
+    "Goals": GoalSettings,
+    "Sessions": SessionRules,
+    "The clock": ClockSettings,
+    "Retention": Retention,
+}
+_COMMON: Final = ("kafka", "redis", "port", "rerank")
+
+
+class Sectioned(click.Command):
+    """Its help has the command's own options and the common settings first, and then the other settings by job."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        titles = {option_name(field): title for title, group in _SECTIONS.items() for field in leaves(group)}
+        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Options", *_SECTIONS)}
+        for parameter in self.get_params(ctx):
+            name = parameter.opts[0].removeprefix("--")
+            is_setting = parameter.envvar and name not in _COMMON
+            if row := parameter.get_help_record(ctx):
+                sections[titles.get(name, "Options") if is_setting else "Options"].append(row)
+        for title, rows in sections.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+
 def option(name: str, **details: Any) -> Callable[[Decorated], Decorated]:
     """An option that a variable or the TOML file can also set."""
     return click.option(f"--{name}", envvar=f"GOALSTREAM_{name.upper().replace('-', '_')}", **details)
@@ -87,6 +127,20 @@ def build(group: type[T], values: dict[str, Any]) -> T:
     return group(**arguments)
 
 
+def from_keywords(group: type[T], keywords: dict[str, object]) -> T:
+    """A settings object from Python's keyword arguments, which are checked as the options are."""
+    words = []
+    for name, given in keywords.items():
+        flag = f"--{name.replace('_', '-')}"
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if value is not None and value is not False:
+                words.append(flag if value is True else f"{flag}={value}")
+    try:
+        return build(group, settings_options(group)(click.Command("open")).make_context("open", words).params)
+    except click.UsageError as error:
+        raise GoalstreamError(error.format_message()) from None
+
+
 def require(values: dict[str, Any], *names: str) -> None:
     for name in names:
         if not values[name]:
@@ -113,7 +167,9 @@ def option_name(field: dataclasses.Field[Any]) -> str:
 def shown_default(field: Any) -> Any:
     if quantity := _quantity(field):
         return quantity.spell(field.default)
-    return "" if field.default == () or field.default is False else field.default
+    if isinstance(field.default, tuple):
+        return " ".join(field.default)
+    return "" if field.default is False else field.default
 
 
 def _quantity(field: dataclasses.Field[Any]) -> Quantity | None:
@@ -132,8 +188,8 @@ def _typed(field: dataclasses.Field[Any]) -> dict[str, Any]:
         kind = click.IntRange(min=1 if field.default else 0)
     elif field.type is float:
         kind = click.FloatRange(0, field.metadata["most"])
-    elif field.default == ():
-        return {"multiple": True}
+    elif isinstance(field.default, tuple):
+        return {"multiple": True, "default": field.default}
     return {"type": kind, "default": shown_default(field)}
 
 

@@ -9,7 +9,7 @@ import click
 from streams.api.openapi import SCHEMAS, json_schema, openapi
 from streams.api.server import Server
 from streams.cli.console import err
-from streams.cli.options import FOLDER, build, given_more_directly, option, require, settings_options
+from streams.cli.options import FOLDER, Sectioned, build, given_more_directly, option, require, settings_options
 from streams.settings import (
     AlertSettings,
     KafkaSettings,
@@ -20,7 +20,7 @@ from streams.settings import (
 )
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @settings_options(KafkaSettings, RedisSettings, WorkerSettings, AlertSettings, PipelineSettings)
 def worker(**values: Any) -> None:
     """Run the Faust agents, in a live process and a learning process. Start more workers to scale."""
@@ -31,7 +31,7 @@ def worker(**values: Any) -> None:
     run_worker(build(WorkerConfig, values))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @option("data", type=FOLDER, help="Run the pipeline in this process, with its state in this folder.")
 @option("out", type=FOLDER, help="With --data: append each output to NAME.jsonl in this folder.")
 @settings_options(ServerSettings, AlertSettings, KafkaSettings, RedisSettings, PipelineSettings)
@@ -52,7 +52,7 @@ def serve(out: Path | None, **values: Any) -> None:
     server.run(backend, lambda address: err.print(f"Serving on {address} (Ctrl+C stops)"))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("name", type=click.Choice([*SCHEMAS, "openapi"]))
 def schema(name: str) -> None:
     """Print a JSON Schema, or the API's OpenAPI description."""

@@ -9,8 +9,9 @@ import click
 from models.events import NO_TIME
 from models.keys import printable
 from streams.cli.console import out, print_counts, table
-from streams.cli.options import FOLDER, build, option, settings_options
-from streams.cli.stores import is_embedded, open_state, service_on
+from streams.cli.options import FOLDER, Sectioned, build, option, settings_options
+from streams.cli.stores import is_embedded, open_state
+from streams.embedded import service_on
 from streams.formats.times import iso
 from streams.kafka.clients import open_consumer
 from streams.kafka.send import lags
@@ -25,7 +26,7 @@ from streams.wall import wall_ms
 Report = dict[str, Any]
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @option("data", type=FOLDER, help="The folder of an embedded store.")
 @settings_options(KafkaSettings, RedisSettings, AlertSettings)

@@ -1,6 +1,6 @@
 """Opens the state, or the whole deployment, that a command's options point to."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Final, NamedTuple
@@ -10,21 +10,20 @@ import msgspec
 
 from streams.cli.options import FOLDER, Decorated, build, given_more_directly, option, require, settings_options
 from streams.control.operator import CommandLog, Operator
-from streams.embedded import InUseError, Pipeline, make_folder, open_store
+from streams.embedded import InUseError, Pipeline, make_folder, open_store, service_on
 from streams.errors import GoalstreamError
 from streams.formats.native import DEFAULT_APP
 from streams.kafka.commands import KafkaCommandLog
 from streams.kafka.producer import open_producer
 from streams.kafka.topics import read_layout
 from streams.serving.insights import Insights
-from streams.serving.service import Service
 from streams.settings import KafkaSettings, PipelineSettings, RedisSettings
 from streams.state.commands import Command
 from streams.state.migrations import upgrade_redis
 from streams.state.redis import RedisStore
 from streams.state.schema import EMBEDDED, Topology
 from streams.state.sqlite import FILE_NAME, SqliteStore
-from streams.state.store import Address, Store
+from streams.state.store import Store
 from streams.state.versions import FORMAT_VERSION
 from streams.wall import wall_ms
 
@@ -59,13 +58,6 @@ def open_state(
             yield store, Topology({}, **store.layout().partitions)
     else:
         raise click.UsageError("Give --data DIR or --redis URL.")
-
-
-def service_on(store: Store, topology: Topology, settings: PipelineSettings) -> Service:
-    async def fetch(addresses: Sequence[Address]) -> list[bytes | None]:
-        return store.fetch(addresses)
-
-    return Service(fetch, topology, settings, wall_ms)
 
 
 _WAIT_S: Final = 60

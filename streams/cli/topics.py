@@ -10,8 +10,8 @@ import click
 from models.records import OUTPUTS
 from models.tally import Example
 from streams.cli.console import open_log, out, print_json, print_warnings, progress
-from streams.cli.options import build, option, require, settings_options
-from streams.cli.stores import service_on
+from streams.cli.options import Sectioned, build, option, require, settings_options
+from streams.embedded import service_on
 from streams.errors import UnreachableError
 from streams.formats.files import FileUse
 from streams.formats.native import INPUTS
@@ -30,7 +30,7 @@ def topics() -> None:
     """Manage the Kafka topics."""
 
 
-@topics.command()
+@topics.command(cls=Sectioned)
 @option("partitions", type=click.IntRange(min=1), default=4, show_default=True, help="Partitions of each new topic.")
 @option("replication", type=click.IntRange(min=1), help="Replicas of each new topic. Default: the broker's.")
 @settings_options(KafkaSettings)
@@ -43,7 +43,7 @@ def create(partitions: int, replication: int | None, **values: Any) -> None:
             click.echo(f"Warning: {topic.name}: {warning}.", err=True)
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @option("close", is_flag=True, help="Have the workers close what is open at the end of the log.")
 @settings_options(KafkaSettings, RedisSettings, ClockSettings, FormatSettings)
@@ -81,7 +81,7 @@ def _forgotten(redis: RedisSettings) -> Forgotten:
         return {}
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("topic", type=click.Choice([*OUTPUTS, *INPUTS]), default="goal-updates")
 @click.option("--from-start", is_flag=True, help="Begin with the oldest record, not the next one.")
 @click.option("--no-follow", is_flag=True, help="Print what the topic holds now, from the start, and stop.")

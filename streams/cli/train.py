@@ -13,7 +13,7 @@ from models.measures.goals import ImpressionWithText
 from models.ranking.encoders.base import EncoderInput
 from models.ranking.encoders.towers import ARCHITECTURES, TowerEncoder, stored, untrained
 from streams.cli.console import open_log, out, print_rejects, progress, table
-from streams.cli.options import build, settings_options
+from streams.cli.options import Sectioned, build, settings_options
 from streams.cli.stores import app_option, open_state, state_options
 from streams.errors import GoalstreamError
 from streams.formats.labelled import read_labelled_documents
@@ -26,7 +26,7 @@ _HELD_OUT_ONE_IN = 5
 _MAX_HELD_OUT = 2000
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("file")
 @click.option("--facet", "facets", multiple=True, help="A column of categories. Default: all but the text columns.")
 @app_option
@@ -75,7 +75,7 @@ def _measured(name: str, documents: list[LabelledDocument], folds: int) -> list[
     ]
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("files", nargs=-1, required=True, metavar="LOG...")
 @click.option(
     "--model", "models", type=click.Choice(ARCHITECTURES), multiple=True, help="Which to train. Default: both."

@@ -11,7 +11,7 @@ import msgspec
 from models.options import HOUR, SECOND
 from models.records import GoalUpdate, RerankSignal, Source
 from models.simulation.corpus import DEMO_QUERIES, Document, LabelledQuery
-from models.simulation.traffic import JsonEvent, simulate
+from models.simulation.traffic import JsonEvent, failing_search, simulate
 from streams.embedded import Pipeline, open_store
 from streams.errors import GoalstreamError
 from streams.formats.native import DEFAULT_APP, ResultIn
@@ -43,7 +43,10 @@ class Demo:
 
 def demo_traffic(end_ms: int) -> list[JsonEvent]:
     """Sessions that are all over by `end_ms`."""
-    return simulate(DEMO_QUERIES, SESSIONS, end_ms - HOUR - SESSIONS * 5 * SECOND, gap_ms=5 * SECOND)
+    start_ms = end_ms - HOUR - SESSIONS * 5 * SECOND
+    events = simulate(DEMO_QUERIES, SESSIONS, start_ms, gap_ms=5 * SECOND)
+    events += [failing_search(number, start_ms + number * 50 * SECOND) for number in range(SESSIONS // 10)]
+    return sorted(events, key=lambda event: event["time"])
 
 
 async def run_demo(data: Path | None, settings: PipelineSettings, progress: Callable[[int], None]) -> Demo:

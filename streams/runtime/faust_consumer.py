@@ -14,7 +14,7 @@ from typing import Any, Final, cast
 import faust
 from aiokafka import ConsumerRecord
 from aiokafka.consumer.fetcher import PartitionRecords
-from aiokafka.errors import IllegalStateError
+from aiokafka.errors import IllegalStateError, KafkaTimeoutError
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 from mode.threads import WorkerThread
@@ -30,6 +30,7 @@ _BATCH_BYTES: Final = 2_000_000
 _FIRST_FETCH_BYTES: Final = 64_000
 # Faust can drop an event, and then no agent reports it as done.
 _LONGEST_BATCH_S: Final = 5
+_ANSWER_S: Final = 90
 
 
 class _DaemonThread(WorkerThread):
@@ -134,7 +135,11 @@ class BatchConsumer(driver.Consumer):
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Calls a method of aiokafka's consumer, on the thread that it lives in."""
-        return await self._thread.call_thread(getattr(self._thread._ensure_consumer(), method), *arguments)
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                return await self._thread.call_thread(getattr(self._thread._ensure_consumer(), method), *arguments)
+        except TimeoutError:
+            raise KafkaTimeoutError(f"no answer to {method} in {_ANSWER_S} s") from None
 
     async def rewind(self, partition: TP, offset: int) -> None:
         # A rebalance may have taken the partition meanwhile, and will then make its own seeks.

@@ -23,7 +23,7 @@ class ProcessReport(NamedTuple):
     """How one process of a worker is doing."""
 
     progress_ms: int
-    """Of its stalest task."""
+    """Of its stalest task. It is 0 until the process has joined its group and claimed its partitions."""
     tasks: int
     metrics: list[Metric]
 
@@ -93,8 +93,10 @@ async def serve_health(
         registry.register(webhook)
 
     async def health(_: web.Request) -> web.Response:
-        stalled = min(report.progress_ms for report in reports()) < wall_ms() - stall_after_ms
-        return web.json_response({"status": "stalled" if stalled else "ok"}, status=503 if stalled else 200)
+        progress_ms = min(report.progress_ms for report in reports())
+        if progress_ms >= wall_ms() - stall_after_ms:
+            return web.json_response({"status": "ok"})
+        return web.json_response({"status": "stalled" if progress_ms else "starting"}, status=503)
 
     async def scrape(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), content_type="text/plain", charset="utf-8")

@@ -58,6 +58,8 @@ class Punctuator:
         self._broadcast_every_ms = min(max(3 * SECOND, partitions * SECOND // _BROADCASTS_A_SECOND), idle_after_ms // 4)
         self._broadcast_ms = 0
         self._has_backlog = False
+        self.is_answered = True
+        """Whether the broker answered the latest probe."""
         self._probes: dict[TP, _Probe] = {}
         self._probed: set[TP] = set()
         """The partitions that the latest probe asked about. Any other is newly assigned."""
@@ -175,7 +177,9 @@ class Punctuator:
                     if unseen and await consumer.ask("position", asked) >= probe.offset:
                         self._probes[name] = probe._replace(records_end=consumer.fetched_to(name))
         except (TimeoutError, KafkaError, IllegalStateError):
+            self.is_answered = False
             return  # The clock holds until the broker answers.
+        self.is_answered = True
         self._probed = set(runners)
         self._has_backlog = lags["route"] > _BACKLOG_RECORDS
         self._metrics.note_lags(lags, len(runners))

@@ -93,7 +93,8 @@ _CAUSES: Final = {
     "erased_clicks": _Cause("clicks and conversions in erased sessions", "They were forgotten or set aside.", _ALL),
     "typing_impressions": _Cause("pages that were only typing", "Another query came a moment later.", _ALL),
     "unused_pages.no_results": _Cause(
-        "pages with no results", "Log the ids that were shown. In UBI, log the hit list or `impression` events.", 0.2),
+        "pages with no results", "`goalstream failing` lists the queries that find nothing. If there were results, log their ids: in UBI, as "
+        "the hit list or `impression` events.", 0.2),
     "unused_pages.no_query": _Cause(
         "pages with no query", "Goals belong to a query. If it is under another name, give --map query=NAME.", 0.2),
     "unused_pages.sorted": _Cause(
@@ -104,8 +105,8 @@ _CAUSES: Final = {
         "pages with no click", "They teach only click rates. If there should be clicks, see the step before.", _ALL),
     "unused_pages.capped": _Cause(
         "pages from a user or session that had taught their query enough",
-        "Give each visitor a `user` and `session` of their own, and leave `user` out for those who have none. Behind "
-        "a proxy, give --trust-proxy.", 0.1),
+        "Give each visitor a `user` and `session` of their own, and leave `user` out for those who have none. Name "
+        "a proxy that has a public address with --trust-proxy.", 0.1),
     "unused_pages.paused": _Cause(
         "pages that closed in a freeze", "Run `thaw`."),
     "unused_pages.erased": _Cause("pages that were erased or imported", "An operator did that.", _ALL),

@@ -155,7 +155,7 @@ class Service:
             raise BadRecordError(
                 f"`facet` {facet!r} has not been trained for this app: see `goalstream train categories`"
             )
-        if len(listed) <= _GROUPED_INLINE:
+        if len(listed) <= _GROUPED_INLINE or not self._shedder:
             return grouping.group(request, listed, inputs, self.settings.goals)
         if self._long_lists.locked():
             return grouping.ungrouped(listed)

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -50,7 +51,7 @@ _TRANSIENT: Final = (
     RedisClusterException,
 )
 """A full Redis, one that has just become a replica, and a slot that is moving are waited for as a restart is."""
-_RETRIES: Final = 12
+_PATIENCE_S: Final = 20
 _KEYS_A_READ: Final = 200
 
 _T = TypeVar("_T")
@@ -98,7 +99,8 @@ class RedisStore:
         self.run: Callable[[Callable[[], Any]], Any] = lambda request: request()
         """Every request goes through this. A worker replaces it, so that its event loop does not wait for Redis."""
         # The cluster client would ignore this list of errors, so neither client retries by itself.
-        self._retry = Retry(ExponentialBackoff(2, 0.1), _RETRIES, _TRANSIENT)
+        self._retry = Retry(ExponentialBackoff(2, 0.1), -1, _TRANSIENT)
+        self._patience_s = _PATIENCE_S
         client: Any = _Cluster if settings.redis_cluster else redis.Redis
         never = Retry(NoBackoff(), 0)
         with self.keys.explained():
@@ -107,6 +109,8 @@ class RedisStore:
             self._redis = client.from_url(settings.redis, socket_connect_timeout=3, socket_timeout=10, retry=never)
 
     def close(self) -> None:
+        """A request that another thread is waiting on fails at once."""
+        self._patience_s = 0
         self._redis.close()
 
     def check_layout(self, partitions: dict[str, int], *, record: bool) -> StoredLayout:
@@ -285,9 +289,15 @@ class RedisStore:
         return self._call(run) if commands else []
 
     def _call(self, function: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
+        asked_s = time.monotonic()
+
+        def give_up_if_late(error: Exception) -> None:
+            if time.monotonic() - asked_s >= self._patience_s:
+                raise error
+
         with self.keys.explained():
             request = partial(function, *arguments, **options)
-            reply: _T = self.run(partial(self._retry.call_with_retry, request, lambda _: None))
+            reply: _T = self.run(partial(self._retry.call_with_retry, request, give_up_if_late))
             return reply
 
 

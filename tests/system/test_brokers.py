@@ -1,7 +1,6 @@
 """Topics and the producer, on brokers with Kafka's defaults."""
 
 import asyncio
-import signal
 import sys
 from contextlib import closing
 
@@ -148,13 +147,10 @@ def test_a_write_that_is_not_acknowledged_is_reported_until_it_is(kafka, unique)
     async def deliver():
         async with open_producer(KafkaSettings(kafka.address), recovers=True) as producer:
             await producer.deliver([small], 30)
-            kafka.process.send_signal(signal.SIGSTOP)
-            try:
+            with kafka.frozen():
                 with pytest.raises(GoalstreamError, match="cannot reach Kafka"):
                     await producer.deliver([small], 0.3)
                 assert f"does not acknowledge writes to {unique}" in producer.failure()
-            finally:
-                kafka.process.send_signal(signal.SIGCONT)
             await asyncio.to_thread(wait_until, lambda: not producer._overdue, "the late acknowledgement")
             assert producer.failure() is None
 

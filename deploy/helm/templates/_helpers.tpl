@@ -8,6 +8,15 @@ app.kubernetes.io/component: {{ .name }}
 
 {{- define "goalstream.pod" -}}
 automountServiceAccountToken: false
+{{- with .root.Values.serviceAccount }}
+serviceAccountName: {{ quote . }}
+{{- end }}
+{{- with .root.Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
 # Kubernetes would otherwise set variables such as GOALSTREAM_PORT, which goalstream reads as settings.
 enableServiceLinks: false
 securityContext:

@@ -18,6 +18,10 @@ spec:
           args: [serve, --host=0.0.0.0, --port=8000]
           ports:
             - {name: http, containerPort: 8000}
+          # Kubernetes goes on sending requests to a pod for a few seconds after it has begun to stop it.
+          lifecycle:
+            preStop:
+              exec: {command: [python, -c, "import time; time.sleep(10)"]}
           # These ask /livez, because /healthz fails when the pipeline stalls, and searches must still be answered then.
           startupProbe:
             httpGet: {path: /livez, port: http}

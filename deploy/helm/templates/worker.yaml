@@ -9,6 +9,9 @@ spec:
   {{- if not $worker.scaleOnLag.enabled }}
   replicas: {{ $worker.replicas }}
   {{- end }}
+  # An old worker goes only once a new one has agreed its settings and joined the group.
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
     matchLabels: {{- include "goalstream.labels" $this | nindent 6 }}
   template:
@@ -55,5 +58,7 @@ spec:
       metadata:
         serverAddress: {{ required "Set `worker.scaleOnLag.prometheus` to its URL." $worker.scaleOnLag.prometheus | quote }}
         query: {{ printf "sum(max by (task) (goalstream_lag_records{%s}))" $worker.scaleOnLag.selector | quote }}
+        # A selector that matches nothing must show as an error, and not as no lag.
+        ignoreNullValues: "false"
         threshold: {{ $worker.scaleOnLag.recordsPerWorker | int | quote }}
 {{- end }}

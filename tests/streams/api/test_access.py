@@ -1,6 +1,8 @@
 import asyncio
 import json
 import socket
+import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -111,9 +113,10 @@ def test_one_browser_with_many_names_takes_over_no_goals_rankings_or_clock(call)
         call(
             "/v1/events",
             [event for visit in visits for event in visit],
-            key("browser", **{"X-Forwarded-For": f"10.0.0.{n}"}),
+            key("browser", **{"X-Forwarded-For": f"10.0.0.{n}, 198.51.100.7"}),
         )
-    call("/v1/events", [end(9_000_000, f"ahead{n}") for n in range(9)], key("browser"))
+    by_proxy = {"X-Forwarded-For": "198.51.100.7"}
+    call("/v1/events", [end(9_000_000, f"ahead{n}") for n in range(9)], key("browser", **by_proxy))
     assert call("/healthz", None, key("read"))[1]["clock"] < show(24_000)["time"]
     call("/v1/events", [end(30_000, "one"), end(30_000, "another")], key("send"))
     goals = call("/v1/goals?query=jaguar", None, key("read"))[1]
@@ -122,14 +125,30 @@ def test_one_browser_with_many_names_takes_over_no_goals_rankings_or_clock(call)
     assert sorted(ranked()[:3]) == ["car0", "car1", "car2"]
 
 
-def test_behind_a_trusted_proxy_each_browser_is_a_client(tmp_path):
-    options = "--key", f"browser:{KEYS['browser']}", "--key", f"read:{KEYS['read']}", "--trust-proxy", "127.0.0.0/8"
+@pytest.mark.parametrize(
+    ("trusted", "are_apart"), [(None, True), ("127.0.0.1", True), ("none", False), ("203.0.113.0/24", False)]
+)
+def test_behind_a_trusted_proxy_each_browser_is_a_client(tmp_path, trusted, are_apart):
+    options = ["--key", f"browser:{KEYS['browser']}", "--key", f"read:{KEYS['read']}"]
+    options += ["--trust-proxy", trusted] * bool(trusted)
     with serving(tmp_path, "--data", tmp_path / "state", *options) as call:
         for n in range(40):
             events = [show(n, session=f"s{n}"), click(n, "a", session=f"s{n}"), end(n, f"s{n}")]
-            call("/v1/events", events, key("browser", **{"X-Forwarded-For": f"1.1.1.1, 10.0.0.{n}"}))
+            call("/v1/events", events, key("browser", **{"X-Forwarded-For": f"192.0.2.1, 198.51.100.{n}"}))
         counts = call("/healthz", None, key("read"))[1]["counts"]
-    assert (counts["feedback_sessions"] > 30, counts["capped_pages"]) == (True, 0)
+    assert (counts["feedback_sessions"] > 30, counts["capped_pages"] == 0) == (True, are_apart)
+
+
+def test_more_idle_browsers_than_the_system_allows_files_stop_nobody(tmp_path):
+    limited = "import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (64, 200)); from streams.cli.main import main; main()"
+    with (
+        serving(tmp_path, "--data", tmp_path / "state", program=(sys.executable, "-c", limited)) as call,
+        ExitStack() as connections,
+    ):
+        for _ in range(300):
+            browser = connections.enter_context(socket.create_connection(("127.0.0.1", call.server.port), 10))
+            browser.sendall(b"GET /livez HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert b" 200 " in browser.recv(1000)
 
 
 def test_a_strangers_name_for_this_machine_gets_nothing_and_no_request_is_logged(tmp_path):

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from models.keys import app_scope, name_key
-from streams.cli.stores import service_on
+from streams.embedded import service_on
 from streams.errors import BadRecordError
 from streams.serving.insights import Insights
 from streams.settings import PipelineSettings

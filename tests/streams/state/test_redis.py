@@ -46,7 +46,7 @@ def test_a_commit_retried_after_a_timeout_succeeds_once(store):
 def test_a_full_redis_takes_none_of_a_commit(store, client):
     lease = store.claim("a")
     store.commit(lease, 1, changes(), b"")
-    store._retry.update_retries(1)
+    store._patience_s = 0.2
     client.config_set("maxmemory", 1)
     try:
         with pytest.raises(GoalstreamError, match="maxmemory"):
