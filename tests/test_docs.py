@@ -6,8 +6,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from streams.cli.options import GROUPS, leaves, option_name, shown_default
-from tests.running import GOALSTREAM
+from streams.cli.options import GROUPS, leaves, option_name
+from tests.running import GOALSTREAM, goalstream
 from tests.servers import free_ports
 
 ROOT = Path(__file__).parent.parent
@@ -36,9 +36,21 @@ def test_the_guides_commands_go_from_a_log_to_reranking_that_is_on(tmp_path):
     assert '"b":{"sat":1,"unsat":0}' in done.stdout
 
 
-def test_every_setting_is_listed_with_its_default():
-    listed = dict(re.findall(r"^\| `([a-z-]+)` \| `?(.*?)`? \|", page("docs/settings.md").partition("\n## ")[2], re.M))
-    assert listed == {option_name(field): str(shown_default(field)) for group in GROUPS for field in leaves(group)}
+def test_the_readme_goes_from_no_log_to_failing_searches(tmp_path):
+    steps = re.search(r"```sh\n.*\n((?s:.*?))goalstream serve", page("README.md"))[1]
+    env = os.environ | {"PATH": f"{Path(GOALSTREAM).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-ec", steps], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert re.search(r"jagaur +no_results.*\n +sun cream +no_clicks", done.stdout), done.stderr
+
+
+def test_the_help_has_every_setting_and_the_manual_names_no_other():
+    helps = [goalstream(command, "--help").stdout for command in ("serve", "worker")]
+    settings = {f"--{option_name(field)}" for group in GROUPS for field in leaves(group)}
+    assert settings <= set(re.findall(r"^  (--[\w-]+)", "".join(helps), re.M))
+    assert helps[0].index("--data") < helps[0].index("--port") < helps[0].index("Kafka:") < helps[0].index("--kafka-ca")
+    named = {name for path in ROOT.glob("docs/*.md") for name in re.findall(r"`(--[\w-]+)", page(path))}
+    source = "".join(map(page, [*ROOT.glob("streams/cli/*.py"), ROOT / "benchmarks/__main__.py"]))
+    assert {name for name in named - settings if not re.search(rf'["/](--)?{name[2:]}["/]', source)} == {"--build-arg"}
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -47,7 +59,7 @@ def test_ci_runs_the_readmes_test_command():
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")):
+    for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")):
         for name, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", path.read_text(encoding="utf-8")):
             target = path.parent / name if name else path
             assert target.is_file(), (path.name, name)

@@ -17,7 +17,7 @@ secret: ""
 # The name of a Secret with certificates, if there are any. Its files appear in /tls, for settings such as `kafka-ca`.
 tlsSecret: ""
 
-# Any of docs/settings.md, such as `holdout: 0.1`. The workers and the API get the same.
+# Any that `goalstream worker --help` lists, such as `holdout: 0.1`. The workers and the API get the same.
 settings: {}
 
 topics:

@@ -164,23 +164,15 @@ def option_name(field: dataclasses.Field[Any]) -> str:
     return name_of(field.name)
 
 
-def shown_default(field: Any) -> Any:
-    if quantity := _quantity(field):
-        return quantity.spell(field.default)
-    if isinstance(field.default, tuple):
-        return " ".join(field.default)
-    return "" if field.default is False else field.default
-
-
 def _quantity(field: dataclasses.Field[Any]) -> Quantity | None:
     return _QUANTITIES.get(field.name.rpartition("_")[2])
 
 
-def _typed(field: dataclasses.Field[Any]) -> dict[str, Any]:
+def _typed(field: Any) -> dict[str, Any]:
     kind: Any = str
     if quantity := _quantity(field):
-        kind = quantity
-    elif field.metadata["choices"]:
+        return {"type": quantity, "default": quantity.spell(field.default)}
+    if field.metadata["choices"]:
         kind = click.Choice(field.metadata["choices"], case_sensitive=False)
     elif field.type is bool:
         return {"is_flag": True}
@@ -190,7 +182,7 @@ def _typed(field: dataclasses.Field[Any]) -> dict[str, Any]:
         kind = click.FloatRange(0, field.metadata["most"])
     elif isinstance(field.default, tuple):
         return {"multiple": True, "default": field.default}
-    return {"type": kind, "default": shown_default(field)}
+    return {"type": kind, "default": field.default}
 
 
 def _fields(group: Any) -> tuple[Any, ...]:

@@ -93,7 +93,8 @@ _CAUSES: Final = {
     "erased_clicks": _Cause("clicks and conversions in erased sessions", "They were forgotten or set aside.", _ALL),
     "typing_impressions": _Cause("pages that were only typing", "Another query came a moment later.", _ALL),
     "unused_pages.no_results": _Cause(
-        "pages with no results", "`goalstream failing` lists the queries that find nothing. If there were results, log their ids: in UBI, as "
+        "pages with no results",
+        "`goalstream failing` lists the queries that find nothing. If there were results, log their ids: in UBI, as "
         "the hit list or `impression` events.", 0.2),
     "unused_pages.no_query": _Cause(
         "pages with no query", "Goals belong to a query. If it is under another name, give --map query=NAME.", 0.2),
