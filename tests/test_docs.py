@@ -6,6 +6,8 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from streams.cli.options import GROUPS, leaves, option_name
 from tests.running import GOALSTREAM, goalstream
 from tests.servers import free_ports
@@ -24,6 +26,7 @@ def test_the_example_events_make_a_satisfied_feedback_session(live):
     assert (live.counts["rejected"], live.counts["feedback_sessions"]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_the_guides_commands_go_from_a_log_to_reranking_that_is_on(tmp_path):
     (port,) = free_ports(1)
     steps = "".join(re.findall(r"```sh\n(.*?)```", page("docs/guide.md"), re.S)).replace(":8000", f":{port}")
@@ -36,6 +39,7 @@ def test_the_guides_commands_go_from_a_log_to_reranking_that_is_on(tmp_path):
     assert '"b":{"sat":1,"unsat":0}' in done.stdout
 
 
+@pytest.mark.slow
 def test_the_readme_goes_from_no_log_to_failing_searches(tmp_path):
     steps = re.search(r"```sh\n.*\n((?s:.*?))goalstream serve", page("README.md"))[1]
     env = os.environ | {"PATH": f"{Path(GOALSTREAM).parent}:{os.environ['PATH']}"}

@@ -53,6 +53,8 @@ def _components(types: list[Any], reference: str) -> tuple[list[dict[str, Any]],
     if "ImpressionIn" in components:
         components["ImpressionIn"]["properties"]["results"] = results
     components["ResultIn"]["anyOf"] = [{"required": ["id"]}, {"required": ["url"]}]
+    for component in components.values():
+        component.get("properties", {}).pop(native.ALSO, None)
     return schemas, components
 
 

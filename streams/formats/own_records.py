@@ -43,7 +43,7 @@ def typed(event: Record, settings: FormatSettings) -> Record:
         return event if action == kind else _item(event, settings)
     if kind is None:
         return {"action_name": str(action), "app": event.get("app"), MAPPED: True}
-    if "query" in event and "clicked" in event and "result" not in event:
+    if "query" in event and "clicked" in event:
         reason = "a row for each result can be read only from a file: send a list as one event, with `results`"
         return {UNREADABLE: reason, "app": event.get("app"), "row": event}
     first, *others = _ids(event.get("result")) or [None]

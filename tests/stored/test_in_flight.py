@@ -36,6 +36,7 @@ def restore(keys, redis_url, prefix):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.slow
 def test_it_ends_as_a_run_that_was_never_stopped(version, redis_url, unique):
     fixture = Path(__file__).with_name(f"v{version}") / "in-flight.msgpack.gz"
     keys, unread, published = msgspec.msgpack.decode(gzip.decompress(fixture.read_bytes()))

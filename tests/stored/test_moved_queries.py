@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 import msgspec
+import pytest
 
 from models.goals.method import MethodContext
 from models.goals.river import RiverMethod
@@ -75,6 +76,7 @@ def test_an_import_moves_them(tmp_path):
         assert (live.goals("ΚΑΦΕΣ")["goals"], live.goals("ISPARTA")["sessions"]) == (GOALS, 9)
 
 
+@pytest.mark.slow
 def test_they_move_to_other_partitions_though_the_upgrade_is_cut_short_at_every_step(redis_url, unique):
     keys, _ = msgspec.msgpack.decode(gzip.decompress((V1 / "redis-and-topics.msgpack.gz").read_bytes()))
     for query in OLD_SPELLINGS:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 import redis
@@ -25,6 +26,14 @@ def signal_all(worker, number):
     """Signals both of a worker's processes."""
     with suppress(ProcessLookupError):
         os.killpg(worker.pid, number)
+
+
+def health(port):
+    """The status of a worker's /healthz, or None if it does not answer."""
+    with suppress(OSError, HTTPException), closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+        connection.request("GET", "/healthz")
+        return connection.getresponse().status
+    return None
 
 
 class Cluster(ExitStack):

@@ -13,7 +13,7 @@ from tests.receiver import receiver
 from tests.running import goalstream, serving
 from tests.servers import Redis, free_ports, redis_cluster
 from tests.streams.stages.test_drift import MIXED, step, traffic
-from tests.system.cluster import Cluster
+from tests.system.cluster import Cluster, health
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -85,7 +85,7 @@ def test_a_backlog_gives_one_alert_which_reaches_the_webhook_and_the_metrics(clu
         cluster.wait_until(lambda: hook.taken, "the webhook")
         call("/v1/rerank", {"session": "s", "query": "jaguar", "results": MIXED})
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        assert direct.open(f"http://127.0.0.1:{port}/healthz").status == 200
+        cluster.wait_until(lambda: health(port) == 200, "the worker to be healthy")
         exposed = call("/metrics")[1] + direct.open(f"http://127.0.0.1:{port}/metrics").read().decode()
         overview = call("/v1/overview")[1]
     assert (

@@ -2,32 +2,16 @@
 
 import signal
 import sys
-import urllib.error
-import urllib.request
-from contextlib import suppress
 
 import psutil
 
 from tests.servers import Redis, free_ports, wait_until
-from tests.system.cluster import Cluster
+from tests.system.cluster import Cluster, health
 
 
 def impatient(*changes):
     imports = "from streams import worker; from streams.state import redis; from streams.cli.main import main"
     return sys.executable, "-c", "; ".join([imports, *changes, "main()"])
-
-
-def health(port):
-    with suppress(OSError):
-        try:
-            return (
-                urllib.request.build_opener(urllib.request.ProxyHandler({}))
-                .open(f"http://127.0.0.1:{port}/healthz")
-                .status
-            )
-        except urllib.error.HTTPError as error:
-            return error.status
-    return None
 
 
 def started(cluster, *changes):

@@ -67,6 +67,7 @@ def test_the_comparison_stands_still_once_nobody_is_held_out():
 
 
 @pytest.mark.parametrize("share", [0.02, 0.1, 0.5])
+@pytest.mark.slow
 def test_every_measure_keeps_its_error_rate_with_rare_conversions_and_uneven_values(share):
     measures = [(name, "pages") for name in ("clicked", "satisfied", "reciprocal_rank")]
     measures += [(name, "people") for name in ("conversions", "value")]

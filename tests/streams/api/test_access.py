@@ -55,6 +55,7 @@ def call(tmp_path_factory):
         (["--key", "hunter2"], "ROLE"),
     ],
 )
+@pytest.mark.slow
 def test_it_does_not_start_open_to_others(tmp_path, options, cause):
     done = goalstream("serve", "--data", tmp_path / "state", *options, check=False, timeout=60)
     assert (done.returncode, cause in done.stderr, "hunter2" in done.stderr) == (1, True, False)
@@ -128,6 +129,7 @@ def test_one_browser_with_many_names_takes_over_no_goals_rankings_or_clock(call)
 @pytest.mark.parametrize(
     ("trusted", "are_apart"), [(None, True), ("127.0.0.1", True), ("none", False), ("203.0.113.0/24", False)]
 )
+@pytest.mark.slow
 def test_behind_a_trusted_proxy_each_browser_is_a_client(tmp_path, trusted, are_apart):
     options = ["--key", f"browser:{KEYS['browser']}", "--key", f"read:{KEYS['read']}"]
     options += ["--trust-proxy", trusted] * bool(trusted)

@@ -66,6 +66,7 @@ def test_an_acknowledged_event_survives_sigkill(tmp_path):
         assert call("/v1/sessions/s")[1]["urls"] == {"a": {"sat": 0, "unsat": 1}}
 
 
+@pytest.mark.slow
 def test_the_stored_clock_is_held_until_the_first_event_and_then_runs_on(tmp_path):
     log = "\n".join(map(json.dumps, [show(0), click(1, "a")]))
     goalstream("replay", "-", "--data", tmp_path / "data", "--keep-open", input=log)

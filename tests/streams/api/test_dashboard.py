@@ -201,6 +201,7 @@ def test_a_busy_session_is_drawn_whole_and_a_refresh_leaves_selected_text(page, 
         expect(page.locator("main")).to_contain_text("Its first 72 steps are not listed")
 
 
+@pytest.mark.slow
 def test_a_session_that_is_no_longer_kept_is_not_offered(tmp_path):
     log = write_log(tmp_path / "log", searched({"boots": 3}, 0))
     for kept, count in (("1MB", 1), ("1B", 0)):
@@ -319,6 +320,7 @@ def test_in_the_demo_ones_own_click_regroups_and_re_ranks(page, tmp_path):
 
 
 @pytest.mark.parametrize("seed", [1, 9, 14])
+@pytest.mark.slow
 def test_the_demos_story_raises_one_alert_within_a_minute(live, seed):
     now_ms = show(seed * 1.237)["time"]
     (alert,) = live.send(*DemoTraffic(now_ms, "default", seed).until(now_ms + 180_000)).outputs["drift-alerts"]

@@ -22,6 +22,7 @@ def assert_all_there(folder, acknowledged):
         assert all(call(f"/v1/sessions/s{n}-19")[1]["version"] for n in acknowledged)
 
 
+@pytest.mark.slow
 def test_through_sigkill(tmp_path):
     acknowledged = []
 
@@ -39,6 +40,7 @@ def test_through_sigkill(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.slow
 def test_through_a_disk_that_fills_and_is_cleared(tmp_path):
     with serving(tmp_path, "--data", tmp_path / "state", "--out", tmp_path) as call:
         resource.prlimit(call.process.pid, resource.RLIMIT_FSIZE, (600_000, resource.RLIM_INFINITY))

@@ -78,6 +78,7 @@ def head(path, length, secret=SECRET):
     ],
     ids=["gzip", "two members", "deflate", "raw deflate"],
 )
+@pytest.mark.slow
 def test_every_route_takes_compressed_bodies(call, path, encoding, compress):
     body = compress(json.dumps(BODIES[path]).encode())
     status, reply = call(path, body, KEY | {"Content-Encoding": encoding})
@@ -144,6 +145,7 @@ def test_an_array_within_the_limit_is_whole_however_many_commas_it_has():
     assert [raw for _, raw in framing.records(b'[[1,2,3,4], null, "a,b"]', 4)] == [b"[1,2,3,4]", b"null", b'"a,b"']
 
 
+@pytest.mark.slow
 def test_unfinished_headers_and_bodies_time_out(tmp_path):
     impatient = "from streams.api import bodies, server\nbodies._TIMEOUT_S = server._HEADERS_TIMEOUT_S = 1"
     with serving(tmp_path, "--data", tmp_path / "data", program=patched(impatient)) as call, ExitStack() as stack:
@@ -178,6 +180,7 @@ def test_stalled_senders_hold_bounded_memory_and_keep_nobody_out(tmp_path):
         ("kafka", "streams.kafka.intake", "input_message", "/v1/events"),
     ],
 )
+@pytest.mark.slow
 def test_searches_are_answered_while_a_large_request_is_worked_on(
     request, tmp_path, unique, backend, module, function, path
 ):

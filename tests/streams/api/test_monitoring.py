@@ -1,5 +1,6 @@
 import csv
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.events import click, show
@@ -18,6 +19,7 @@ def test_metrics_count_events_and_requests_and_hold_no_users_text(tmp_path):
     assert "secret" not in text
 
 
+@pytest.mark.slow
 def test_history_is_the_same_as_json_and_as_a_sheet(tmp_path):
     goalstream("demo", "--data", tmp_path / "state")
     with serving(tmp_path, "--data", tmp_path / "state") as call:

@@ -5,6 +5,7 @@ import json
 import sqlite3
 from contextlib import closing
 
+import pytest
 from prometheus_client import CollectorRegistry
 
 from streams.api.recorder import Recorder
@@ -70,6 +71,7 @@ def test_a_list_that_cannot_be_logged_is_reranked_and_counted(tmp_path):
         wait_for_metric(call, "recorded_total 0.0")
 
 
+@pytest.mark.slow
 def test_replies_do_not_wait_for_a_store_that_fails_and_their_lists_are_logged_afterwards(tmp_path):
     with serving(tmp_path, "--data", tmp_path / "data") as call:
         with closing(sqlite3.connect(tmp_path / "data" / "goalstream.sqlite")) as other:

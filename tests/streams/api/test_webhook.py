@@ -1,3 +1,5 @@
+import pytest
+
 from tests.events import show
 from tests.receiver import receiver
 from tests.running import serving
@@ -9,6 +11,7 @@ DRIFTING = [
 ]
 
 
+@pytest.mark.slow
 def test_an_alert_is_retried_through_a_restart_and_holds_nothing_up(tmp_path):
     with receiver(503) as hook:
         options = "--data", tmp_path / "state", "--webhook", hook.url

@@ -42,6 +42,7 @@ def as_csv(pages, delimiter=","):
     return text.getvalue()
 
 
+@pytest.mark.slow
 def test_a_running_server_groups_by_a_facet_as_soon_as_it_is_trained_or_trained_again(tmp_path):
     data, request = tmp_path / "data", {"query": "q", "results": RESULTS, "facet": "subject", "order": "alphabetical"}
     with serving(tmp_path, "--data", data) as call:

@@ -13,6 +13,7 @@ def counts(*arguments, **options):
     return json.loads(goalstream("replay", *arguments, "--json", **options).stdout)
 
 
+@pytest.mark.slow
 def test_the_demo_shows_goals_a_regrouped_list_and_a_reranked_session(tmp_path):
     shown = goalstream("demo", cwd=tmp_path, env=os.environ | {"COLUMNS": "120"}).stdout
     goals, groups, reranked = (part.lower() for part in shown.split("\n\n")[1:4])
@@ -74,6 +75,7 @@ def test_a_misspelt_setting_is_refused_with_a_hint(tmp_path):
 
 
 @pytest.mark.parametrize("command", [["topics", "create"], ["tail"], ["send", "-"]])
+@pytest.mark.slow
 def test_an_unreachable_kafka_is_one_line(command):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     done = goalstream(*command, "--kafka", address, "--kafka-timeout", "300ms", input=json.dumps(show(0)), check=False)
@@ -94,6 +96,7 @@ def test_a_port_in_use_is_one_line(tmp_path):
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
 
 
+@pytest.mark.slow
 def test_goals_lists_the_queries_and_shows_one_in_full(tmp_path):
     goalstream("demo", "--data", tmp_path)
     listed = goalstream("goals", "--data", tmp_path, "--json", "--limit", 3).stdout.splitlines()
@@ -104,6 +107,7 @@ def test_goals_lists_the_queries_and_shows_one_in_full(tmp_path):
     assert "holds no state" in goalstream("goals", "--data", tmp_path / "nothing", check=False).stderr
 
 
+@pytest.mark.slow
 def test_evaluate_goals_takes_a_click_log_or_labelled_lists(tmp_path):
     (on_clicks,) = json.loads(
         goalstream("evaluate", "goals", "-", "--json", input=goalstream("demo", "--events").stdout).stdout

@@ -77,6 +77,7 @@ def test_evaluate_says_so_when_there_is_no_evidence_of_a_gain(tmp_path):
     assert "no evidence of a gain" in goalstream("evaluate", "rerank", log).stdout
 
 
+@pytest.mark.slow
 def test_a_log_that_teaches_nothing_in_time_says_why(tmp_path):
     events = [event | {"time": show(0)["time"]} for event in sessions(120, lambda _: 3)]
     log = write_log(tmp_path / "log", events)
@@ -86,6 +87,7 @@ def test_a_log_that_teaches_nothing_in_time_says_why(tmp_path):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow
 def test_every_format_is_ranked_in_shadow_and_evaluated(tmp_path, name):
     results, events = [{"url": f"https://shop.example/{n}", "title": "Boots", "snippet": "Warm"} for n in range(6)], []
     for n in range(120):
@@ -116,6 +118,7 @@ def test_a_model_pools_as_it_says(minilm, tmp_path):
         Pretrained("own", str(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_switch_turns_a_running_server_off_and_on_at_once(tmp_path):
     data, request = tmp_path / "data", {"session": "s", "query": "q", "results": [{"id": "a"}, {"id": "b"}]}
     with serving(tmp_path, "--data", data) as call:
@@ -128,6 +131,7 @@ def test_the_switch_turns_a_running_server_off_and_on_at_once(tmp_path):
         assert call("/v1/ranker")[1]["serving"] == "cautious"
 
 
+@pytest.mark.slow
 def test_trained_towers_beat_letter_trigrams_on_synonyms_and_reach_a_running_server(tmp_path):
     random, events = Random(1), []
     for number in range(600):

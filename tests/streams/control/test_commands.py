@@ -40,6 +40,7 @@ def stored_bytes(folder):
 @pytest.mark.parametrize(
     ("subject", "name"), [("user", "private-user"), ("session", "private-session"), ("query", "Private  QUERY")]
 )
+@pytest.mark.slow
 def test_what_is_forgotten_leaves_no_byte_and_does_not_come_back(tmp_path, subject, name):
     session = "private-session" if subject != "query" else "s"
     events = [
@@ -85,6 +86,7 @@ def test_while_frozen_nothing_is_learned_and_sessions_go_on(state):
         assert len(live.send(*GUITARS_LATER[300:]).finish().goals("jaguar")["goals"]) == 3
 
 
+@pytest.mark.slow
 def test_a_goal_keeps_its_new_name_or_stays_hidden_as_learning_goes_on(state):
     cars, cats = goals(state)["goals"]
     goalstream("goal", "Jaguar", cars["id"], "--label", "Motors", "--data", state)
@@ -112,6 +114,7 @@ def test_a_reset_is_published(state, tmp_path):
 
 
 @pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.slow
 def test_an_import_rolls_its_apps_back_and_no_other(state, tmp_path, merge):
     before = goals(state)
     goalstream("export", tmp_path / "backup", "--data", state)
@@ -132,6 +135,7 @@ def test_an_import_rolls_its_apps_back_and_no_other(state, tmp_path, merge):
         assert not list(live.pipeline.store.scan("", "x:"))
 
 
+@pytest.mark.slow
 def test_an_import_carries_everything_and_its_log_is_not_learned_again(state, tmp_path):
     goalstream("export", tmp_path / "backup", "--data", state)
     assert "items: 1, queries: 1" in goalstream("import", tmp_path / "backup", "--data", tmp_path / "new").stdout
@@ -162,6 +166,7 @@ def test_an_import_does_not_bring_a_forgotten_query_back(state, tmp_path):
     ],
     ids=["cut", "lines missing", "another file", "newer"],
 )
+@pytest.mark.slow
 def test_a_bad_export_changes_nothing(state, tmp_path, damage, cause):
     goalstream("export", backup := tmp_path / "backup", "--data", state)
     backup.write_bytes(damage(backup.read_bytes()))
@@ -176,6 +181,7 @@ def test_status_of_a_folder(state):
     assert "sessions/0" in goalstream("status", "--data", state).stdout
 
 
+@pytest.mark.slow
 def test_evaluate_drift_finds_the_shifts_and_nothing_else():
     (row,) = json.loads(goalstream("evaluate", "drift", "--json").stdout)
     assert (row["detected"], row["false_steady"], row["false_reshuffled"], row["median_delay"] < 80) == (1, 0, 0, True)

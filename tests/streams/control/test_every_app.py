@@ -42,6 +42,7 @@ def learning(state, *apps):
         return [live.finish().goals("jaguar", app)["sessions"] > count for app, count in zip(apps, before, strict=True)]
 
 
+@pytest.mark.slow
 def test_the_switch_without_an_app_reaches_every_app_even_one_with_its_own_or_one_not_yet_seen(state):
     goalstream("ranker", "on", "--app", "shop", "--data", state)
     assert "every app: blog, shop" in goalstream("ranker", "off", "--data", state).stdout
@@ -52,6 +53,7 @@ def test_the_switch_without_an_app_reaches_every_app_even_one_with_its_own_or_on
     assert modes(state, "shop", "blog", "new") == ["on"] * 3
 
 
+@pytest.mark.slow
 def test_ranker_reports_the_mode_that_a_running_server_has(state, tmp_path):
     with serving(tmp_path, "--data", state, "--rerank", "shadow") as call:
         assert call("/v1/rerank", SEARCH | {"app": "shop"})[1]["arm"] == "shadow"
@@ -63,6 +65,7 @@ def test_ranker_reports_the_mode_that_a_running_server_has(state, tmp_path):
     assert "none is running" in goalstream("ranker", "--data", state).stdout
 
 
+@pytest.mark.slow
 def test_a_freeze_without_an_app_reaches_every_app_even_one_not_yet_seen(state):
     assert "every app: blog, shop" in goalstream("freeze", "--data", state).stdout
     assert learning(state, "shop", "blog", "new") == [False] * 3
@@ -86,6 +89,7 @@ def test_a_route_without_an_app_reaches_all_of_its_keys_apps_and_no_other(state,
 
 
 @pytest.mark.parametrize("only", [[], ["--app", "shop"]])
+@pytest.mark.slow
 def test_an_export_keeps_the_switch_and_the_freeze(state, tmp_path, only):
     goalstream("ranker", "off", "--data", state)
     goalstream("freeze", "--data", state)
@@ -95,6 +99,7 @@ def test_an_export_keeps_the_switch_and_the_freeze(state, tmp_path, only):
     assert learning(restored, "shop", "new") == [False, bool(only)]
 
 
+@pytest.mark.slow
 def test_a_rollback_does_not_undo_the_switch_or_the_freeze_of_the_incident(state, tmp_path):
     goalstream("ranker", "on", "--data", state)
     goalstream("export", tmp_path / "backup", "--data", state)
@@ -104,6 +109,7 @@ def test_a_rollback_does_not_undo_the_switch_or_the_freeze_of_the_incident(state
     assert (modes(state, "shop"), learning(state, "shop")) == (["off"], [False])
 
 
+@pytest.mark.slow
 def test_one_session_with_a_wrong_clock_does_not_make_an_import_skip_later_events(tmp_path):
     wrong = [show(5 * DAY, query="jaguar", session="wrong"), click(5 * DAY + 1, "a", session="wrong")]
     events = searches(0, [CARS, CATS] * 10)
@@ -147,6 +153,7 @@ def repeated(**who):
     ],
     ids=["another app", "before a login", "UBI user_id", "UBI, unclicked", "UBI, only seen", "typed again and again"],
 )
+@pytest.mark.slow
 def test_a_forgotten_users_queries_leave_no_byte_in_the_store_or_an_export(state, tmp_path, events):
     later = {"time": 2 * HOUR * 1000, "timestamp": 2 * HOUR * 1000}
     with Embedded(folder=state) as live:
@@ -171,6 +178,7 @@ def test_a_querys_text_is_kept_only_once_several_people_have_clicked_and_then_al
     assert (b"jaguar" in stored, live.goals("jaguar")["sessions"]) == (is_kept, len(people) * is_kept)
 
 
+@pytest.mark.slow
 def test_forget_is_not_done_while_a_reader_keeps_the_data_in_the_files(state, tmp_path):
     with serving(tmp_path, "--data", state) as call, closing(sqlite3.connect(state / "goalstream.sqlite")) as reader:
         call("/v1/events", show(HOUR, query="private", user="anna"))

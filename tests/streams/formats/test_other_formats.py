@@ -38,6 +38,7 @@ def sheet(folder, text, encoding="utf-8", **formats):
 
 
 @pytest.mark.parametrize("name", ["ubi", "metarank", "csv"])
+@pytest.mark.slow
 def test_one_log_gives_the_same_sessions_and_labelled_goals_in_every_format(tmp_path, name):
     def goals(live):
         last = {update["query"]: update["goals"] for update in live.outputs["goal-updates"]}
@@ -50,6 +51,7 @@ def test_one_log_gives_the_same_sessions_and_labelled_goals_in_every_format(tmp_
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow
 def test_twice_overlapping_or_continued_counts_nothing_twice(tmp_path, name):
     events, folders = native_log(150), [tmp_path / part for part in ("whole", "yesterday", "today")]
     cut = next(event["time"] for event in events if event["session"] == "s1-100")

@@ -62,6 +62,7 @@ def outcome(arrivals):
 
 @pytest.mark.parametrize("first_seed", range(0, 200, SEEDS_A_TEST))
 @pytest.mark.parametrize("gap_s", [5, 3 * HOUR], ids=["dense", "sparse"])
+@pytest.mark.slow
 def test_any_delay_of_single_events_gives_the_punctual_result(first_seed, gap_s):
     disturbed = 0
     for seed in range(first_seed, first_seed + SEEDS_A_TEST):

@@ -93,6 +93,7 @@ def cost(events):
 
 @pytest.mark.parametrize("order", ["oldest first", "newest first", "shuffled"])
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_an_event_costs_about_the_same_in_a_large_key_as_in_a_small_one(shape, order):
     def arranged(count):
         events = shape(count)

@@ -56,6 +56,7 @@ def share_of(word, shares):
         ("goal_gone", [0.3, 0.3, 0.4], [0.5, 0.5, 0], "guitar"),
     ],
 )
+@pytest.mark.slow
 def test_one_change_gives_one_alert_with_the_shares_before_and_after(live, kind, before, after, word):
     (alert,) = alerts(live, traffic(1200, step(before, after)))
     goal = 0 if word == "car" else 2
@@ -67,12 +68,14 @@ def test_one_change_gives_one_alert_with_the_shares_before_and_after(live, kind,
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_every_method_has_alerts(method):
     with Embedded(PipelineSettings(goals=GoalSettings(goal_method=method))) as live:
         found = alerts(live, traffic(800, step([0.8, 0.2, 0], [0.2, 0.8, 0])))
     assert [alert["time"] > show(500 * 600)["time"] for alert in found] == [True]
 
 
+@pytest.mark.slow
 def test_slow_drift_gives_one_alert(live):
     def mix(n):
         cars = 0.8 - 0.6 * min(max(n - 500, 0) / 3000, 1)
@@ -87,6 +90,7 @@ def test_slow_drift_gives_one_alert(live):
     [MIXED, EVERYTHING[::-1], [*CATS, *GUITARS], [*CARS[:1], *CATS]],
     ids=["same", "reordered", "no cars", "fewer"],
 )
+@pytest.mark.slow
 def test_what_the_engine_shows_is_not_drift(live, later):
     assert alerts(live, traffic(1000, lambda _: [0.6, 0.4, 0], step(MIXED, later))) == []
     assert live.goals("jaguar")["goals"]

@@ -33,6 +33,7 @@ def seconds_after_the_change(alert):
 @pytest.mark.parametrize(
     ("kind", "after", "word"), [("shift", (0.25, 0.75, 0), "cat"), ("new_goal", (0.4, 0.1, 0.5), "guitar")]
 )
+@pytest.mark.slow
 def test_one_alert_comes_within_five_minutes_and_closed_pages_add_none(live, kind, after, word):
     (alert,) = alerts(live, busy(after, CHANGE + 50 * MIN))
     assert alert["kind"] == kind
@@ -41,6 +42,7 @@ def test_one_alert_comes_within_five_minutes_and_closed_pages_add_none(live, kin
 
 
 @pytest.mark.parametrize("later", [MIXED[::-1], [*CATS, *GUITARS, *CARS]], ids=["reversed", "regrouped"])
+@pytest.mark.slow
 def test_a_new_order_is_not_drift(live, later):
     assert alerts(live, busy((0.75, 0.25, 0), shown_at=lambda n: MIXED if n < CHANGE else later)) == []
 
@@ -66,6 +68,7 @@ def bot_searches(who, times_s, result, click_after_s=0, **click_fields):
 
 
 @pytest.mark.parametrize("who", [{"session": "bot"}, {"user": "bot"}], ids=["session", "user"])
+@pytest.mark.slow
 def test_a_bot_is_not_drift(live, who):
     bot = bot_searches(who, [CHANGE + n / 3 for n in range(900)], GUITARS[0], click_after_s=0.1)
     assert alerts(live, sorted(steady(CHANGE + 10 * MIN) + bot, key=lambda event: event["time"])) == []
@@ -93,6 +96,7 @@ def spoil(events, how):
 
 
 @pytest.mark.parametrize("trouble", ["clicks_vanished", "clicks_orphaned", "clicks_late"])
+@pytest.mark.slow
 def test_an_outage_is_one_alert_for_the_app_and_no_drift_and_pauses_nothing(live, trouble):
     (alert,) = alerts(live, spoil(steady(CHANGE + 30 * MIN), trouble))
     assert (alert["kind"], alert["trouble"], alert["query"]) == ("data_quality", trouble, "")
@@ -118,6 +122,7 @@ def test_one_client_cannot_cause_an_outage(live):
     assert live.finish().outputs["drift-alerts"] == []
 
 
+@pytest.mark.slow
 def test_our_own_re_ranking_is_not_drift(live):
     """The engine puts last what most users want. From the 500th search, they are shown our order."""
     engine, random, orders = [*GUITARS, *CATS, *CARS], Random(3), set()

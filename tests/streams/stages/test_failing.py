@@ -5,6 +5,7 @@ import json
 from random import Random
 
 import msgspec
+import pytest
 
 from streams.serving.reports import failing_as_csv
 from tests.events import DAY, click, show
@@ -56,6 +57,7 @@ def test_failing_queries_are_listed_worst_first_with_their_evidence_until_they_a
         assert [row.query for row in failing(live.send(*days(3, 3, is_mended=True)).finish())] == ["gift card"]
 
 
+@pytest.mark.slow
 def test_nothing_is_listed_for_chance_alone(live):
     random = Random(1)
     events = [

@@ -95,6 +95,7 @@ def test_an_expired_query_leaves_the_list_and_the_index(live):
     assert [found for key in keys for found in live.pipeline.store.scan("queries/0", key)] == []
 
 
+@pytest.mark.slow
 def test_forgetting_and_importing_keep_the_list_right(tmp_path):
     for name, counts in (("from", {"kept": 4, "secret": 3, "rare there": 1}), ("to", {"replaced": 2, "rare there": 2})):
         with Embedded(folder=tmp_path / name) as live:

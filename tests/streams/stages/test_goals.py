@@ -113,6 +113,7 @@ def test_grouping_lists_each_result_once_and_places_newcomers_by_text(live):
     assert [group["results"] for group in live.group(**request, order="min-rank")["groups"]] == [["cat0"], [7, "car0"]]
 
 
+@pytest.mark.slow
 def test_a_query_costs_a_few_bytes_if_seen_once_and_is_bounded_however_its_lists_change(live):
     def size(query):
         return len(live.pipeline.store.fetch([EMBEDDED.query_address("default", query)])[0])

@@ -60,6 +60,7 @@ def in_posts(live, events, size=200):
 
 @pytest.mark.parametrize("kind", ["click", "impression"])
 @pytest.mark.parametrize("minutes", [4, 10, 45, 150])
+@pytest.mark.slow
 def test_a_feed_that_stalls_and_then_catches_up_loses_nothing(live, kind, minutes):
     events, resumed_s = traffic("s", 0, (minutes + 70) * MIN, 10), (50 + minutes) * MIN
 
@@ -91,6 +92,7 @@ def test_a_quiet_site_closes_its_sessions_on_time(live):
 
 @pytest.mark.parametrize("kinds", [("click",), ("click", "impression")], ids=["its clicks", "everything"])
 @pytest.mark.parametrize("every_s", [7, 3 * MIN])
+@pytest.mark.slow
 def test_a_site_that_uploads_every_hour_loses_nothing_from_the_first_hour_on(live, kinds, every_s):
     events = traffic("s", 0, 4 * HOUR, every_s)
     in_posts(live, by_arrival(events, lambda e: (e["type"] in kinds) * ((at(0) - e["time"]) / 1000 % HOUR)), 20)
@@ -152,6 +154,7 @@ def test_a_slow_producer_stops_no_learning_and_delays_no_other_session(live):
 
 
 @pytest.mark.parametrize("period_s", [10 * MIN, 25 * MIN, 50 * MIN])
+@pytest.mark.slow
 def test_a_backlog_from_servers_that_ship_in_batches(period_s):
     """Each server's sessions are whole in its batches, and the servers take turns."""
     events = traffic("s", 0, 5 * HOUR, 15)
@@ -166,6 +169,7 @@ def test_a_backlog_from_servers_that_ship_in_batches(period_s):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_any_delay_of_whole_sessions_gives_the_same_feedback_sessions_and_counters(live, seed):
     random = Random(seed)
     events = untidy_traffic(200, seed)
@@ -181,6 +185,7 @@ def test_any_delay_of_whole_sessions_gives_the_same_feedback_sessions_and_counte
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_any_delay_of_a_whole_topic_gives_the_same_feedback_sessions_and_counters(live, seed):
     random = Random(seed)
     events, delay_s = untidy_traffic(400, seed), random.uniform(2 * MIN, 150 * MIN)
@@ -234,6 +239,7 @@ def test_an_event_is_refused_only_if_it_may_have_been_seen_and_forgotten():
     assert json.loads(reject["record"]) == late
 
 
+@pytest.mark.slow
 def test_a_ubi_log_sent_again_days_later_counts_once(tmp_path):
     files = FORMATS["ubi"](tmp_path, native_log(100))
     later = write_log(tmp_path / "later", traffic("s", 3 * DAY, 3 * DAY + MIN))
@@ -245,6 +251,7 @@ def test_a_ubi_log_sent_again_days_later_counts_once(tmp_path):
     assert [runs[2][name] for name in ("feedback_sessions", "impressions", "orphan_clicks", "rejected")] == [0] * 4
 
 
+@pytest.mark.slow
 def test_past_the_cap_on_open_sessions_they_close_early_and_lose_nothing(live, monkeypatch):
     events = traffic("s", 0, 3 * HOUR, 2)
     expected = on_time(events)
@@ -263,6 +270,7 @@ def test_an_id_in_endless_use_gives_up_its_oldest_windows(live):
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (2, 1, 0)])
+@pytest.mark.slow
 def test_history_in_any_order_teaches_as_much_as_in_time_order(order):
     def learned(order):
         with Embedded(PipelineSettings(ranking=RankingSettings(example_every_ms=200_000))) as live:
@@ -285,6 +293,7 @@ def test_late_impressions_are_learned_from_but_raise_no_drift_alert(live):
     assert {goal["id"]: goal["share"] for goal in after["goals"]}[before["goals"][0]["id"]] < 0.6
 
 
+@pytest.mark.slow
 def test_a_much_older_log_counts_with_the_weight_of_its_own_time(tmp_path):
     def replayed(name, day, wish):
         events = [
@@ -302,6 +311,7 @@ def test_a_much_older_log_counts_with_the_weight_of_its_own_time(tmp_path):
 
 
 @pytest.mark.parametrize("days", [(0, 100), (100, 0)])
+@pytest.mark.slow
 def test_apps_whose_logs_are_far_apart_each_keep_their_own(tmp_path, days):
     for day in days:
         log = traffic(f"d{day}-", day * DAY, day * DAY + 10 * MIN, app=f"day{day}")
@@ -311,6 +321,7 @@ def test_apps_whose_logs_are_far_apart_each_keep_their_own(tmp_path, days):
         assert [len(live.overview(f"day{day}")["top"]) for day in days] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_replay_that_rejects_much_of_a_file_fails_with_the_cause_and_keeps_the_rest(tmp_path):
     good = write_log(tmp_path / "good", traffic("good", 0, HOUR))
     bad = write_log(tmp_path / "bad", traffic("bad", 9000 * DAY, 9000 * DAY + MIN))

@@ -4,6 +4,8 @@ import asyncio
 from random import Random
 from statistics import mean
 
+import pytest
+
 from models.measures.metrics import average_precision
 from models.ranking.ranker import Guard
 from models.simulation.corpus import DEMO_QUERIES
@@ -53,6 +55,7 @@ def brand_traffic(site, sessions, loyal=True):
         site.leave(session)
 
 
+@pytest.mark.slow
 def test_where_clicks_depend_on_position_alone_little_is_moved(live):
     """No order is better than another here, but logged clicks count every move as a loss."""
     site = Site(live)
@@ -94,6 +97,7 @@ def test_the_guard_falls_back_soon_however_long_it_has_led():
         assert guard.trust == trust
 
 
+@pytest.mark.slow
 def test_in_a_closed_loop_the_gain_lasts_a_good_new_result_rises_and_the_holdout_shows_it():
     names, good, tops = [f"d{n}" for n in range(10)], {"d5", "d7"}, []
     with controlled(holdout=0.2) as live:
@@ -112,6 +116,7 @@ def test_in_a_closed_loop_the_gain_lasts_a_good_new_result_rises_and_the_holdout
     assert (report["serving"], report["gain_over_holdout"]["verdict"]) == ("learned", "a gain")
 
 
+@pytest.mark.slow
 def test_the_goal_of_an_earlier_query_carries_over(live):
     site, jaguar = Site(live), DEMO_QUERIES[1]
     results = [{"id": d.url, "title": d.title, "snippet": d.snippet, "goal": d.goal} for d in jaguar.documents]

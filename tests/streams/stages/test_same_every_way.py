@@ -31,6 +31,7 @@ def rates_and_weights(live):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_batches_and_restarts_change_no_output(tmp_path, seed):
     events, random, outputs = untidy_traffic(300, seed), Random(seed), Outputs()
     cuts = [0, *sorted(random.sample(range(len(events)), 25)), len(events)]
@@ -51,6 +52,7 @@ def test_batches_and_restarts_change_no_output(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_partitions_read_at_any_pace_with_repeats_give_what_one_process_gives(seed):
     events, random = untidy_traffic(250, seed), Random(seed)
     expected = in_one_go(events)
@@ -64,6 +66,7 @@ def test_partitions_read_at_any_pace_with_repeats_give_what_one_process_gives(se
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_a_consumer_catching_up_raises_no_alert_of_its_own(seed):
     _, counts = as_a_backlog(untidy_traffic(800, seed), Random(seed), most=300)
     assert (counts["paused_pages"], counts["quality_alerts"], counts["drift_alerts"]) == (0, 0, 0)
@@ -73,6 +76,7 @@ def test_a_consumer_catching_up_raises_no_alert_of_its_own(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_a_backlog_of_ubi_records_is_no_outage(tmp_path, seed):
     with Log(list(map(str, FORMATS["ubi"](tmp_path, native_log(400)))), NEVER) as log:
         records = [json.loads(raw) for batch in log.batches(100) for _, raw in batch]

@@ -83,6 +83,7 @@ def test_a_best_seller_that_stops_selling_gives_way(live):
     assert order(live, SHELF)[0] == "k5"
 
 
+@pytest.mark.slow
 def test_a_returning_user_gets_what_they_chose_before_for_30_days_or_until_forgotten(tmp_path):
     def first(live, user, day=4):
         return order(live, CARS + CATS, "jaguar", user=user, time=at(day * DAY))[0][:3]
@@ -121,6 +122,7 @@ def test_propensities_are_learned(decay):
 
 
 @pytest.mark.parametrize(("engine", "least"), [("weak", 0.15), ("strong", -0.02)])
+@pytest.mark.slow
 def test_in_a_closed_loop_a_weak_engine_is_bettered_and_a_strong_one_is_not_spoilt(engine, least):
     won, _ = gains(USERS["skim"], ENGINES[engine], 1)
     assert won > least

@@ -37,6 +37,7 @@ def report(live):
 
 
 @pytest.mark.parametrize("where", ["results", "catalogue"])
+@pytest.mark.slow
 def test_price_stock_and_a_liking_for_a_brand_hold_for_products_never_seen(live, where):
     random = Random(1)
 
@@ -169,6 +170,7 @@ def test_a_purchase_counts_in_the_arm_of_an_earlier_search_whichever_comes_first
         assert report(live)["arms"]["holdout"]["conversions"] == 1
 
 
+@pytest.mark.slow
 def test_rates_are_exported_and_go_with_a_forgotten_query(tmp_path):
     goalstream("replay", write_log(tmp_path / "log", visits(["p6"] * 100)), "--data", tmp_path / "a")
     goalstream("export", tmp_path / "export.gz", "--data", tmp_path / "a")

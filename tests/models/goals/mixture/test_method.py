@@ -141,6 +141,7 @@ def test_more_single_clicks_do_not_hide_a_split_that_a_few_sessions_prove(sessio
     assert (len(published[-1].goals), published[-1].basis) == (2, "clicks")
 
 
+@pytest.mark.slow
 def test_goals_are_found_among_hundreds_of_results():
     random = Random(1)
     kinds = [[f"{kind}{n}" for n in range(110)] for kind in "ab"]
