@@ -36,7 +36,7 @@ every_app_option = click.option("--app", help="Only this app. Default: every app
 @click.command(cls=Sectioned)
 @click.argument("switch", type=click.Choice([*MODES, NO_SWITCH]), required=False)
 @every_app_option
-@click.option("--details", is_flag=True, help="Also print the learned weights.")
+@click.option("--details", is_flag=True, help="Also print the learned weights, and its own estimate of its gain.")
 @click.option("--json", "as_json", is_flag=True, help="Print the reply of /v1/ranker, with each app's mode.")
 @state_options
 @settings_options(PipelineSettings)
@@ -88,13 +88,16 @@ def _print_learning(report: dict[str, Any], details: bool) -> None:
     out.print(f"When on, it serves {_SERVING[report['serving']]}.")
     if report["holdout_warning"]:
         out.print(report["holdout_warning"], style="yellow", soft_wrap=True)
-    for name, gain in report.items():
-        if "gain" in name and gain:
-            figures = "{mean:+.3f} [{low:+.3f}, {high:+.3f}], {verdict}".format(**gain)
-            out.print(f"{name.replace('_', ' ').capitalize()}: {figures}")
+    gains = {name: gain for name, gain in report.items() if name.endswith("gain_over_holdout") and gain}
+    for name, gain in gains.items():
+        figures = "{mean:+.3f} [{low:+.3f}, {high:+.3f}], {verdict}".format(**gain)
+        out.print(f"{name.replace('_', ' ').capitalize()}: {figures}")
+    if not gains:
+        out.print("No gain is measured yet: that takes --holdout, and about 20 people's closed sessions in each arm.")
     if report["arms"]:
         out.print("", table([{"arm": name, **figures} for name, figures in report["arms"].items()]))
     if details:
+        out.print("", "Its own estimate of its recent gain: {mean:+.3f}".format(**report["recent_gain"]))
         out.print("", table([{"feature": name, "learned weight": value} for name, value in report["weights"].items()]))
 
 

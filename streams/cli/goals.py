@@ -43,7 +43,7 @@ def failing(app: str, as_json: bool, **values: Any) -> None:
         out.print(table(rows))
         out.print("\nLost: the recent searches that would have ended well, had the query done as others do.")
     else:
-        out.print(f"No query of the app {app!r} is known to be failing.")
+        out.print(f"No query of the app {app!r} is known to be failing. Rare queries are left out.")
 
 
 @click.command(cls=Sectioned)

@@ -131,6 +131,13 @@ class Table:
             result["fields"] = fields | result["fields"] if isinstance(result.get("fields"), dict) else fields
         return result
 
+    def has_no_result(self, row: _Cells) -> bool:
+        """An outer join gives a search that found nothing one such row."""
+        with suppress(BadRecordError):
+            is_empty = all(self.required(row[1], name) is None for name in ("id", "url", "title", "rank"))
+            return is_empty and not self.required(row[1], "clicked")
+        return False
+
     def item(self, row: _Cells) -> Written:
         try:
             item = {"type": "item", **self.result(row), MAPPED: True}
@@ -285,7 +292,8 @@ def _events_of_list(rows: list[_Row]) -> Iterator[Written]:
     chosen: list[tuple[_Row, str]] = []
     unreadable = []
     rank = table.first["rank"] - 1
-    for row in sorted(rows, key=lambda row: row.cells[0]):
+    found_nothing = len(rows) == 1 and table.has_no_result(first)
+    for row in [] if found_nothing else sorted(rows, key=lambda row: row.cells[0]):
         # A row with no rank follows the one before it in the file.
         rank = rank + 1 if row.rank is None else row.rank
         name = f"(no id at line {row.cells[0]})"

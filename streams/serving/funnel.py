@@ -185,7 +185,7 @@ def funnel(counts: Counter[str], example_of: ExampleOf, min_sessions: int) -> Fu
         steps[-1].losses.append(loss("clicked_queries", rare, cause, steps[-1].entered))
     problems = [one for each in steps for one in each.losses if one.is_problem]
     problems += [notice(name, count, *example_of(name)) for name, count in _named(counts, ("notice.", "unusable_ids"))]
-    if records and not counts["impressions"]:
+    if records and not (counts["impressions"] or steps[2].passed):
         advice = "Nothing can be learned. Add the file or the topic that has the result lists."
         problems.insert(0, Loss("no_searches", "log with no searches", 1, advice, True))
     elif records and not interactions:

@@ -257,3 +257,10 @@ def test_parquet_with_nested_times_durations_and_binary_ids(tmp_path):
     types = {"meta": pyarrow.struct({"at": pyarrow.timestamp("ns")}), "took": pyarrow.list_(pyarrow.time64("ns"))}
     path = parquet(tmp_path / "rows", rows, dwell_s=pyarrow.duration("ns"), **types)
     assert [marks for _, marks in feedback(replayed(path, map=("time=meta.at",)))] == ["--u"]
+
+
+def test_a_lone_row_with_no_result_is_a_search_that_found_nothing(tmp_path):
+    rows = [("s", T0, "airfryer", "NULL", "", 0), ("clicked", T0, "q", "", "", 1), ("ranked", T0, "q", 1, "", 0)]
+    read = Read(tmp_path, "session time query rank id clicked", rows)
+    assert (read.lists, read.of("impression")[0]["query"]) == ([[]], "airfryer")
+    assert read.reasons == ["the row needs `url` or `id`"] * 2
