@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Final
 
 from aiokafka import AIOKafkaProducer
-from aiokafka.errors import KafkaConnectionError, KafkaError, KafkaTimeoutError
+from aiokafka.errors import KafkaConnectionError, KafkaError, KafkaTimeoutError, UnknownTopicOrPartitionError
 from xxhash import xxh32_intdigest
 
 from streams.errors import GoalstreamError
@@ -147,6 +147,9 @@ class Producer:
 
     def _refused(self, client: Any, topic: str, error: BaseException) -> str:
         reason = f"Kafka at {self._settings.kafka} refused a write to the topic {topic}: {error}"
+        if isinstance(error, UnknownTopicOrPartitionError):
+            # aiokafka also raises this when its request for the topic's metadata goes unanswered.
+            reason = f"Kafka at {self._settings.kafka} has not answered, or has no topic {topic}"
         self._refusals[topic] = (time.monotonic(), reason)
         if self._recovers and client is self._client:
             self._retire(client)
