@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Coroutine, Iterable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -11,7 +11,7 @@ from typing import Any, Self
 import msgspec
 
 from streams.cli.options import from_keywords
-from streams.embedded import Pipeline, open_store, service_on
+from streams.embedded import Pipeline, make_folder, open_reader, open_store, service_on
 from streams.errors import BadRecordError
 from streams.formats import native
 from streams.formats.files import Log
@@ -22,8 +22,6 @@ from streams.serving.insights import Insights
 from streams.serving.requests import GROUP_REQUEST, RERANK_REQUEST
 from streams.settings import PipelineSettings
 from streams.state.schema import EMBEDDED
-from streams.state.sqlite import FILE_NAME, SqliteStore
-from streams.state.versions import FORMAT_VERSION
 from streams.wall import wall_ms
 
 Location = str | os.PathLike[str]
@@ -37,10 +35,8 @@ class State:
         self._settings = settings
         self._cleanup = ExitStack()
         self._folder = Path(folder or self._cleanup.enter_context(TemporaryDirectory())).absolute()
-        if not self._is_current():
-            with open_store(self._folder, settings):
-                pass  # Only a writer can make or upgrade a store.
-        store = self._cleanup.enter_context(closing(SqliteStore(self._folder)))
+        make_folder(self._folder)
+        store = self._cleanup.enter_context(open_reader(self._folder, settings))
         self._service = service_on(store, EMBEDDED, settings)
         self._insights = Insights(self._service)
 
@@ -98,12 +94,6 @@ class State:
     def failing(self, app: str = DEFAULT_APP) -> Reply:
         """As `GET /v1/failing`."""
         return _answer(self._insights.failing(app))
-
-    def _is_current(self) -> bool:
-        if not (self._folder / FILE_NAME).exists():
-            return False
-        with closing(SqliteStore(self._folder)) as store:
-            return store.format == FORMAT_VERSION
 
 
 def open(folder: Location | None = None, **settings: object) -> State:

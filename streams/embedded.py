@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Final
@@ -73,6 +73,16 @@ def open_store(folder: Path | None, settings: PipelineSettings | None = None) ->
         if store.format < FORMAT_VERSION:
             with store.transaction():
                 upgrade(store, EMBEDDED, settings or PipelineSettings())
+        yield store
+
+
+@contextmanager
+def open_reader(folder: Path | None, settings: PipelineSettings | None = None) -> Iterator[SqliteStore]:
+    """Like `open_store`, but it holds no lock, so it works beside a running server."""
+    with closing(SqliteStore(folder)) as store:
+        if store.format < FORMAT_VERSION:
+            with open_store(folder, settings):
+                pass  # Only a writer, which takes the lock, can upgrade it.
         yield store
 
 

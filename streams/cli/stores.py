@@ -10,7 +10,7 @@ import msgspec
 
 from streams.cli.options import FOLDER, Decorated, build, given_more_directly, option, require, settings_options
 from streams.control.operator import CommandLog, Operator
-from streams.embedded import InUseError, Pipeline, make_folder, open_store, service_on
+from streams.embedded import InUseError, Pipeline, make_folder, open_reader, open_store, service_on
 from streams.errors import GoalstreamError
 from streams.formats.native import DEFAULT_APP
 from streams.kafka.commands import KafkaCommandLog
@@ -24,7 +24,6 @@ from streams.state.redis import RedisStore
 from streams.state.schema import EMBEDDED, Topology
 from streams.state.sqlite import FILE_NAME, SqliteStore
 from streams.state.store import Store
-from streams.state.versions import FORMAT_VERSION
 from streams.wall import wall_ms
 
 app_option = click.option("--app", default=DEFAULT_APP, show_default=True)
@@ -47,10 +46,7 @@ def open_state(
             make_folder(values["data"])
         elif chosen and not (values["data"] / FILE_NAME).exists():
             raise GoalstreamError(f"{values['data']} holds no state: `goalstream replay FILE --data` makes some")
-        with closing(SqliteStore(values["data"])) as embedded:
-            if embedded.format < FORMAT_VERSION:
-                with open_store(values["data"]):
-                    pass  # Only a writer, which takes the lock, can upgrade it.
+        with open_reader(values["data"]) as embedded:
             yield embedded, EMBEDDED
     elif chosen == "redis":
         with closing(RedisStore(build(RedisSettings, values))) as store:

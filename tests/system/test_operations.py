@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 import urllib.request
 from pathlib import Path
 
@@ -108,10 +107,9 @@ def test_with_redis_slow_lists_come_back_in_the_engines_order_and_then_recover(k
         Cluster(kafka_address, server.url, unique, tmp_path, partitions=1) as cluster,
         serving(tmp_path, *cluster.both) as call,
     ):
-        server.process.send_signal(signal.SIGSTOP)
-        assert all(call(path, request)[1]["degraded"] for path in ("/v1/rerank", "/v1/group") * 40)
-        assert call("/livez")[0] == 200
-        server.process.send_signal(signal.SIGCONT)
+        with server.frozen():
+            assert all(call(path, request)[1]["degraded"] for path in ("/v1/rerank", "/v1/group") * 40)
+            assert call("/livez")[0] == 200
         cluster.wait_until(lambda: "degraded" not in call("/v1/rerank", request)[1], "whole answers")
         assert goalstream("status", *cluster.both, check=False).returncode == 1, "no worker has ever run"
 
