@@ -1,5 +1,7 @@
 """Event time. A watermark is a task's statement of how far it has got, and a stage's clock follows the slowest."""
 
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Final
 
 from msgspec import Struct
@@ -11,6 +13,9 @@ from models.events import NEVER, NO_TIME
 _DELIVERY_SPREAD_MS: Final = 1000
 # After waiting for an idle source, the clock makes up the lost time at this multiple of the sources' own pace.
 _CATCH_UP: Final = 2
+_TIME: Final = attrgetter("time_ms")
+_HEARD: Final = attrgetter("heard_ms")
+_IDLE_AS_OF: Final = attrgetter("idle_as_of_ms")
 
 
 class EndOfInput(Struct, array_like=True, frozen=True, order=True, gc=False):
@@ -89,25 +94,29 @@ class WatermarkTracker(Struct, array_like=True, gc=False):
 
     def wall_ms(self) -> int:
         """The latest wall time that any source has reported."""
-        return max((max(one.heard_ms, one.idle_as_of_ms) for one in self.sources.values()), default=0)
+        sources = self.sources.values()
+        return max([0, *map(_HEARD, sources), *map(_IDLE_AS_OF, sources)])
 
     def room(self, source: str) -> int:
         """How far this source's records may move the clock by themselves."""
-        others = [watermark for name, watermark in self.sources.items() if name != source]
-        if any(watermark.idle_as_of_ms for watermark in others):
+        others = self.sources.copy()
+        others.pop(source, None)
+        if any(map(_IDLE_AS_OF, others.values())):
             return NO_TIME
-        return min((watermark.time_ms for watermark in others), default=NEVER)
+        return min(map(_TIME, others.values()), default=NEVER)
 
     def update(self, source: str, watermark: Watermark, idle_after_ms: int) -> EndOfInput | None:
         """Takes a source's watermark. Returns the end of a log once every source has reached it."""
         self.sources[source] = watermark
         if watermark.idle_as_of_ms:
             self.clock_ms = max(self.clock_ms, min(self.agreed_ms, self.lowest_ms))
-        if active := [one for one in self.sources.values() if not one.idle_as_of_ms]:
+        if active := list(filterfalse(_IDLE_AS_OF, self.sources.values())):
             self._follow(active)
             self.rest_ms = self.clock_ms
         else:
             self._run_on(idle_after_ms)
+        if watermark.end.serial <= self.end.serial:
+            return None
         end = min(one.end for one in self.sources.values())
         if end.serial <= self.end.serial:
             return None
@@ -117,10 +126,10 @@ class WatermarkTracker(Struct, array_like=True, gc=False):
         return end
 
     def _follow(self, active: list[Watermark]) -> None:
-        lowest_ms = min(watermark.time_ms for watermark in active)
+        lowest_ms = min(map(_TIME, active))
         gained_ms = lowest_ms - self.lowest_ms
         self.lowest_ms = lowest_ms
-        idle_as_of = [watermark.idle_as_of_ms for watermark in self.sources.values() if watermark.idle_as_of_ms]
+        idle_as_of = list(filter(None, map(_IDLE_AS_OF, self.sources.values())))
         if not idle_as_of:
             self.clock_ms = max(self.clock_ms, lowest_ms)
             self.proposed = None
@@ -135,7 +144,7 @@ class WatermarkTracker(Struct, array_like=True, gc=False):
         step_ms = _CATCH_UP * gained_ms if is_moving else NEVER
         self.clock_ms = max(self.clock_ms, min(self.clock_ms + step_ms, self.agreed_ms, lowest_ms))
         if self.proposed is None and lowest_ms > max(self.clock_ms, self.agreed_ms):
-            self.proposed = lowest_ms, max(watermark.heard_ms for watermark in active) + _DELIVERY_SPREAD_MS
+            self.proposed = lowest_ms, max(map(_HEARD, active)) + _DELIVERY_SPREAD_MS
 
     def _run_on(self, idle_after_ms: int) -> None:
         """Every source is idle, so the clock runs on at wall speed from the latest confirmed time."""

@@ -15,15 +15,17 @@ from contextlib import AbstractAsyncContextManager
 import faust
 
 from streams.formats.native import INPUTS
+from streams.runtime import round_trips
 from streams.runtime.task_runner import Batch, Send, TaskRunner
 from streams.settings import KafkaSettings
+from streams.state.store import Store
 
 Fetches = AsyncIterable[list[Batch]]
 Turn = Callable[[list[Batch]], AbstractAsyncContextManager[list[tuple[TaskRunner, Batch]]]]
 """Locks the tasks that the batches are for, and pairs each batch that is next in its partition with its runner."""
 
 
-def add_live_agents(app: faust.App, kafka: KafkaSettings, turn: Turn, send: Send) -> None:
+def add_live_agents(app: faust.App, kafka: KafkaSettings, turn: Turn, store: Store, send: Send) -> None:
     @app.agent(app.topic(*map(kafka.topic, INPUTS)), name="route")
     async def route(fetches: Fetches) -> None:
         """Validates each record, and re-keys it by session. See `stages/route.py`.
@@ -32,18 +34,16 @@ def add_live_agents(app: faust.App, kafka: KafkaSettings, turn: Turn, send: Send
         """
         async for batches in fetches:
             async with turn(batches) as work:
-                messages = []
                 for runner, batch in work:
                     await runner.process(batch)
-                    messages += await runner.take_output()
-                await send(messages)
+                await send(await round_trips.take_output(store, [runner for runner, _ in work]))
 
     @app.agent(app.topic(kafka.stage_topic("join")), name="join")
     async def join(fetches: Fetches) -> None:
         """Finds the session of a UBI query, which names none. Other formats skip it. See `stages/join.py`."""
         async for batches in fetches:
             async with turn(batches) as work:
-                await _commit_then_send(work, send)
+                await _commit_then_send(work, store, send)
 
     @app.agent(app.topic(kafka.stage_topic("sessions")), name="sessions")
     async def sessions(fetches: Fetches) -> None:
@@ -53,30 +53,27 @@ def add_live_agents(app: faust.App, kafka: KafkaSettings, turn: Turn, send: Send
         """
         async for batches in fetches:
             async with turn(batches) as work:
-                await _commit_then_send(work, send)
+                await _commit_then_send(work, store, send)
 
 
-def add_learning_agents(app: faust.App, kafka: KafkaSettings, turn: Turn, send: Send) -> None:
+def add_learning_agents(app: faust.App, kafka: KafkaSettings, turn: Turn, store: Store, send: Send) -> None:
     @app.agent(app.topic(kafka.stage_topic("queries")), name="queries")
     async def queries(fetches: Fetches) -> None:
         """Learns each query's goals from closed impressions, and watches them drift. See `stages/queries.py`."""
         async for batches in fetches:
             async with turn(batches) as work:
-                await _commit_then_send(work, send)
+                await _commit_then_send(work, store, send)
 
     @app.agent(app.topic(kafka.stage_topic("ranker")), name="ranker")
     async def ranker(fetches: Fetches) -> None:
         """Learns each app's ranking weights from a sample of those impressions. See `stages/ranker.py`."""
         async for batches in fetches:
             async with turn(batches) as work:
-                await _commit_then_send(work, send)
+                await _commit_then_send(work, store, send)
 
 
-async def _commit_then_send(work: list[tuple[TaskRunner, Batch]], send: Send) -> None:
-    """Each task that is due commits its state, offset and outbox as one. Then their outboxes go in one request."""
-    messages = []
+async def _commit_then_send(work: list[tuple[TaskRunner, Batch]], store: Store, send: Send) -> None:
+    """The tasks that are due commit in one request to Redis. Then their outboxes go in one request to Kafka."""
     for runner, batch in work:
         await runner.process(batch)
-        if runner.commit_is_due:
-            messages += await runner.commit()
-    await send(messages)
+    await send(await round_trips.commit(store, [runner for runner, _ in work if runner.commit_is_due]))

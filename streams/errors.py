@@ -14,6 +14,10 @@ class UnreachableError(GoalstreamError):
 class FencedError(GoalstreamError):
     """A commit was refused: another worker owns the task, or the store is not as this one left it."""
 
+    def __init__(self, *tasks: str) -> None:
+        super().__init__(f"{', '.join(tasks)} has another owner, or its stored state has changed")
+        self.tasks = tasks
+
 
 class BadRecordError(GoalstreamError):
     """One record or request cannot be used. The message names the field."""

@@ -20,6 +20,7 @@ from typing import Any, Final, cast
 
 import faust
 import greenback
+import uvloop
 from aiokafka.errors import IllegalStateError, KafkaError
 from faust.types import TP
 
@@ -36,6 +37,7 @@ from streams.kafka.commands import CommandReader
 from streams.kafka.messages import Message
 from streams.kafka.producer import open_producer
 from streams.kafka.topics import Layout, read_layout
+from streams.runtime import round_trips
 from streams.runtime.agreement import SettingsAgreement
 from streams.runtime.assignment import Assignment
 from streams.runtime.data_loss import DataLossGuard
@@ -163,7 +165,7 @@ class _Process:
             # waits for Redis, so the event loop runs on. That thread sees only the request and its reply.
             store.run = lambda request: greenback.await_(asyncio.wrap_future(redis_thread.submit(request)))
             # `asyncio.run` would wait for ever for agents that Faust has failed to stop, because it restarts them.
-            loop = asyncio.new_event_loop()
+            loop = uvloop.new_event_loop()
             asyncio.set_event_loop(loop)
             loop.run_until_complete(self._run(store, layout))
         if self._failure:
@@ -250,7 +252,7 @@ class _Process:
         consumer.fetch_every_s = _LIVE_FETCH_EVERY_S if self._is_live else _LEARNING_FETCH_EVERY_S
         consumer.positions = positions
         consumer.leaders = punctuator.leaders
-        (add_live_agents if self._is_live else add_learning_agents)(app, kafka, turn, assignment.send)
+        (add_live_agents if self._is_live else add_learning_agents)(app, kafka, turn, assignment.store, assignment.send)
         starting = asyncio.create_task(self._or_stop(app.start()))
         while not self._stopping.is_set():
             if app.crashed:
@@ -291,12 +293,12 @@ class _Process:
 
     async def _drain(self, assignment: Assignment) -> None:
         """Lets the batches in hand finish, and commits them."""
-        for partition in list(assignment.runners):
-            async with assignment.locked([partition]) as held:
-                for runner in () if self._failure else held.values():
-                    runner.task.stage.status.restarts = 0
-                    await assignment.send(await runner.commit())
-                    await runner.sent()
+        async with assignment.locked(list(assignment.runners)) as held:
+            runners = [] if self._failure else list(held.values())
+            for runner in runners:
+                runner.task.stage.status.restarts = 0
+            await assignment.send(await round_trips.commit(assignment.store, runners))
+            round_trips.clear_outboxes(assignment.store, runners)
 
     def _log_partitions(self) -> None:
         count = len(self._runners) + self._child_report.tasks

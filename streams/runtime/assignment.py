@@ -56,6 +56,7 @@ class Assignment:
     ) -> None:
         """`start` is where a new group reads its input from: "earliest", "latest" or a time."""
         self.runners: dict[TP, TaskRunner] = {}
+        self.store = factory.store
         self.send = context.send
         self._consumer = consumer
         self._factory = factory

@@ -5,16 +5,20 @@ of batches. Positions come from the store, not from the consumer group, whose of
 """
 
 import asyncio
+import gzip
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, Final, cast
 
 import faust
+import uvloop
 from aiokafka import ConsumerRecord
 from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.errors import IllegalStateError, KafkaTimeoutError
+from aiokafka.record._crecords import default_records
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 from mode.threads import WorkerThread
@@ -25,12 +29,18 @@ from streams.settings import KafkaSettings
 
 # aiokafka starts no fetch while records this young wait. One for the quiet partitions would hold up the next.
 _PICK_UP_S: Final = 0.005
+# A broker ends this wait as soon as it has a record.
+_IDLE_WAIT_S: Final = 0.25
 # What one fetch should give of one partition, once it is unpacked, and the least that is asked for.
 _BATCH_BYTES: Final = 2_000_000
 _FIRST_FETCH_BYTES: Final = 64_000
 # Faust can drop an event, and then no agent reports it as done.
 _LONGEST_BATCH_S: Final = 5
 _ANSWER_S: Final = 90
+# Each partition in a fetch has a cost. So while others are busy, a topic that has been silent this long is asked for
+# only this often.
+_SILENT_S: Final = 60
+_ASK_SILENT_EVERY_S: Final = 0.5
 
 
 class _DaemonThread(WorkerThread):
@@ -50,7 +60,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
         super().__post_init__()
         self.fetched_to: dict[TP, int] = {}
         self._fetch_bytes = _FIRST_FETCH_BYTES
-        self._was_busy = False
+        self.was_busy = False
 
     async def rewind(self, partition: TP, offset: int) -> None:
         self._ensure_consumer().seek(driver.ensure_aiokafka_TP(partition), offset)
@@ -68,18 +78,19 @@ class _Thread(driver.AIOKafkaConsumerThread):
         consumer._isolation_level = "read_committed"
         return consumer
 
-    async def _fetch_records(self, consumer: Any, active_partitions: set[TP], *args: Any, **kwargs: Any) -> Any:
+    async def _fetch_records(self, consumer: Any, active_partitions: set[TP], *_: Any, **__: Any) -> Any:
         # Only what is asked for is fetched, and only then: what aiokafka fetches ahead is stale by the time it is used.
         fetcher = consumer._fetcher
         fetcher._prefetch_backoff = _PICK_UP_S
         # A broker holds a fetch for quiet partitions open, and the next must wait. So the wait is short when busy.
-        wait_s = _PICK_UP_S if self._was_busy else cast(BatchConsumer, self.consumer).fetch_every_s
+        # aiokafka asks again whenever a wait ends, and a few such fetches are enough to show that a burst is over.
+        wait_s, timeout_s = (_PICK_UP_S, 4 * _PICK_UP_S) if self.was_busy else (_IDLE_WAIT_S, _IDLE_WAIT_S)
         fetcher._fetch_max_wait_ms = round(wait_s * 1000)
         fetcher._max_partition_fetch_bytes = self._fetch_bytes
         consumer.resume(*[partition for partition in consumer.assignment() if partition in active_partitions])
-        fetched = await super()._fetch_records(consumer, active_partitions, *args, **kwargs)
+        fetched = await super()._fetch_records(consumer, active_partitions, timeout_s)
         consumer.pause(*consumer.assignment())
-        self._was_busy = bool(fetched)
+        self.was_busy = bool(fetched)
         self._size_fetches(max((sum(len(one.value or b"") for one in some) for some in fetched.values()), default=0))
         by_stage = defaultdict[str, list[Batch]](list)
         for (topic, number), records in fetched.items():
@@ -123,6 +134,9 @@ class BatchConsumer(driver.Consumer):
         self._all_finished = asyncio.Event()
         self._next_fetch_s = 0.0
         self._has_routed = False
+        self._heard_s = defaultdict[str, float](lambda: -math.inf)
+        """When each topic last gave a record."""
+        self._all_asked_s = -math.inf
 
     def finished(self) -> None:
         """An agent is done with one event."""
@@ -162,7 +176,7 @@ class BatchConsumer(driver.Consumer):
         """Faust would log an error for every partition that is merely quiet."""
 
     def _new_consumer_thread(self) -> _Thread:
-        return _Thread(self, loop=self.loop, beacon=self.beacon)
+        return _Thread(self, loop=self.loop, beacon=self.beacon, thread_loop=uvloop.new_event_loop())
 
     async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Any:
         if self._unfinished > 0:
@@ -174,17 +188,25 @@ class BatchConsumer(driver.Consumer):
         if self._has_routed and left_s > 2 * _PICK_UP_S:
             # What the route stage has just sent on is fetched at once, so that a click waits for one turn only.
             wanted = {partition for partition in wanted if self.stage_of[partition.topic] != "route"}
-            timeout = left_s
         else:
             await asyncio.sleep(left_s)
             self._next_fetch_s = self.loop.time() + self.fetch_every_s
-            timeout = min(timeout, 0.25 + self.fetch_every_s)
+            wanted = self._worth_asking(wanted)
         # To aiokafka, no partitions means all of them.
         fetched = await super()._getmany(wanted, timeout) if wanted else {}
+        topics = (batch.partition.topic for (record,) in fetched.values() for batch in record.value)
+        self._heard_s.update(dict.fromkeys(topics, self.loop.time()))
         self._has_routed = any(self.stage_of[topic] == "route" for topic, _ in fetched)
         self._unfinished = len(fetched)
         self._all_finished.clear()
         return fetched
+
+    def _worth_asking(self, partitions: set[TP]) -> set[TP]:
+        now_s = self.loop.time()
+        if self._thread.was_busy and now_s < self._all_asked_s + _ASK_SILENT_EVERY_S:
+            return {partition for partition in partitions if now_s < self._heard_s[partition.topic] + _SILENT_S}
+        self._all_asked_s = now_s
+        return partitions
 
     async def _add_gap(self, tp: TP, offset_from: int, offset_to: int) -> None:
         """The offsets between two batches' last records are not a gap."""
@@ -201,6 +223,8 @@ def use_batch_consumer() -> None:
     driver.Transport.Consumer = BatchConsumer
     # Records come as they were parsed, without `topic` and `partition`. Copying each would cost more than that.
     PartitionRecords._consumer_record = lambda _, __, record: record
+    # aiokafka opens each batch as a file, and live a batch has a record or two.
+    default_records.gzip_decode = gzip.decompress
 
 
 def new_app(kafka: KafkaSettings, group: str, takeover_after_ms: int, datadir: str) -> faust.App:

@@ -12,6 +12,7 @@ from faust.types import TP
 
 from models.events import NEVER, NO_TIME
 from models.options import MINUTE, SECOND
+from streams.runtime import round_trips
 from streams.runtime.assignment import Assignment
 from streams.runtime.data_loss import DataLossGuard
 from streams.runtime.faust_consumer import BatchConsumer
@@ -76,18 +77,15 @@ class Punctuator:
         # The clock waits for idle partitions to report. In a backlog, sessions would pile up between two broadcasts.
         if has_probed := is_due or self._has_backlog or runners.keys() != self._probed:
             await self._probe()
-        broadcasting = defaultdict[str, list[TP]](list)
+        waiting = defaultdict[tuple[str, bool], list[TP]](list)
         for partition, runner in runners.items():
             runner.has_backlog = self._has_backlog
             is_idle = has_probed and runner.stage_name == "route" and self._is_caught_up(partition, runner)
-            if broadcasts := is_idle or (is_due and runner.may_broadcast):
-                broadcasting[runner.stage_name].append(partition)
-            if runner.task.stage.has_commands or (runner.needs_attention and not broadcasts):
-                async with self._assignment.locked([partition]) as held:
-                    for one in held.values():
-                        await one.catch_up()
-        for partitions in broadcasting.values():
-            await self._broadcast(partitions)
+            broadcasts = is_idle or (is_due and runner.may_broadcast)
+            if broadcasts or runner.needs_attention:
+                waiting[runner.stage_name, broadcasts].append(partition)
+        for (_, broadcasts), partitions in waiting.items():
+            await self._attend(partitions, broadcasts)
         await self._assignment.reclaim(wall_ms() - self._reclaim_after_ms)
 
     def leaders(self) -> set[TP]:
@@ -107,16 +105,17 @@ class Punctuator:
             return self._consumer.fetched_to(partition) < probe.offset
         return partition not in self._probed
 
-    async def _broadcast(self, partitions: list[TP]) -> None:
-        """The partitions are of one stage, and their watermarks go in one request."""
+    async def _attend(self, partitions: list[TP], broadcast: bool) -> None:
+        """The partitions are of one stage, and their commits and watermarks each go in one request."""
+        store = self._assignment.store
         async with self._assignment.locked(partitions) as held:
-            messages = []
             for partition, runner in held.items():
-                await self._note_progress(partition, runner)
-                messages += await runner.commit(broadcast=True)
-            await self._assignment.send(messages)
-            for runner in held.values():
-                await runner.sent()
+                await runner.apply_commands()
+                if broadcast:
+                    await self._note_progress(partition, runner)
+            due = [runner for runner in held.values() if broadcast or runner.commit_is_due]
+            await self._assignment.send(await round_trips.commit(store, due, broadcast))
+            round_trips.clear_outboxes(store, held.values())
 
     def _is_caught_up(self, partition: TP, runner: TaskRunner) -> bool:
         return partition in self._probes and runner.task.offset >= self._probes[partition].offset

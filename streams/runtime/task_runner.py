@@ -19,10 +19,11 @@ from streams.stages.base import InnerStage, Task, describe_fault
 from streams.stages.route import RouteStage
 from streams.state.messages import Envelope, Routed
 from streams.state.schema import pack, suspect_address
-from streams.state.store import Write
+from streams.state.store import Commit, Write
 from streams.wall import wall_ms
 
 _REFRESH_MS: Final = 500
+_OUTBOX_MS: Final = 100
 _BEHIND_MS: Final = 2000
 _BACKLOG_INTERVAL_MS: Final = 3000
 # A worker can be killed at any moment, so a record is set aside only after two crashes on it.
@@ -83,11 +84,12 @@ class TaskRunner(ABC):
         """When a commit was refused. From then on the runner does nothing."""
         self.has_backlog = False
         """Whether this process is far behind on its input topics."""
+        self.has_outbox = False
+        """Whether the store holds an outbox, which the next owner would send."""
         self._load = load
         self._context = context
         self._committed_ms = 0
         self._refreshed_ms = 0
-        self._has_outbox = False
         self._batch_end = 0
         self._isolate_until = 0
         """Records before this offset are tried one at a time."""
@@ -99,8 +101,9 @@ class TaskRunner(ABC):
 
     @property
     def needs_attention(self) -> bool:
-        """Whether there is work to do even if no batch comes."""
-        return self._has_outbox or self.commit_is_due or self.task.stage.has_commands
+        """Whether there is work to do even if no batch comes. A busy task's next commit replaces its outbox."""
+        has_old_outbox = self.has_outbox and wall_ms() - self._committed_ms >= _OUTBOX_MS
+        return has_old_outbox or self.commit_is_due or self.task.stage.has_commands
 
     @property
     def may_broadcast(self) -> bool:
@@ -139,32 +142,24 @@ class TaskRunner(ABC):
             self.task.stage.status.progress_ms = wall_ms()
             self.task.stage.status.restarts = 0
 
-    async def commit(self, broadcast: bool = False) -> list[Message]:
-        """Commits state, offset and outbox as one. The caller must send the outbox before using this runner again."""
+    async def prepare_commit(self, broadcast: bool) -> tuple[Commit, list[Message]] | None:
+        """The commit that the caller must make, and its outbox. There is none if the task has been set back or lost."""
         async with self._guarded():
-            return [] if self.fenced_ms else self._commit(broadcast)
-        return []
+            return None if self.fenced_ms else self._prepare_commit(broadcast)
+        return None
 
-    async def take_output(self) -> list[Message]:
-        """Gives the output without committing it, which is safe only if a second reading would make it again."""
+    async def take_messages(self) -> list[Message]:
         async with self._guarded():
-            self.task.store.put(*self.task.stage.take_shared())
             return [] if self.fenced_ms else self._context.codec.take_messages(self.task.stage)
         return []
 
-    async def sent(self) -> None:
-        """The outbox has been delivered, and the next owner need not send it."""
-        if self._has_outbox and not self.fenced_ms:
-            self._has_outbox = False
-            self.task.store.clear_outbox(self.task.lease)
-
-    async def catch_up(self) -> None:
-        """Applies commands, commits if that is due, and clears the delivered outbox, as a busy task's commits do."""
+    async def apply_commands(self) -> None:
         async with self._guarded():
             await self._apply_commands()
-            if self.commit_is_due:
-                await self._flush()
-            await self.sent()
+
+    def note_fenced(self) -> None:
+        log.warning("%s: dropping what is in memory", FencedError(self.task.lease.task))
+        self.fenced_ms = wall_ms()
 
     @abstractmethod
     async def _process(self, batch: Batch, records: list[Any]) -> None: ...
@@ -172,11 +167,15 @@ class TaskRunner(ABC):
     @abstractmethod
     def _steps(self, batch: Batch, record: Any) -> Iterator[_Step]: ...
 
-    def _commit(self, broadcast: bool = False) -> list[Message]:
+    def _prepare_commit(self, broadcast: bool) -> tuple[Commit, list[Message]]:
         messages = self._context.codec.take_messages(self.task.stage, broadcast)
         self._committed_ms = wall_ms()
-        self._has_outbox = bool(messages)
-        self.task.commit(pack(messages) if messages else b"")
+        self.has_outbox = bool(messages)
+        return self.task.take_commit(pack(messages) if messages else b""), messages
+
+    def _commit(self) -> list[Message]:
+        commit, messages = self._prepare_commit(broadcast=False)
+        self.task.store.commit(commit)
         return messages
 
     async def _flush(self) -> None:
@@ -193,7 +192,7 @@ class TaskRunner(ABC):
     async def _reload(self) -> None:
         """Memory may be half changed after an error, so the task goes back to its last commit."""
         if not self.task.store.holds(self.task.lease):
-            raise FencedError(f"{self.task.lease.task} has another owner")
+            raise FencedError(self.task.lease.task)
         self.task = self._load()
         await self._resume()
 
@@ -214,9 +213,8 @@ class TaskRunner(ABC):
                 )
                 self._isolate_until = self._batch_end
                 await self._reload()
-        except FencedError as error:
-            log.warning("%s: dropping what is in memory", error)
-            self.fenced_ms = wall_ms()
+        except FencedError:
+            self.note_fenced()
 
     async def _isolate(self, batch: Batch, records: list[Any]) -> None:
         """Commits after each record, and sets aside one that raises an error or that workers keep dying on."""
@@ -386,12 +384,12 @@ class LearningRunner(InnerRunner):
     def _pace_commits(self, batch: Batch) -> None:
         return
 
-    def _commit(self, broadcast: bool = False) -> list[Message]:
+    def _prepare_commit(self, broadcast: bool) -> tuple[Commit, list[Message]]:
         started_s = time.thread_time()
-        messages = super()._commit(broadcast)
+        prepared = super()._prepare_commit(broadcast)
         interval_ms = round((time.thread_time() - started_s) * 1000 * _INTERVAL_PER_COMMIT_COST)
         self.commit_every_ms = min(max(interval_ms, _LEAST_LEARNING_INTERVAL_MS), _MOST_LEARNING_INTERVAL_MS)
-        return messages
+        return prepared
 
 
 def _raise(error: Exception) -> None:

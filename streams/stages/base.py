@@ -35,7 +35,7 @@ from streams.state.schema import (
     status_address,
     tally_address,
 )
-from streams.state.store import Address, Changes, Lease, Reader, Store, Write
+from streams.state.store import Address, Changes, Commit, Lease, Reader, Store, Write
 from streams.state.versions import FORMAT_VERSION
 
 T = TypeVar("T")
@@ -275,24 +275,27 @@ class Task(Generic[S]):
         """The next offset to read."""
         self.store = store
 
-    def commit(self, outbox: bytes = b"") -> None:
+    def take_commit(self, outbox: bytes = b"") -> Commit:
         self.stage.status.offset = self.offset
         changes = self.stage.take_changes()
         changes.owned = [*changes.owned, *self.stage.take_tallies()]
-        self.store.commit(self.lease, self.offset, changes, outbox)
+        return Commit(self.lease, self.offset, changes, outbox)
+
+    def commit(self) -> None:
+        self.store.commit(self.take_commit())
 
 
 class TaskFactory:
     """Claims and loads tasks, the same way for Faust and for the embedded pipeline."""
 
     def __init__(self, store: Store, topology: Topology, settings: PipelineSettings, commands: Commands) -> None:
-        self._store = store
+        self.store = store
         self.topology = topology
         self._settings = settings
         self._commands = commands
 
     def load(self, task: TaskId, stage: Callable[[TaskContext], S]) -> Task[S]:
-        lease = self._store.claim(str(task))
-        status = read_status(self._store.fetch([status_address(task)])[0])
-        context = TaskContext(task, self.topology, self._settings, self._store, self._commands, lease.state, status)
-        return Task(stage(context), lease, self._store)
+        lease = self.store.claim(str(task))
+        status = read_status(self.store.fetch([status_address(task)])[0])
+        context = TaskContext(task, self.topology, self._settings, self.store, self._commands, lease.state, status)
+        return Task(stage(context), lease, self.store)

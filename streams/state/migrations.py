@@ -54,7 +54,7 @@ from streams.state.schema import (
     Topology,
     pack,
 )
-from streams.state.store import LASTING_MS, Changes, CountersWrite, Store, Write
+from streams.state.store import LASTING_MS, Changes, Commit, CountersWrite, Store, Write
 from streams.state.versions import FORMAT_VERSION
 from streams.wall import wall_ms
 
@@ -158,7 +158,7 @@ class _OldTask:
         changes = self.changes
         changes.owned = self.values.take_writes()
         if changes.owned or changes.open_state or changes.status != self._old_status:
-            self.store.commit(self._lease, self._lease.offset or 0, changes, self._lease.outbox)
+            self.store.commit(Commit(self._lease, self._lease.offset or 0, changes, self._lease.outbox))
         self.changes = Changes(changes.checkpoint, changes.status)
         self._on_step()
 

@@ -10,6 +10,7 @@ from importlib.resources import files
 from itertools import chain
 from typing import Any, Final, NamedTuple, TypeVar
 
+import hiredis
 import msgspec
 import redis
 from redis.backoff import ExponentialBackoff, NoBackoff
@@ -27,7 +28,7 @@ from streams.errors import FencedError, GoalstreamError, LossError
 from streams.settings import RedisSettings
 from streams.state.redis_keys import Keys
 from streams.state.schema import counters_key, pack
-from streams.state.store import LASTING_MS, Address, Changes, CountersWrite, Lease, Write
+from streams.state.store import LASTING_MS, Address, Changes, Commit, CountersWrite, Lease, Write
 from streams.state.versions import FORMAT_VERSION, check_format
 
 _CLAIM: Final = files(__package__).joinpath("claim.lua").read_text()
@@ -55,6 +56,7 @@ _PATIENCE_S: Final = 20
 _KEYS_A_READ: Final = 200
 
 _T = TypeVar("_T")
+_Command = tuple[Any, ...]
 
 
 class StoredLayout(msgspec.Struct):
@@ -75,6 +77,14 @@ class Memory(NamedTuple):
     """0 for none, or if the server does not say."""
     policy: str
     may_evict: bool
+
+
+class _Packer:
+    """redis-py's own packer encodes each argument in Python, which costs more than the rest of a commit."""
+
+    def pack(self, name: str, *values: Any) -> list[bytes]:
+        words: Any = *name.split(), *values
+        return [hiredis.pack_command(words)]
 
 
 class _Cluster(redis.RedisCluster):
@@ -106,7 +116,9 @@ class RedisStore:
         with self.keys.explained():
             with client.from_url(settings.redis, socket_timeout=3, retry=never) as once:
                 self.keys.follow(once.get(self.keys.layout))
-            self._redis = client.from_url(settings.redis, socket_connect_timeout=3, socket_timeout=10, retry=never)
+            self._redis = client.from_url(
+                settings.redis, socket_connect_timeout=3, socket_timeout=10, retry=never, command_packer=_Packer()
+            )
 
     def close(self) -> None:
         """A request that another thread is waiting on fails at once."""
@@ -154,7 +166,7 @@ class RedisStore:
 
     def hold(self, key: str, value: bytes, lease_ms: int, replace: bool = False) -> bytes:
         """Sets a shared value for a while, unless another is set. Returns the one that is."""
-        held: bytes = self._script(_HOLD, [self.keys.of("", key)], value, lease_ms, int(replace))
+        held: bytes = self._scripts([_script(_HOLD, [self.keys.of("", key)], value, lease_ms, int(replace))])[0]
         return held
 
     def memory(self) -> list[Memory]:
@@ -172,14 +184,14 @@ class RedisStore:
 
     def claim(self, task: str) -> Lease:
         token = secrets.token_hex(8)
-        found = self._script(_CLAIM, [self.keys.of(task, "head")], token, LASTING_MS)
+        (found,) = self._scripts([_script(_CLAIM, [self.keys.of(task, "head")], token, LASTING_MS)])
         serial, offset, state, outbox, expected = found
         lease = Lease(task, token, int(serial or 0), int(offset) if offset else None, state or b"", outbox or b"")
         residents = self._call(self._redis.hlen, self.keys.of(task, "residents"))
         if residents != int(expected or 0) and self.holds(lease):
             if not self._accept_loss:
                 raise LossError(f"part of the state of {task} has been evicted or deleted from Redis")
-            self._change_head(lease, "HSET", "residents", residents)
+            self._change_heads([lease], "HSET", "residents", residents)
         return lease
 
     def holds(self, lease: Lease) -> bool:
@@ -198,28 +210,20 @@ class RedisStore:
             values = self.fetch([Address("owned", task, key) for key in some])
             yield from ((key, value) for key, value in zip(some, values, strict=True) if value)
 
-    def commit(self, lease: Lease, offset: int, changes: Changes, outbox: bytes) -> None:
-        previous = "" if lease.offset is None else lease.offset
-        start = self.keys.of(lease.task, "")
-        owned = {start + write.key: (write.value, write.keep_ms) for write in changes.owned}
-        values = [lease.token, lease.serial, previous, offset, changes.checkpoint, changes.status, outbox, LASTING_MS]
-        values.append(len(changes.open_state))
-        for key, value in changes.open_state.items():
-            values += (key, value or b"")
-        values += chain.from_iterable(owned.values())
-        names = [start + "head", start + "residents", *owned]
+    def commit(self, *commits: Commit) -> None:
         # Shared values belong to no hash tag. They go first, so they exist before anything names them.
-        self.put(*changes.shared)
-        counters = self._counters_commands(changes.counters)
-        if self._is_cluster:
-            self.pipelined(counters)
-            is_accepted = self._script(_COMMIT, names, *values)
-        else:
-            is_accepted = self.pipelined([*counters, ("EVAL", _COMMIT, len(names), *names, *values)])[-1]
-        if not is_accepted:
-            raise FencedError(f"{lease.task} has another owner, or its stored state has changed")
-        lease.serial += 1
-        lease.offset = offset
+        self.put(*(write for one in commits for write in one.changes.shared))
+        counters = self._counters_scripts([write for one in commits for write in one.changes.counters])
+        scripts = [self._commit_script(*one) for one in commits]
+        refused = []
+        for (lease, offset, _, _), is_accepted in zip(commits, self._scripts(scripts, counters), strict=True):
+            if is_accepted:
+                lease.serial += 1
+                lease.offset = offset
+            else:
+                refused.append(lease.task)
+        if refused:
+            raise FencedError(*refused)
 
     def put(self, *writes: Write) -> None:
         commands = []
@@ -234,17 +238,17 @@ class RedisStore:
         # An update that another writer has overtaken is made again, from that writer's value.
         while updates:
             found = zip(updates, self.pipelined([("GET", name) for name, _, _ in updates]), strict=True)
-            swaps = [("EVAL", _SWAP, 1, name, old or b"", update(old), life) for (name, update, life), old in found]
+            swaps = [_script(_SWAP, [name], old or b"", update(old), life) for (name, update, life), old in found]
             updates = [one for one, is_done in zip(updates, self.pipelined(swaps), strict=True) if not is_done]
 
     def drop_older(self, prefix: str, age_ms: int) -> None:
         names = [self.keys.of("", key) for key in self._scan_keys("", prefix)]
         for first in range(0, len(names), _KEYS_A_READ):
             some = names[first : first + _KEYS_A_READ]
-            self.pipelined([("EVAL", _DROP_OLDER, 1, name, LASTING_MS - age_ms) for name in some])
+            self.pipelined([_script(_DROP_OLDER, [name], LASTING_MS - age_ms) for name in some])
 
-    def clear_outbox(self, lease: Lease) -> None:
-        self._change_head(lease, "HDEL", "outbox")
+    def clear_outbox(self, *leases: Lease) -> None:
+        self._change_heads(leases, "HDEL", "outbox")
 
     def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]:
         def read() -> list[bytes | None]:
@@ -260,7 +264,18 @@ class RedisStore:
         found = self._call(lambda: set(self._redis.scan_iter(pattern, count=5000)))
         return sorted(key.decode().removeprefix(start) for key in found)
 
-    def _counters_commands(self, writes: Sequence[CountersWrite]) -> list[tuple[Any, ...]]:
+    def _commit_script(self, lease: Lease, offset: int, changes: Changes, outbox: bytes) -> _Command:
+        previous = "" if lease.offset is None else lease.offset
+        start = self.keys.of(lease.task, "")
+        owned = {start + write.key: (write.value, write.keep_ms) for write in changes.owned}
+        values = [lease.token, lease.serial, previous, offset, changes.checkpoint, changes.status, outbox, LASTING_MS]
+        values.append(len(changes.open_state))
+        for key, value in changes.open_state.items():
+            values += (key, value or b"")
+        values += chain.from_iterable(owned.values())
+        return _script(_COMMIT, [start + "head", start + "residents", *owned], *values)
+
+    def _counters_scripts(self, writes: Sequence[CountersWrite]) -> list[_Command]:
         """The hashes share no slot with their task, so they go ahead of its commit, and a repeat does no harm."""
         names = [self.keys.of("", counters_key(write.app, write.session)) for write in writes]
         values = [
@@ -268,18 +283,22 @@ class RedisStore:
             for _, _, version, table, keep_ms in writes
         ]
         if self._is_cluster:
-            return [("EVAL", _COUNTERS, 1, name, *some) for name, some in zip(names, values, strict=True)]
-        return [("EVAL", _COUNTERS, len(names), *names, *chain.from_iterable(values))] if writes else []
+            return [_script(_COUNTERS, [name], *some) for name, some in zip(names, values, strict=True)]
+        return [_script(_COUNTERS, names, *chain.from_iterable(values))] if writes else []
 
-    def _change_head(self, lease: Lease, *command: str | int) -> None:
-        """Does nothing if the lease is void."""
-        self._script(_IF_OWNER, [self.keys.of(lease.task, "head")], lease.token, *command)
+    def _change_heads(self, leases: Sequence[Lease], *command: str | int) -> None:
+        """Does nothing for a lease that is void."""
+        self._scripts([_script(_IF_OWNER, [self.keys.of(one.task, "head")], one.token, *command) for one in leases])
 
-    def _script(self, source: str, names: list[str], *values: Any) -> Any:
-        # EVALSHA would fail on a node that is getting its first slot, because redis-py loads no scripts there.
-        return self._call(self._redis.eval, source, len(names), *names, *values)
+    def _scripts(self, scripts: Sequence[_Command], before: Sequence[_Command] = ()) -> list[Any]:
+        """Gives the replies of these scripts, which run after those `before`. On one server, it is one round trip."""
+        if not self._is_cluster:
+            return self.pipelined([*before, *scripts])[len(before) :]
+        # A cluster's pipeline keeps no order between nodes.
+        self.pipelined(before)
+        return [self._call(self._redis.execute_command, *script) for script in scripts]
 
-    def pipelined(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def pipelined(self, commands: Sequence[_Command]) -> list[Any]:
         def run() -> Any:
             pipeline = self._redis.pipeline(transaction=False)
             for command in commands:
@@ -299,6 +318,11 @@ class RedisStore:
             request = partial(function, *arguments, **options)
             reply: _T = self.run(partial(self._retry.call_with_retry, request, give_up_if_late))
             return reply
+
+
+def _script(source: str, names: list[str], *values: Any) -> _Command:
+    # EVALSHA would fail on a node that is getting its first slot, because redis-py loads no scripts there.
+    return "EVAL", source, len(names), *names, *values
 
 
 def _memory(node: Any) -> Memory:

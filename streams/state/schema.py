@@ -171,6 +171,7 @@ def seen_key(app: str, minute: int) -> str:
     return f"d:{app_scope(app)}:{minute:x}"
 
 
+@lru_cache(maxsize=20_000)
 def counters_key(app: str, session: str) -> str:
     """Other programs build this key themselves, so it is the only one that holds users' text."""
     return f"counters:{quote(app, safe='')}:{quote(session, safe='')}"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Final
 
 from streams.errors import FencedError, GoalstreamError
-from streams.state.store import LASTING_MS, Address, Changes, Lease, Write
+from streams.state.store import LASTING_MS, Address, Changes, Commit, Lease, Write
 from streams.state.versions import FORMAT_VERSION, check_format
 from streams.wall import wall_ms
 
@@ -116,7 +116,11 @@ class SqliteStore:
                 self._db.execute(f"PRAGMA busy_timeout = {_BUSY_WAIT_MS}")
         return not is_busy
 
-    def commit(self, lease: Lease, offset: int, changes: Changes, outbox: bytes) -> None:
+    def commit(self, *commits: Commit) -> None:
+        if refused := [one.lease.task for one in commits if not self._try_commit(*one)]:
+            raise FencedError(*refused)
+
+    def _try_commit(self, lease: Lease, offset: int, changes: Changes, outbox: bytes) -> bool:
         task = lease.task
         db = self._db
         with self.transaction():
@@ -126,7 +130,7 @@ class SqliteStore:
                 (offset, changes.checkpoint, changes.status, outbox, task, lease.token, lease.serial, lease.offset),
             )
             if not moved.rowcount:
-                raise FencedError(f"{task} has another owner, or its stored state has changed")
+                return False
             if residents := changes.open_state.items():
                 kept = [(task, key, value) for key, value in sorted(residents, key=itemgetter(0)) if value is not None]
                 db.executemany("INSERT OR REPLACE INTO residents VALUES (?, ?, ?)", kept)
@@ -136,14 +140,16 @@ class SqliteStore:
             self.write("", changes.shared)
         lease.serial = lease.serial + 1
         lease.offset = offset
+        return True
 
     def put(self, *writes: Write) -> None:
         with self.transaction():
             self.write("", writes)
 
-    def clear_outbox(self, lease: Lease) -> None:
+    def clear_outbox(self, *leases: Lease) -> None:
         with self.transaction():
-            self._db.execute("UPDATE tasks SET outbox = x'' WHERE task = ? AND token = ?", (lease.task, lease.token))
+            owners = [(lease.task, lease.token) for lease in leases]
+            self._db.executemany("UPDATE tasks SET outbox = x'' WHERE task = ? AND token = ?", owners)
 
     def drop_older(self, prefix: str, age_ms: int) -> None:
         with self.transaction():

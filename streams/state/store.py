@@ -69,6 +69,13 @@ class Lease:
     outbox: bytes = b""
 
 
+class Commit(NamedTuple):
+    lease: Lease
+    offset: int
+    changes: Changes
+    outbox: bytes = b""
+
+
 class Reader(Protocol):
     def fetch(self, addresses: Sequence[Address]) -> list[bytes | None]: ...
 
@@ -85,8 +92,8 @@ class Store(Reader, Protocol):
     def holds(self, lease: Lease) -> bool:
         """Whether the lease is the latest, and the task is as the lease left it."""
 
-    def commit(self, lease: Lease, offset: int, changes: Changes, outbox: bytes) -> None:
-        """Writes state, offset and outbox together and moves the lease on, or raises `FencedError`."""
+    def commit(self, *commits: Commit) -> None:
+        """Writes each whole, and moves its lease on. Then it raises `FencedError` for any whose lease is void."""
 
     def put(self, *writes: Write) -> None:
         """Writes shared values that no task has made."""
@@ -94,5 +101,5 @@ class Store(Reader, Protocol):
     def drop_older(self, prefix: str, age_ms: int) -> None:
         """Deletes the lasting shared values that start with these letters, and were last written that long ago."""
 
-    def clear_outbox(self, lease: Lease) -> None:
-        """The last commit's outputs have been delivered. Does nothing if the lease is void."""
+    def clear_outbox(self, *leases: Lease) -> None:
+        """The last commits' outputs have been delivered. Does nothing for a lease that is void."""

@@ -19,7 +19,7 @@ from streams.state.migrations import upgrade, upgrade_entries
 from streams.state.redis import RedisStore
 from streams.state.schema import GOALS_CODEC, QUERY_CODEC, QUERY_PREFIX, Codec, status_address
 from streams.state.sqlite import SqliteStore
-from streams.state.store import Changes, Write
+from streams.state.store import Changes, Commit, Write
 from tests.partitioned import TOPOLOGY
 from tests.running import Embedded, goalstream
 from tests.stored.test_in_flight import restore
@@ -54,7 +54,7 @@ def test_the_embedded_store_moves_them_and_withdraws_the_old_spelling(tmp_path):
         (status,) = store.fetch([status_address(TOPOLOGY.query_tasks()[0])])
         stored = stored_as("kırmızı") | stored_as("ısparta", 5) | stored_as("isparta", 9)
         writes = [Write(key, value) for key, value in stored.items()]
-        store.commit(lease, lease.offset or 0, Changes(lease.state, status, owned=writes), b"")
+        store.commit(Commit(lease, lease.offset or 0, Changes(lease.state, status, owned=writes)))
         store._db.execute("PRAGMA user_version = 1")
     with Embedded(folder=tmp_path) as live:
         live.finish()

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from faust.types import TP
 
+from streams.runtime import round_trips
 from streams.runtime.assignment import STAGE_CLASSES
 from streams.runtime.envelopes import EnvelopeCodec
 from streams.runtime.task_runner import Batch, InnerRunner, InputRunner, RunnerContext
@@ -66,8 +67,8 @@ class Rig:
         async def turns():
             while not runner.fenced_ms and (batch := self.batch(runner)):
                 await runner.process(batch)
-                await self.send(await runner.commit())
-                await runner.sent()
+                await self.send(await round_trips.commit(self.store, [runner]))
+                round_trips.clear_outboxes(self.store, [runner])
 
         asyncio.run(turns())
         return runner

@@ -5,6 +5,7 @@ import pytest
 
 from models.events import Click
 from streams.errors import UnreachableError
+from streams.runtime import round_trips
 from streams.stages import session_table, sessions
 from streams.stages.route import RouteStage
 from tests.events import HOUR, click, clock_to, show
@@ -26,7 +27,7 @@ def test_the_next_owner_sends_an_outbox_that_was_committed_but_not_delivered(rig
     routed(rig, *EVENTS)
     runner = rig.start("sessions")
     asyncio.run(runner.process(rig.batch(runner)))
-    assert asyncio.run(runner.commit())
+    assert asyncio.run(round_trips.commit(rig.store, [runner]))
     assert rig.output("rerank-signals") == []
     successor = rig.start("sessions")
     assert (clicked(rig), rig.batch(successor)) == (["a", "b", "c"], [])
@@ -40,11 +41,24 @@ def test_an_owner_that_has_been_replaced_commits_and_sends_nothing(rig):
     assert rig.run(successor).task.stage.counts["clicks"] == 3
 
 
+def test_of_tasks_that_commit_together_only_the_one_that_has_been_replaced_sends_nothing(rig):
+    routed(rig, *EVENTS)
+    rig.publish(click(9, "a", session="other"))
+    runners = zombie, route = rig.start("sessions"), rig.start("route")
+    rig.start("sessions")
+    for runner in runners:
+        asyncio.run(runner.process(rig.batch(runner)))
+    messages = asyncio.run(round_trips.commit(rig.store, runners))
+    assert {message.topic for message in messages} == {"goalstream-to-join", "goalstream-to-sessions"}
+    assert zombie.fenced_ms
+    assert not route.fenced_ms
+
+
 def test_what_a_route_task_sends_again_after_a_crash_counts_once(rig):
     rig.publish(*EVENTS)
     runner = rig.start("route")
     asyncio.run(runner.process(rig.batch(runner)))
-    asyncio.run(rig.send(asyncio.run(runner.take_output())))
+    asyncio.run(rig.send(asyncio.run(round_trips.take_output(rig.store, [runner]))))
     rig.run(rig.start("route"))
     counts = rig.run(rig.start("sessions")).task.stage.counts
     assert (len(rig.topics["goalstream-to-sessions"]), counts["clicks"], counts["duplicates"]) == (2, 3, 0)
@@ -56,10 +70,10 @@ def test_a_large_output_is_committed_in_parts_and_a_death_between_them_repeats_n
     routed(rig, *events, *clock_to(HOUR))
     commit, outboxes = rig.store.commit, []
 
-    def mortal(lease, offset, changes, outbox):
-        commit(lease, offset, changes, outbox)
-        outboxes.append(len(outbox))
-        if outbox and len(outboxes) % 4 == 0:
+    def mortal(one):
+        commit(one)
+        outboxes.append(len(one.outbox))
+        if one.outbox and len(outboxes) % 4 == 0:
             raise Death
 
     monkeypatch.setattr(rig.store, "commit", mortal)

@@ -15,7 +15,7 @@ from streams.state.owned import OwnedValues
 from streams.state.query_index import BUCKET_CODEC, ListedQuery, QueryIndexWriter
 from streams.state.schema import INDEX_PREFIX
 from streams.state.sqlite import SqliteStore
-from streams.state.store import Changes
+from streams.state.store import Changes, Commit
 from tests.events import click, other_traffic, show
 from tests.partitioned import TOPOLOGY, as_a_backlog
 from tests.running import Embedded, goalstream
@@ -77,7 +77,7 @@ def test_a_change_rewrites_one_small_bucket_however_many_queries_there_are():
             for query in map(str, range(first, first + 4000)):
                 index.put(name_key("app", query), ListedQuery(query, 2, 1))
             index.flush()
-            store.commit(lease, first, Changes(b"", b"", owned=values.take_writes()), b"")
+            store.commit(Commit(lease, first, Changes(b"", b"", owned=values.take_writes())))
         buckets = [BUCKET_CODEC.decode(raw) for _, raw in store.scan("task", f"{INDEX_PREFIX}{app_scope('app')}:")]
         assert sorted(int(one.query) for bucket in buckets for one in bucket.values()) == list(range(20_000))
         index.put(name_key("app", "7"), None)

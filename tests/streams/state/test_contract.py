@@ -10,7 +10,7 @@ from streams.errors import FencedError
 from streams.settings import RedisSettings
 from streams.state.redis import RedisStore
 from streams.state.sqlite import SqliteStore
-from streams.state.store import Address, Changes, Write
+from streams.state.store import Address, Changes, Commit, Write
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -39,7 +39,7 @@ def test_a_new_task_is_empty(store):
 
 @pytest.mark.parametrize("offset", [0, 7])
 def test_the_next_owner_finds_state_offset_and_outbox(store, offset):
-    store.commit(store.claim("a"), offset, changes(), b"unsent")
+    store.commit(Commit(store.claim("a"), offset, changes(), b"unsent"))
     lease = store.claim("a")
     assert (lease.offset, lease.state, lease.outbox) == (offset, b"state1", b"unsent")
     assert list(store.open_state("a")) == [b"open1"]
@@ -47,26 +47,36 @@ def test_the_next_owner_finds_state_offset_and_outbox(store, offset):
     assert store.fetch([Address("shared", key="t")]) == [b"shared"]
     assert [list(store.scan("a", prefix)) for prefix in ("q", "g")] == [[("q", b"owned1")], []]
     assert visible(store, "b") == [None, None, None]
-    store.commit(lease, offset + 1, changes(), b"")
+    store.commit(Commit(lease, offset + 1, changes()))
 
 
 def test_an_earlier_owner_can_change_nothing(store):
     earlier = store.claim("a")
-    store.commit(earlier, 1, changes(), b"unsent")
+    store.commit(Commit(earlier, 1, changes(), b"unsent"))
     later = store.claim("a")
     with pytest.raises(FencedError):
-        store.commit(earlier, 2, changes(b"2"), b"")
+        store.commit(Commit(earlier, 2, changes(b"2")))
     store.clear_outbox(earlier)
     assert (store.holds(earlier), store.holds(later)) == (False, True)
     assert visible(store) == [b"open1", b"owned1", b"status1"]
     assert store.claim("a").outbox == b"unsent"
 
 
+def test_a_refused_commit_holds_up_none_of_those_that_came_with_it(store):
+    leases = [store.claim(task) for task in "abc"]
+    store.claim("b")
+    with pytest.raises(FencedError) as refusal:
+        store.commit(*(Commit(lease, 1, changes()) for lease in leases))
+    assert refusal.value.tasks == ("b",)
+    assert [visible(store, task)[0] for task in "abc"] == [b"open1", None, b"open1"]
+    assert list(map(store.holds, leases)) == [True, False, True]
+
+
 def test_an_owner_that_is_ahead_of_a_restored_store_is_refused(store):
     lease = store.claim("a")
-    store.commit(lease, 1, changes(), b"")
+    store.commit(Commit(lease, 1, changes()))
     with pytest.raises(FencedError):
-        store.commit(replace(lease, serial=lease.serial + 3, offset=9), 10, changes(b"2"), b"")
+        store.commit(Commit(replace(lease, serial=lease.serial + 3, offset=9), 10, changes(b"2")))
     assert visible(store)[0] == b"open1"
 
 
@@ -77,7 +87,7 @@ def test_a_shared_value_can_be_put_without_a_claim(store):
 
 def test_a_delivered_outbox_is_not_found_again(store):
     lease = store.claim("a")
-    store.commit(lease, 1, changes(), b"sent")
+    store.commit(Commit(lease, 1, changes(), b"sent"))
     store.clear_outbox(lease)
     assert store.claim("a").outbox == b""
 
@@ -85,8 +95,8 @@ def test_a_delivered_outbox_is_not_found_again(store):
 def test_a_large_commit_with_deletions(store):
     lease, names = store.claim("a"), [str(n) for n in range(12_000)]
     owned = [Write(name, name.encode(), 60_000) for name in names]
-    store.commit(lease, 1, Changes(b"", b"", {name: name.encode() for name in names}, owned), b"")
-    store.commit(lease, 2, Changes(b"", b"", dict.fromkeys(names[1:])), b"")
+    store.commit(Commit(lease, 1, Changes(b"", b"", {name: name.encode() for name in names}, owned)))
+    store.commit(Commit(lease, 2, Changes(b"", b"", dict.fromkeys(names[1:]))))
     assert list(store.open_state("a")) == [b"0"]
     assert store.fetch([Address("owned", "a", name) for name in names]) == [name.encode() for name in names]
 

@@ -7,6 +7,7 @@ import redis
 from streams.errors import FencedError, GoalstreamError, LossError
 from streams.settings import RedisSettings
 from streams.state.redis import RedisStore
+from streams.state.store import Commit
 from tests.servers import free_ports
 from tests.streams.state.test_contract import changes, visible
 
@@ -26,7 +27,7 @@ def client(redis_url):
 def test_every_key_has_the_prefix_and_an_expiry_and_a_tasks_keys_share_a_hash_tag(store, client, unique):
     before = set(client.keys())
     store.check_layout({"sessions": 1}, record=True)
-    store.commit(store.claim("a"), 1, changes(), b"")
+    store.commit(Commit(store.claim("a"), 1, changes()))
     keys = set(client.keys()) - before
     assert {key.decode() for key in keys} == {
         f"{unique}:{name}" for name in ("layout", "t", "{a}:head", "{a}:residents", "{a}:q")
@@ -37,20 +38,20 @@ def test_every_key_has_the_prefix_and_an_expiry_and_a_tasks_keys_share_a_hash_ta
 def test_a_commit_retried_after_a_timeout_succeeds_once(store):
     lease = store.claim("a")
     retry = replace(lease)
-    store.commit(lease, 1, changes(), b"")
-    store.commit(retry, 1, changes(), b"")
+    store.commit(Commit(lease, 1, changes()))
+    store.commit(Commit(retry, 1, changes()))
     assert retry == lease
     assert store.holds(retry)
 
 
 def test_a_full_redis_takes_none_of_a_commit(store, client):
     lease = store.claim("a")
-    store.commit(lease, 1, changes(), b"")
+    store.commit(Commit(lease, 1, changes()))
     store._patience_s = 0.2
     client.config_set("maxmemory", 1)
     try:
         with pytest.raises(GoalstreamError, match="maxmemory"):
-            store.commit(lease, 2, replace(changes(b"2"), open_state={"s": None}, shared=[]), b"")
+            store.commit(Commit(lease, 2, replace(changes(b"2"), open_state={"s": None}, shared=[])))
     finally:
         client.config_set("maxmemory", 0)
     assert visible(store) == [b"open1", b"owned1", b"status1"]
@@ -66,10 +67,10 @@ def test_another_partition_count_or_format_is_refused(store, client, unique):
 
 
 def test_sessions_that_have_been_evicted_are_noticed(store, client, unique, redis_url):
-    store.commit(lease := store.claim("a"), 1, changes(), b"")
+    store.commit(Commit(lease := store.claim("a"), 1, changes()))
     client.delete(f"{unique}:{{a}}:residents")
     with pytest.raises(FencedError):
-        store.commit(lease, 2, changes(), b"")
+        store.commit(Commit(lease, 2, changes()))
     with pytest.raises(LossError, match="evicted or deleted"):
         store.claim("a")
     with closing(RedisStore(RedisSettings(redis_url, unique), accept_loss=True)) as resigned:

@@ -15,7 +15,7 @@ from streams.settings import RedisSettings
 from streams.state.redis import RedisStore
 from streams.state.redis_keys import Keys
 from streams.state.redis_reader import RedisReader
-from streams.state.store import Address, Changes, Write
+from streams.state.store import Address, Changes, Commit, Write
 from tests.servers import Redis, free_ports, wait_until
 from tests.streams.state.test_contract import changes, visible
 
@@ -94,7 +94,7 @@ def served(settings, *addresses):
 
 @pytest.mark.parametrize("moved", [[], ["head"], ["residents"], ["q"], ["head", "residents", "q"]])
 def test_a_commit_waits_for_a_slot_that_is_moving(store, successor, migrate, moved):
-    store.commit(lease := store.claim(TASK), 1, changes(), b"")
+    store.commit(Commit(lease := store.claim(TASK), 1, changes()))
     migration = migrate()
     if moved:
         migration.move(*moved)
@@ -103,14 +103,14 @@ def test_a_commit_waits_for_a_slot_that_is_moving(store, successor, migrate, mov
     second.open_state["other"] = b"other"
     assert store.holds(lease)
     threading.Timer(0.5, migration.finish).start()
-    store.commit(lease, 2, second, b"unsent")
+    store.commit(Commit(lease, 2, second, b"unsent"))
     assert visible(store, TASK) == [b"open2", b"owned2", b"status2"]
 
     later = successor.claim(TASK)
     assert (later.offset, later.state, later.outbox) == (2, b"state2", b"unsent")
     with pytest.raises(FencedError):
-        store.commit(lease, 3, changes(b"stale"), b"")
-    successor.commit(later, 3, Changes(b"", b"status3", {"s": None}, [Write("q", b"")]), b"")
+        store.commit(Commit(lease, 3, changes(b"stale")))
+    successor.commit(Commit(later, 3, Changes(b"", b"status3", {"s": None}, [Write("q", b"")])))
     assert store.claim(TASK).offset == 3
     assert visible(store, TASK) == [None, None, b"status3"]
     assert list(store.open_state(TASK)) == [b"other"]
@@ -119,22 +119,22 @@ def test_a_commit_waits_for_a_slot_that_is_moving(store, successor, migrate, mov
 
 
 def test_the_last_open_value_can_be_deleted_on_a_node_that_is_giving_the_slot_away(store, migrate):
-    store.commit(lease := store.claim(TASK), 1, changes(), b"")
+    store.commit(Commit(lease := store.claim(TASK), 1, changes()))
     migrate()
-    store.commit(lease, 2, replace(changes(b"2"), open_state={"s": None, "unknown": None}), b"")
+    store.commit(Commit(lease, 2, replace(changes(b"2"), open_state={"s": None, "unknown": None})))
     assert visible(store, TASK) == [None, b"owned2", b"status2"]
     assert store.claim(TASK).offset == 2
 
 
 def test_lost_open_state_is_noticed_while_a_slot_moves(store, migrate):
-    store.commit(store.claim(TASK), 1, changes(), b"")
+    store.commit(Commit(store.claim(TASK), 1, changes()))
     store._redis.delete(migrate().start + "residents")
     with pytest.raises(LossError):
         store.claim(TASK)
 
 
 def test_a_slot_moves_to_a_node_that_had_none(store, settings, redis_nodes, tmp_path):
-    store.commit(lease := store.claim(TASK), 1, changes(), b"")
+    store.commit(Commit(lease := store.claim(TASK), 1, changes()))
     port, bus = free_ports(2)
     with Redis(tmp_path, "--cluster-enabled", "yes", "--cluster-port", bus, port=port) as added:
         nodes = [*redis_nodes, added]
@@ -147,7 +147,7 @@ def test_a_slot_moves_to_a_node_that_had_none(store, settings, redis_nodes, tmp_
         migration = Migration(store, nodes, added)
         try:
             migration.move("head", "residents", "q")
-            store.commit(lease, 2, changes(b"2"), b"")
+            store.commit(Commit(lease, 2, changes(b"2")))
             assert served(settings, Address("owned", TASK, "q")) == [b"owned2"]
         finally:
             migration.source.execute_command("CLUSTER SETSLOT", migration.slot, "STABLE")
@@ -171,7 +171,7 @@ def test_a_full_cluster_is_waited_for(store, redis_nodes, shared):
     operator = threading.Thread(target=make_room)
     operator.start()
     try:
-        store.commit(lease, 1, replace(changes(), shared=shared), b"")
+        store.commit(Commit(lease, 1, replace(changes(), shared=shared)))
     finally:
         operator.join()
     assert visible(store, TASK) == [b"open1", b"owned1", b"status1"]
@@ -187,7 +187,7 @@ def test_each_stage_spreads_evenly_over_shards(partitions, shards, most):
 
 def test_new_state_records_its_hash_tags(store, settings, unique):
     assert store.check_layout({"queries": 1}, record=True).spread_tags
-    store.commit(store.claim(TASK), 1, changes(), b"")
+    store.commit(Commit(store.claim(TASK), 1, changes()))
     assert store._redis.get(f"{unique}:{{1337}}:queries/0:q") == b"owned1"
     assert served(settings, Address("owned", TASK, "q")) == [b"owned1"]
 
