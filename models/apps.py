@@ -125,6 +125,10 @@ class AppState(Struct, tag=3, array_like=True, gc=False):
     imported_from_ms: int = 0
     outcomes: Outcomes = field(default_factory=Outcomes)
 
+    def is_imported(self, time_ms: int) -> bool:
+        """Whether an import has covered the events of this time."""
+        return self.imported_from_ms <= time_ms <= self.imported_ms
+
     def failing(self, of_app: Outcomes, time_ms: int) -> list[Failing]:
         """Those of this partition's queries that are losing people at this time."""
         return [

@@ -125,6 +125,8 @@ class Erased(Struct, tag=6, array_like=True, gc=False):
 
     time_ms: int
     through_ms: int
+    is_counted: bool = False
+    """The join stage has counted the records behind it."""
 
 
 Event: TypeAlias = Impression | Click | Dwell | Conversion | End

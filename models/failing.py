@@ -40,7 +40,7 @@ class Outcomes(Struct, array_like=True, gc=False):
         self.empty += not closed.impression.results
         if closed.clicks:
             self.clicked += 1
-            self.satisfied += any(click.satisfied for click in closed.clicks)
+            self.satisfied += closed.is_satisfied()
 
     def at(self, time_ms: int, active: Spans) -> "Outcomes":
         """As they will have faded by then. They fade by the hour."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Final, NamedTuple
 
 from msgspec import Struct
 
@@ -10,6 +11,8 @@ from models.events import NEVER, Impression
 from models.keys import fingerprint, rates_name, record_id
 from models.records import FeedbackResult, FeedbackSession
 from models.sessions.counters import Counters
+
+_SATISFIED: Final = attrgetter("satisfied")
 
 Who = tuple[str, str, str]
 """A session, its user, and its client if that is not trusted. The last two may be empty."""
@@ -79,6 +82,9 @@ class ClosedImpression(Struct, array_like=True, gc=False):
     def teaches_ranking(self) -> bool:
         """Unlike goals, rates and weights are learned from filtered lists and browse pages too."""
         return bool(self.clicks) and not self.impression.is_sorted()
+
+    def is_satisfied(self) -> bool:
+        return any(map(_SATISFIED, self.clicks))
 
     def query_name(self) -> tuple[str, str]:
         return self.app, rates_name(self.impression.query, self.impression.filters)

@@ -157,16 +157,22 @@ class ShareDetector(DriftDetector):
         return [max(share, _MIN_SHARE) for share in self.state.baseline.shares()]
 
     def update(self, x: GoalLikelihoods) -> None:  # type: ignore[override]
+        self.update_many([(x, 1)])
+
+    def update_many(self, impressions: Iterable[tuple[GoalLikelihoods, int]]) -> None:
+        """Takes a tick's impressions, each with the number of times that it came, and then tests them as one."""
         state = self.state
         self._drift_detected = False
         weights = self._weights = self._weights or self.expected_shares()
         pending = state.pending
-        has_goal, joint, visible = pending.count(x, weights)
-        state.seen += 1
-        if state.seen >= _WARM_UP:
+        odds = state.odds
+        for x, times in impressions:
+            has_goal, joint, visible = pending.count(x, weights, times)
+            state.seen += times
+            if state.seen < _WARM_UP:
+                continue
             chance = sum(joint) or _TINY
             any_click = sum(visible)
-            odds = state.odds
             test = 0
             no_goal = 1.0 - has_goal
             # The literals in this loop are floats, because Python's fast path for arithmetic needs two floats.
@@ -174,9 +180,9 @@ class ShareDetector(DriftDetector):
                 observed = part / chance
                 expected = visible[goal] / any_click
                 for step in _STEPS:
-                    grown = odds[test] * (no_goal + has_goal * (1.0 + step * observed) / (1.0 + step * expected))
-                    odds[test] = grown if grown > 1.0 else 1.0
+                    odds[test] *= (no_goal + has_goal * (1.0 + step * observed) / (1.0 + step * expected)) ** times
                     test += 1
+        state.odds = [one if one > 1.0 else 1.0 for one in odds]
         highest = max(state.odds)
         if highest > _WARNING_ODDS and math.log(highest) > self._log_threshold():
             if not self._report_if_changed(state.baseline, pending, MIN_CHANGE):

@@ -1,6 +1,7 @@
 """Monitors one query for drift, and decides which of its changes deserve an alert."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
@@ -145,17 +146,22 @@ class DriftMonitor:
         if self._first_clicks:
             self._first_clicks.follow(goals)
 
-    def update(self, pattern: ClickPattern, closed_ms: int, is_excluded: bool) -> None:
-        """Must hear of every clicked impression that the goal method has, to know which of those it may test."""
+    def note(self, closed_ms: int, is_excluded: bool) -> None:
+        """Must hear of every clicked impression that the goal method will have, as it comes."""
         self._state.impressions += 1
-        if not self._closed.admits(closed_ms, is_excluded):
+        self._closed.note(closed_ms, is_excluded)
+
+    def update(self, tick: list[ClickPattern]) -> None:
+        """Takes the impressions that have been noted since the last call, once the goal method has them."""
+        if not (patterns := Counter(self._closed.testable(tick))):
             return
+        closed_ms = self._state.closed.latest_ms
         if self._state.impressions > _IMPRESSIONS_FOR_RHYTHM:
             users = self._state.rhythm.users
             if closed_ms // HOUR > users.hour or not users.goals:
                 self._begin_hour(closed_ms)
-            self._closed.count(pattern, users)
-        if found := self._closed.update(pattern, self._run_length()):
+            self._closed.count(patterns, users)
+        if found := self._closed.update(patterns, self._run_length()):
             self._judge(found, closed_ms, is_early=False)
 
     def update_first_click(self, click: FirstClick) -> None:
@@ -170,13 +176,13 @@ class DriftMonitor:
         self.changes = []
         return changes
 
-    def allow_for_outage(self, since_ms: int) -> None:
+    def allow_for_outage(self, since_ms: int, untested: int) -> None:
         """Discards recent evidence, since some of the outage's impressions came before it was noticed."""
         if since_ms > self._state.outage_ms:
             self._state.outage_ms = since_ms
             if self._state.last and self._state.last.time_ms >= since_ms:
                 self._state.last = None
-            self._closed.discard_evidence()
+            self._closed.discard_evidence(untested)
             if self._first_clicks:
                 self._first_clicks.discard_evidence()
 

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from models.arrays import Floats
-from models.drift.detector import MIN_CHANGE, GoalLikelihoods, ShareCounts, distance
+from models.drift.detector import MIN_CHANGE, ShareCounts, distance
 
 DAILY: Final = 24
 WEEKLY: Final = 7 * DAILY
@@ -69,9 +69,6 @@ class HourlyUsers(Struct, array_like=True, gc=False):
         self.hour = hour
         self.prior = prior
         self.counts = ShareCounts.of(prior, 0)
-
-    def add(self, impression: GoalLikelihoods) -> None:
-        self.counts.count(impression, self.prior)
 
     def regroup(self, old: dict[str, list[int]], new: dict[str, list[int]], prior: list[float]) -> None:
         """Each goal's past goes to whichever goals now have its results. `old` and `new` give their slots."""

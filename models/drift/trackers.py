@@ -4,7 +4,7 @@
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import Final
 
@@ -12,7 +12,14 @@ from msgspec import Struct, field
 
 from models.drift.detector import DetectorState, GoalLikelihoods, ShareCounts, ShareDetector
 from models.drift.rhythm import HourlyUsers, Shares
-from models.goals.method import MAX_WINDOW_IMPRESSIONS, ClickPattern, GoalMethod, ImpressionWindow, StoredWindow
+from models.goals.method import (
+    MAX_WINDOW_IMPRESSIONS,
+    NO_FEEDBACK,
+    ClickPattern,
+    GoalMethod,
+    ImpressionWindow,
+    StoredWindow,
+)
 from models.goals.mixture.click_model import MixtureModel
 from models.goals.results import SHOWN_OFTEN, ResultTable
 from models.impressions import FirstClick
@@ -125,31 +132,37 @@ class ShareTracker:
             state.regrouping = None
             self._detector = ShareDetector(state.detector)
 
-    def discard_evidence(self) -> None:
-        count = max(int(self._detector.state.pending.impressions), _MIN_DISCARDED)
+    def discard_evidence(self, untested: int = 0) -> None:
+        """So many impressions have been admitted, and are still to be given to `update`."""
+        count = max(int(self._detector.state.pending.impressions), _MIN_DISCARDED) + untested
         self._state.excluded = b"\1" * count + self._state.excluded[count:]
         self._state.detection = None
         self._detector.reset()
 
-    def admits(self, time_ms: int, is_repeat: bool = False) -> bool:
-        """Must hear of every clicked impression. Says whether this one is to be given to `update`."""
+    def note(self, time_ms: int, is_excluded: bool = False) -> None:
+        """Must hear of every clicked impression as it comes, to know which of the latest ones may be tested."""
         state = self._state
-        is_excluded = is_repeat or time_ms < state.latest_ms - self._disorder_ms
+        is_excluded = is_excluded or time_ms < state.latest_ms - self._disorder_ms
         if is_excluded or state.excluded:
             state.excluded = (bytes([is_excluded]) + state.excluded)[:MAX_WINDOW_IMPRESSIONS].rstrip(b"\0")
-        if is_excluded:
-            return False
-        if time_ms > state.latest_ms:
+        if time_ms > state.latest_ms and not is_excluded:
             state.latest_ms = time_ms
-        return bool(state.goals)
 
-    def update(self, pattern: ClickPattern, run_length: float) -> Detection | None:
+    def testable(self, latest: list[ClickPattern]) -> list[ClickPattern]:
+        """Those of the latest impressions that were not excluded. There are none until the query has goals."""
+        if excluded := self._state.excluded[: len(latest)]:
+            latest = [one for one, bad in zip(latest, excluded.ljust(len(latest), b"\0")[::-1], strict=True) if not bad]
+        return latest if self._state.goals else []
+
+    def update(self, patterns: Mapping[ClickPattern, int], run_length: float) -> Detection | None:
+        """Takes a tick's `testable` impressions, each with the number of times that it came."""
         state = self._state
+        count = sum(patterns.values())
         if waiting := state.detection:
-            waiting.impressions += 1
-            waiting.waited += 1
-        found = state.detection = self._detect(pattern, run_length) or waiting
-        if found is None or found.waited % _CONFIRMING_STEP:
+            waiting.impressions += count
+            waiting.waited += count
+        found = state.detection = self._detect(patterns, count, run_length) or waiting
+        if found is None or found.waited % _CONFIRMING_STEP >= count:
             return None
         if found.waited and list(found.after) == list(state.goals) and (past := self._past()):
             since = [(impression, 1.0) for impression in past[-found.impressions :]]
@@ -166,22 +179,24 @@ class ShareTracker:
             return regrouping.shares
         return self._detector.expected_shares()
 
-    def count(self, pattern: ClickPattern, users: HourlyUsers) -> None:
-        users.add(self._likelihoods(pattern) if len(self._state.goals) > 1 else _OF_THE_ONLY_GOAL)
+    def count(self, patterns: Mapping[ClickPattern, int], users: HourlyUsers) -> None:
+        has_choice = len(self._state.goals) > 1
+        for pattern, times in patterns.items():
+            users.counts.count(self._likelihoods(pattern) if has_choice else _OF_THE_ONLY_GOAL, users.prior, times)
 
-    def _detect(self, pattern: ClickPattern, run_length: float) -> Detection | None:
+    def _detect(self, patterns: Mapping[ClickPattern, int], count: int, run_length: float) -> Detection | None:
         state = self._state
         detector = self._detector
         detector.run_length = run_length
         regrouping = state.regrouping
         if len(state.goals) == 1 or (regrouping and not detector.is_warm):
-            detector.state.seen += 1
+            detector.state.seen += count
             return None
         if regrouping and ((past := self._past()) or not (regrouping.same_goals and detector.state.odds)):
-            detector.state.seen += 1
+            detector.state.seen += count
             detector.rebuild(past, regrouping.shares, regrouping.same_goals)
         else:
-            detector.update(self._likelihoods(pattern))
+            detector.update_many(zip(map(self._likelihoods, patterns), patterns.values(), strict=True))
         state.regrouping = None
         state.detector = detector.state
         if not detector.drift_detected:
@@ -191,15 +206,7 @@ class ShareTracker:
         return Detection(before, after, impressions)
 
     def _past(self) -> list[GoalLikelihoods]:
-        past = self._latest()
-        excluded = self._state.excluded
-        if excluded:
-            past = [
-                pattern
-                for pattern, bad in zip(past, excluded.ljust(len(past), b"\0")[len(past) - 1 :: -1], strict=False)
-                if not bad
-            ]
-        return list(map(self._likelihoods, past))
+        return list(map(self._likelihoods, self.testable(self._latest())))
 
     def _likelihoods(self, pattern: ClickPattern) -> GoalLikelihoods:
         if self._fitted is None or len(self._cache) > _MAX_CACHED:
@@ -274,10 +281,12 @@ class FirstClickTracker:
             return None
         if self._state.quota.is_returning(click.who, click.time_ms):
             return None
-        self._window.add(pattern := (shown, (click.position,)))
-        if not self._tracker.admits(click.time_ms):
+        pattern = shown, (click.position,)
+        self._window.extend([(pattern, NO_FEEDBACK)])
+        self._tracker.note(click.time_ms)
+        if not self._tracker.testable([pattern]):
             return None
-        return self._tracker.update(pattern, run_length * _RUN_LENGTH_FACTOR)
+        return self._tracker.update({pattern: 1}, run_length * _RUN_LENGTH_FACTOR)
 
     def unnamed_label(self) -> str:
         """The title of the most clicked result that belongs to no goal."""

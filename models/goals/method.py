@@ -6,7 +6,7 @@ Methods know a result only by its slot, a small number that the query's `ResultT
 import math
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import compress, count
@@ -45,6 +45,8 @@ class Feedback(NamedTuple):
 
 
 NO_FEEDBACK: Final = Feedback()
+ClickedImpression = tuple[ClickPattern, Feedback]
+"""Its clicks, and what its session did before it."""
 
 
 class WindowEntry(Struct, gc=False):
@@ -107,8 +109,10 @@ class ImpressionWindow:
             weights[entry.pattern] = weights.get(entry.pattern, 0.0) + weight
         return weights
 
-    def add(self, pattern: ClickPattern, earlier: Feedback = NO_FEEDBACK) -> None:
-        self._append(WindowEntry(pattern, earlier, round(self._age)))
+    def extend(self, impressions: Iterable[ClickedImpression]) -> None:
+        age = round(self._age)
+        for pattern, earlier in impressions:
+            self._append(WindowEntry(pattern, earlier, age))
         while len(self._entries) > self._max_entries or self._cells > self._max_cells:
             self._drop_oldest()
 
@@ -185,9 +189,14 @@ class GoalMethod(Clusterer):
         """Whether the clusters have beaten one goal on impressions that they were not fitted on."""
         return False
 
-    @abstractmethod
     def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
         """Learns from one impression, and from what its session did before it."""
+        if any(x.values()):
+            self.learn_many([(pattern_of(x), earlier)])
+
+    @abstractmethod
+    def learn_many(self, impressions: Sequence[ClickedImpression]) -> None:
+        """Learns from the clicked impressions of one tick, oldest first."""
 
     @abstractmethod
     def decay(self, factor: float) -> None:

@@ -1,6 +1,10 @@
-"""Everything learned about one query, and when its goals are published."""
+"""Everything learned about one query, and when its goals are published.
+
+A query's impressions are gathered for a tick of event time, and equal ones are then learned once, with a weight.
+"""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
@@ -12,8 +16,8 @@ from models.drift.monitor import DriftMonitor, MonitorState
 from models.goals.app import AppStats
 from models.goals.describe import describe, differ, with_variants_joined
 from models.goals.history import History, service_level
-from models.goals.method import NO_FEEDBACK, Feedback, MethodContext, open_method, pattern_of
-from models.goals.results import ResultTable, TextLookup
+from models.goals.method import NO_FEEDBACK, Feedback, MethodContext, open_method
+from models.goals.results import ResultTable, Showing, TextLookup
 from models.goals.settings import GoalSettings
 from models.goals.view import GoalView
 from models.impressions import ClosedImpression, PastImpression
@@ -28,9 +32,11 @@ from models.text.terms import terms
 _REMEMBERED_SESSIONS: Final = 2000
 _DECAYS_A_HALF_LIFE: Final = 16
 _CHECKS_A_MEMORY: Final = 8
-# However busy a query is, its goals are checked only this often, once it has this many sessions. With fewer, waiting
+_TICK_MS: Final = 5 * MINUTE
+# This bounds what is stored of a tick, and keeps its likelihood ratios within a float's range.
+_IMPRESSIONS_A_TICK: Final = 250
+# However busy a query is, its goals are checked only once a tick, when it has this many sessions. With fewer, waiting
 # delayed the proof of a simulated split.
-_CHECK_EVERY_MS: Final = 5 * MINUTE
 _SETTLED_SESSIONS: Final = 60
 _RELABEL_GROWTH: Final = 3
 _EARLIER_RESULTS: Final = 10
@@ -93,6 +99,10 @@ class QueryState(Struct, tag=1, array_like=True):
     """After a change of method, the published goals stand until `learned` reaches this."""
     relabel_at: int = 0
     checked_ms: int = 0
+    tick_ms: int = 0
+    """When the present tick began, by the times at which impressions close."""
+    tick: list[Showing] = []
+    """Its impressions that are still to be learned. The counts above include them."""
 
     def for_serving(self, with_moves: bool = True) -> GoalView:
         """The published goals, with what changes too often to publish."""
@@ -127,7 +137,7 @@ class AppWide(NamedTuple):
     active: Spans = ALWAYS
 
 
-class Arrival(NamedTuple):
+class Arrival(Struct, gc=False):
     """How an impression has reached its query."""
 
     time_ms: int
@@ -175,7 +185,8 @@ class QueryModel:
         shown = list(map(name_hash, closed.impression.results))
         for hashes in (rare.clicked, *rare.clicked_later):
             clicked = [position for position, result in enumerate(shown) if result in hashes]
-            model._learn(closed, clicked, look_up, Arrival.at(rare.last_ms))
+            model._gather(closed, clicked, look_up, Arrival.at(rare.last_ms))
+            model._learn_tick()
         return model
 
     def snapshot(self) -> QueryState:
@@ -194,26 +205,31 @@ class QueryModel:
             if closed.clicks and state.view.goals:
                 self._add_to_history(closed, closed.clicked_positions(), time_ms)
             return False
-        if self._elapsed_ms(state.decayed_ms, state.last_ms) > self._settings.goal_half_life_ms / _DECAYS_A_HALF_LIFE:
-            before = state.recent
-            self._decay()
-            if state.recent < before / 4:
-                # After a long pause the first few sessions outweigh the past, but are too few to overrule it.
-                state.checked = max(state.checked, state.learned + min(int(before), _RESUME_SESSIONS))
-        self._learn(closed, closed.clicked_positions(), look_up, arrival, is_repeat)
+        if is_new_tick := abs(arrival.closed_ms - state.tick_ms) >= _TICK_MS:
+            self._learn_tick()
+            state.tick_ms = arrival.closed_ms
+            self._catch_up_on_decay()
+        self._gather(closed, closed.clicked_positions(), look_up, arrival, is_repeat)
+        # A tick's first impression does not wait, so none of a quiet query's do. A new result may need room at once.
+        if is_new_tick or state.results.has_grown or len(state.tick) >= _IMPRESSIONS_A_TICK:
+            self._learn_tick()
         return bool(closed.clicks) and self._is_due() and self.check()
+
+    def allow_for_outage(self, since_ms: int) -> None:
+        self.monitor.allow_for_outage(since_ms, len(self.state.tick))
 
     def _is_due(self) -> bool:
         """Checks get rarer as evidence grows, so that a busy query costs little."""
         state = self.state
         since = state.learned - state.checked
-        has_waited = state.recent < _SETTLED_SESSIONS or state.last_ms >= state.checked_ms + _CHECK_EVERY_MS
+        has_waited = state.recent < _SETTLED_SESSIONS or state.last_ms >= state.checked_ms + _TICK_MS
         return since > 0 and ((has_waited and since >= state.recent / _CHECKS_A_MEMORY) or self.method.needs_refit)
 
     def check(self, final: bool = False) -> bool:
         """Returns whether the published goals have changed. A `final` check publishes even a small change."""
         state = self.state
         view = state.view
+        self._learn_tick()
         if state.learned < self._settings.min_query_sessions or (final and view.sessions == state.sessions):
             return False
         if state.learned < state.handover:
@@ -245,7 +261,7 @@ class QueryModel:
         self.monitor.follow(view.goals)
         return changed
 
-    def _learn(
+    def _gather(
         self,
         closed: ClosedImpression,
         clicked: list[int],
@@ -254,16 +270,26 @@ class QueryModel:
         is_repeat: bool = False,
     ) -> None:
         state = self.state
-        propensity = self._app_stats.propensity()
-        search = state.results.record(closed.impression, clicked, look_up, propensity, closed.was_shown)
-        self.method.learn_one(search, self._earlier(closed.history) if clicked and closed.history else NO_FEEDBACK)
+        earlier = self._earlier(closed.history) if clicked and closed.history else NO_FEEDBACK
+        state.tick.append(state.results.showing(closed, clicked, look_up, earlier))
         if clicked:
             if state.view.goals:
                 self._add_to_history(closed, clicked, arrival.time_ms)
-            if (pattern := pattern_of(search))[1]:
-                self.monitor.update(pattern, arrival.closed_ms, is_repeat or not arrival.feeds_drift)
+            self.monitor.note(arrival.closed_ms, is_repeat or not arrival.feeds_drift)
             state.learned += 1
             state.recent += 1
+
+    def _learn_tick(self) -> None:
+        state = self.state
+        if not (tick := state.tick):
+            return
+        state.tick = []
+        distinct = Counter(tick)
+        state.results.count(distinct, self._app_stats.propensity())
+        if clicked := {one: (one.pattern(), one.earlier) for one in distinct if one.clicked}:
+            impressions = list(filter(None, map(clicked.get, tick)))
+            self.method.learn_many(impressions)
+            self.monitor.update([pattern for pattern, _ in impressions])
 
     def _keep_former_labels(self, goals: list[Goal]) -> None:
         view = self.state.view
@@ -272,13 +298,13 @@ class QueryModel:
             self.state.history.keep_labels(former)
 
     def _has_decayed_away(self, closed: ClosedImpression, time_ms: int) -> bool:
-        """Methods take no weights, so a late impression is learned with the chance that its weight would be by now."""
+        """Weights are whole, so a late impression is learned with the chance that its weight would be by now."""
         weight = 0.5 ** (self._elapsed_ms(time_ms, self.state.decayed_ms) / self._settings.goal_half_life_ms)
         return bool(fingerprint(closed.session, closed.impression.id, time_ms) / 2**64 >= weight)
 
     def _add_to_history(self, closed: ClosedImpression, clicked: list[int], time_ms: int) -> None:
         goal = self.state.view.goal_with_most([closed.impression.results[position] for position in clicked])
-        self.state.history.add(time_ms, goal, any(click.satisfied for click in closed.clicks))
+        self.state.history.add(time_ms, goal, closed.is_satisfied())
 
     def _earlier(self, history: Sequence[PastImpression]) -> Feedback:
         slots = self.state.results.slots
@@ -288,6 +314,15 @@ class QueryModel:
             return NO_FEEDBACK
         skipped = slots([name for past in history for name in past.skipped()]) if pooled else ()
         return Feedback(clicked[-_EARLIER_RESULTS:], skipped[-_EARLIER_RESULTS:])
+
+    def _catch_up_on_decay(self) -> None:
+        state = self.state
+        if self._elapsed_ms(state.decayed_ms, state.last_ms) > self._settings.goal_half_life_ms / _DECAYS_A_HALF_LIFE:
+            before = state.recent
+            self._decay()
+            if state.recent < before / 4:
+                # After a long pause the first few sessions outweigh the past, but are too few to overrule it.
+                state.checked = max(state.checked, state.learned + min(int(before), _RESUME_SESSIONS))
 
     def _decay(self) -> None:
         state = self.state

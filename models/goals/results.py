@@ -1,6 +1,7 @@
 """The results that a query has shown lately, with their text and their decayed counts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Final
 
 import numpy as np
@@ -8,6 +9,8 @@ from msgspec import Struct
 
 from models.arrays import Floats
 from models.events import NO_TEXT, Fields, Impression, Text
+from models.goals.method import ClickPattern, Feedback
+from models.impressions import ClosedImpression
 from models.ranking.encoders.base import Encoder, EncoderInput, dequantised
 from models.text.terms import ENGLISH, plain
 from models.text.vectors import Vector, result_vectors
@@ -32,6 +35,21 @@ _VALUE_CHARS: Final = 30
 
 TextLookup = Callable[[Sequence[int]], dict[int, Text]]
 """Takes positions in an impression, and gives the text that is known for them."""
+
+
+class Showing(Struct, array_like=True, frozen=True, gc=False):
+    """An impression as its query's goals see it. Equal ones are learned together."""
+
+    slots: tuple[int, ...]
+    clicked: tuple[int, ...]
+    """Indexes into `slots`, in the order of their first clicks."""
+    offset: int
+    was_shown: bool
+    """It has been counted before, without a click."""
+    earlier: Feedback
+
+    def pattern(self) -> ClickPattern:
+        return self.slots, tuple(sorted(self.clicked))
 
 
 class ResultStats(Struct, array_like=True, gc=False):
@@ -93,63 +111,62 @@ class ResultTable(Struct, array_like=True, dict=True):
         self._vectors: dict[int, Vector] | None = None
         self._language = ENGLISH
         self._last_names: list[str] | None = None
-        self._last_known: list[ResultStats] = []
-        self._unclicked: dict[int, int] = {}
+        self._last_slots: tuple[int, ...] = ()
+        self._by_slot = {known.slot: known for known in self.by_id.values()}
+        self.has_grown = False
+        """Whether it has had a new result since it last counted."""
 
-    def record(
-        self,
-        impression: Impression,
-        clicked: list[int],
-        look_up: TextLookup,
-        propensity: list[float],
-        was_shown: bool = False,
-    ) -> dict[int, int]:
-        """Counts an impression, or only its clicks if it `was_shown`, and returns it as a `ClickVector`."""
+    def showing(self, closed: ClosedImpression, clicked: list[int], look_up: TextLookup, earlier: Feedback) -> Showing:
+        """Gives any new result a slot, and keeps the text of the new and the clicked ones. It counts nothing."""
+        impression = closed.impression
         names = impression.results
-        deep = []
         need_text: list[int] = []
-        # A query usually shows the same list as last time, so that list's lookups are kept.
-        slots_before = self.slots_used
-        if names is not self._last_names and names != self._last_names:
-            self._last_known = [
-                self._stats_at(names, position, need_text) for position in range(min(len(names), _MAX_DEPTH))
-            ]
-            self._unclicked = {known.slot: 0 for known in self._last_known}
-        self._last_names = names
-        shown = self._last_known
-        vector = self._unclicked.copy()
+        # A query usually shows the same list as last time, so that list's slots are kept.
+        if names != self._last_names:
+            self._last_slots = self._slots_at(names, range(min(len(names), _MAX_DEPTH)), need_text)
+            self._last_names = names
+        slots = self._last_slots
+        indexes = clicked
         if len(names) > _MAX_DEPTH:
             deep = sorted([position for position in clicked if position >= _MAX_DEPTH][:_MAX_DEEP_CLICKS])
-            shown = shown + [self._stats_at(names, position, need_text) for position in deep]
-            vector |= {known.slot: 0 for known in shown[_MAX_DEPTH:]}
-            propensity = propensity + propensity[-1:] * len(deep)
-        rank = float(impression.offset)
-        for position, known in enumerate(shown):
-            rank += 1.0
-            # A result that was not known when the list was shown has not been counted.
-            if not (was_shown and known.shown):
-                known.shown += 1.0
-                known.examinations += propensity[position]
-                known.ranks += rank
-        last = None
+            slots += self._slots_at(names, deep, need_text)
+            clicked = [position for position in clicked if position < _MAX_DEPTH or position in deep]
+            indexes = list(map([*range(_MAX_DEPTH), *deep].index, clicked))
         for position in clicked:
-            if position < _MAX_DEPTH or position in deep:
-                known = shown[position] if position < _MAX_DEPTH else self.by_id[names[position]]
-                known.clicks += 1.0
-                vector[known.slot] = 1
-                if last is not None:
-                    last.moves[known.slot] = last.moves.get(known.slot, 0.0) + 1
-                last = known
-                if known.text_hash != impression.texts[position] or not known.has_text:
-                    need_text.append(position)
+            known = self.by_id[names[position]]
+            if known.text_hash != impression.texts[position] or not (known.title or known.snippet):
+                need_text.append(position)
         if need_text:
             self._store_texts(impression, look_up(need_text))
-        if self.slots_used > slots_before and len(self.by_id) > _BASE_RESULTS:
+        return Showing(slots, tuple(indexes), impression.offset, closed.was_shown, earlier)
+
+    def count(self, showings: Mapping[Showing, int], propensity: list[float]) -> None:
+        """Takes each showing with the number of times that it came."""
+        lists: dict[tuple[tuple[int, ...], int, bool], int] = {}
+        for showing, times in showings.items():
+            shown = showing.slots, showing.offset, showing.was_shown
+            lists[shown] = lists.get(shown, 0) + times
+            last = None
+            for known in filter(None, [self._by_slot.get(showing.slots[index]) for index in showing.clicked]):
+                known.clicks += times
+                if last:
+                    last.moves[known.slot] = last.moves.get(known.slot, 0.0) + times
+                last = known
+        for (slots, rank, was_shown), times in lists.items():
+            chances = chain(propensity, repeat(propensity[-1]))
+            for result, chance in zip(map(self._by_slot.get, slots), chances, strict=False):
+                rank += 1
+                # A result that was not known when the list was shown has not been counted.
+                if result and not (was_shown and result.shown):
+                    result.shown += times
+                    result.examinations += times * chance
+                    result.ranks += times * rank
+        if self.has_grown and len(self.by_id) > _BASE_RESULTS:
             clicked_results = sum(known.clicks > 0.5 for known in self.by_id.values())
             room = min(_BASE_RESULTS + _ROOM_PER_CLICKED * clicked_results, MAX_RESULTS)
             if len(self.by_id) > room:
                 self.evict(room)
-        return vector
+        self.has_grown = False
 
     def slots(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple([self.by_id[name].slot for name in names if name in self.by_id])
@@ -194,14 +211,15 @@ class ResultTable(Struct, array_like=True, dict=True):
         self.vectors(query)
         return self._language
 
-    def _stats_at(self, names: list[str], position: int, need_text: list[int]) -> ResultStats:
-        known = self.by_id.get(names[position])
-        if known is None:
-            known = self.by_id[names[position]] = ResultStats(self.slots_used)
-            self.slots_used += 1
-            self._vectors = None
-            need_text.append(position)
-        return known
+    def _slots_at(self, names: list[str], positions: Sequence[int], need_text: list[int]) -> tuple[int, ...]:
+        for position in positions:
+            if names[position] not in self.by_id:
+                self.by_id[names[position]] = self._by_slot[self.slots_used] = ResultStats(self.slots_used)
+                self.slots_used += 1
+                self.has_grown = True
+                self._vectors = None
+                need_text.append(position)
+        return tuple([self.by_id[names[position]].slot for position in positions])
 
     def _store_texts(self, impression: Impression, texts: dict[int, Text]) -> None:
         for position, text in texts.items():
@@ -223,6 +241,7 @@ class ResultTable(Struct, array_like=True, dict=True):
         newest = [name for name in reversed(self.by_id) if name not in kept][: room // 4]
         kept.update(newest)
         self.by_id = {name: known for name, known in self.by_id.items() if name in kept}
+        self._by_slot = {known.slot: known for known in self.by_id.values()}
         self._vectors = self._last_names = None
 
 

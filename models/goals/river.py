@@ -3,11 +3,20 @@
 The default method runs this one inside itself.
 """
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Final
 
 import msgspec
 
-from models.goals.method import NO_FEEDBACK, ClickVector, Cluster, Feedback, GoalMethod, MethodContext, pattern_of
+from models.goals.method import (
+    ClickedImpression,
+    ClickPattern,
+    Cluster,
+    Feedback,
+    GoalMethod,
+    MethodContext,
+)
 from models.goals.pseudo_documents import identity_term, result_document, session_document, session_feedback
 from models.text.clusters import Micro, MicroClusters
 from models.text.vectors import Vector, dot, strongest, unit
@@ -58,22 +67,20 @@ class RiverMethod(GoalMethod):
         self._vectors: dict[int, Vector] | None = None
         self._documents: dict[int, Vector] = {}
 
-    def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
-        if 1 in x.values():
-            self.learn_pattern(*pattern_of(x), earlier)
+    def learn_many(self, impressions: Sequence[ClickedImpression]) -> None:
+        for (pattern, earlier), times in Counter(impressions).items():
+            self.learn_pattern(pattern, earlier, times)
 
-    def learn_pattern(self, shown: tuple[int, ...], clicked: tuple[int, ...], earlier: Feedback) -> None:
-        sessions = self._state.sessions
-        given = self._state.given
-        self._state.later_clicks += len(clicked) - 1
-        due = []
+    def learn_pattern(self, pattern: ClickPattern, earlier: Feedback, times: int) -> None:
+        shown, clicked = pattern
+        state = self._state
+        state.later_clicks += times * (len(clicked) - 1)
         for position in clicked:
-            slot = shown[position]
-            count = sessions[slot] = sessions.get(slot, 0.0) + 1 / len(clicked)
-            if not self.samples or given.get(slot, 0.0) + 0.5 < count**_SAMPLE_POWER:
-                given[slot] = given.get(slot, 0.0) + 1
-                due.append(position)
-        if due:
+            state.sessions[shown[position]] = state.sessions.get(shown[position], 0.0) + times / len(clicked)
+        while times and (due := [position for position in clicked if self._is_due(shown[position])]):
+            times -= 1
+            for position in due:
+                state.given[shown[position]] = state.given.get(shown[position], 0.0) + 1
             for positions in [(one,) for one in due] if self._is_comparison(shown, clicked) else [clicked]:
                 self._cluster(self._document(shown, positions, earlier))
 
@@ -113,6 +120,11 @@ class RiverMethod(GoalMethod):
 
     def _micros(self) -> list[Micro]:
         return self._river.micros() if self._river else self._state.micros
+
+    def _is_due(self, slot: int) -> bool:
+        """Whether River is to be given one more session of a result."""
+        state = self._state
+        return not self.samples or state.given.get(slot, 0.0) + 0.5 < state.sessions.get(slot, 0.0) ** _SAMPLE_POWER
 
     def _is_comparison(self, shown: tuple[int, ...], clicked: tuple[int, ...]) -> bool:
         """Whether a rare session clicked results that share no word. In a sample, it would tie them for everybody."""

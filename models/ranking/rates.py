@@ -128,7 +128,8 @@ class RateTable:
             new = np.unique(keys[is_new])
             places = self._keys.searchsorted(new)
             self._keys = np.insert(self._keys, places, new)
-            self._counts = np.insert(self._counts, places, 0, axis=0)
+            # Inserting whole rows is five times slower.
+            self._counts = np.insert(self._counts, np.repeat(3 * places, 3), 0).reshape(-1, 3)
             rows = self._keys.searchsorted(keys)
         np.add.at(self._counts, rows, np.concatenate(all_counts))
         if len(self._keys) > most_rows:

@@ -1,6 +1,6 @@
 """All that is stored for a session id: its events, and what has been published of them."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from operator import attrgetter
 from typing import Final
 
@@ -108,8 +108,8 @@ class Session(Struct, tag=3, array_like=True, gc=False):
         events = self.events
         if not events or event.time_ms > events[-1].time_ms:
             return False
-        place = bisect_left(events, name := identity(event), key=identity)
-        if place == len(events) or identity(held := events[place]) != name:
+        place = self._place_of(event)
+        if identity(held := events[min(place, len(events) - 1)]) != identity(event):
             return False
         if type(held) is Click and type(event) is Click and event.dwell_ms is not None:
             held.dwell_ms = max(event.dwell_ms, held.dwell_ms or 0)
@@ -119,12 +119,18 @@ class Session(Struct, tag=3, array_like=True, gc=False):
     def add(self, event: Event) -> None:
         events = self.events
         if events and event.time_ms <= events[-1].time_ms:
-            insort(events, event, key=identity)
+            events.insert(self._place_of(event), event)
         else:
             events.append(event)
         self.size += packed_size(event)
         self.signal_credit += _SIGNAL_BYTES_AN_EVENT
         self.revision = event.time_ms if event.time_ms > self.revision else self.revision + 1
+
+    def _place_of(self, event: Event) -> int:
+        """Times are far cheaper to compare than identities, and few events share one."""
+        first = bisect_left(self.events, event.time_ms, key=_TIME)
+        end = bisect_right(self.events, event.time_ms, first, key=_TIME)
+        return bisect_left(self.events, identity(event), first, end, key=identity) if first < end else first
 
     def withdraw(self, revision: Revision) -> list[Impression]:
         """Takes out the lists that a revision replaces. One that has a feedback session is replaced, or else stays."""
@@ -136,7 +142,7 @@ class Session(Struct, tag=3, array_like=True, gc=False):
             if type(shown) is Impression and shown.id == revision.id:
                 published = self.lists.get((shown.id, shown.time_ms))
                 if shown.time_ms in replaced or not (published and published.version):
-                    del events[bisect_left(events, identity(shown), key=identity)]
+                    del events[self._place_of(shown)]
                     self.size -= packed_size(shown)
                     self.revision += 1
                     removed.append(shown)

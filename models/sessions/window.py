@@ -121,12 +121,11 @@ class Window(Struct, gc=False):
             if original := (namesake if namesake and _is_resend(impression, namesake) else is_twin and latest):
                 original.twins += (impression,)
                 self.by_id[impression.id] = original
-                # A resend may be a reload, which shows that the user is still there.
-                self._keep_open(time_ms)
                 return
             latest.next = impression
             latest.closes_ms = time_ms + self.rules.impression_timeout_ms
-        self._move_on(time_ms, impression.person)
+        if self.clicks:
+            self._move_on(time_ms, impression.person)
         searches.append(search := Search(impression, [], len(searches), namesake))
         self.by_id[impression.id] = search
 
@@ -200,9 +199,11 @@ class Window(Struct, gc=False):
     def find_domains(self, domain_of: Callable[[str], str]) -> None:
         """Fills in the catalogue's domains of the clicked results that have none."""
         for click in self.clicks:
-            domains = click.impression.domains
-            if not domains[click.position] and (found := domain_of(click.result)):
-                domains[click.position] = found
+            shown = click.impression
+            if not shown.domains[click.position] and (found := domain_of(click.result)):
+                # Equal lists share their domains.
+                shown.domains = shown.domains.copy()
+                shown.domains[click.position] = found
 
     def _is_converted(self, click: JoinedClick, before_ms: int) -> bool:
         if self.converted_ms.get(click.result, NEVER) >= before_ms:
@@ -220,7 +221,7 @@ class Window(Struct, gc=False):
                     last.reports += (Dwell(click.time_ms, click.impression, click.result, click.dwell_ms),)
                 return
         shown = search.impression
-        if click.result == shown.results[position] and click.impression == shown.id:
+        if click.impression is not shown.id and (click.impression, click.result) == (shown.id, shown.results[position]):
             # The click drops its own copies of the ids, to save memory.
             click.impression = shown.id
             click.result = shown.results[position]
@@ -228,9 +229,11 @@ class Window(Struct, gc=False):
 
     def _join(self, event: Click | Conversion, search: Search, position: int, dwell_ms: int | None) -> None:
         time_ms = event.time_ms
-        click = JoinedClick(event, time_ms, search.impression, position, search.impression.results[position], dwell_ms)
-        self._move_on(time_ms, search.impression.person)
-        if time_ms < search.closes_ms < time_ms + self.rules.impression_timeout_ms:
+        shown = search.impression
+        click = JoinedClick(event, time_ms, shown, position, shown.results[position], dwell_ms)
+        if self.clicks:
+            self._move_on(time_ms, shown.person)
+        if search.next and time_ms < search.closes_ms < time_ms + self.rules.impression_timeout_ms:
             search.closes_ms = time_ms + self.rules.impression_timeout_ms
         if self.early_dwells:
             click.reports = self.early_dwells.pop((search.number, position), ())
@@ -239,7 +242,6 @@ class Window(Struct, gc=False):
 
     def _report(self, dwell: Dwell, search: Search, position: int | None) -> None:
         """A report belongs to the latest click on its result, or waits for the first."""
-        self._keep_open(dwell.time_ms)
         positions = list(map(attrgetter("position"), reversed(search.clicks)))
         if position in positions:
             search.clicks[-1 - positions.index(position)].reports += (dwell,)
@@ -253,7 +255,6 @@ class Window(Struct, gc=False):
         if previous and is_same and conversion.time_ms - previous.time_ms < _REPEAT_MS:
             self.repeats += (conversion,)
             return
-        self._keep_open(conversion.time_ms)
         result = conversion.result
         if found := named or self._latest_showing(result):
             search, position = found
@@ -275,13 +276,9 @@ class Window(Struct, gc=False):
         """Somebody has searched or clicked, which ends the dwell of their own previous click."""
         for click in self.clicks[: -_IMPRESSIONS_SEARCHED - 1 : -1]:
             if not person or click.impression.person in (0, person):
-                click.next_ms = min(click.next_ms, time_ms)
-                break
-        self._keep_open(time_ms)
-
-    def _keep_open(self, time_ms: int) -> None:
-        if time_ms < self.closes_ms < time_ms + self.rules.session_timeout_ms:
-            self.closes_ms = time_ms + self.rules.session_timeout_ms
+                if time_ms < click.next_ms:
+                    click.next_ms = time_ms
+                return
 
 
 def assemble(events: Sequence[Event], rules: SessionRules) -> list[Window]:
@@ -295,27 +292,31 @@ def assemble(events: Sequence[Event], rules: SessionRules) -> list[Window]:
     owners: dict[str, Window] = {}
     unplaced: dict[int, tuple[Reaction, Window, Window | None]] = {}
     waiting: dict[str, list[int]] = {}
-    for number, event in enumerate(events):
+    timeout_ms = rules.session_timeout_ms
+    for event in events:
         if event.time_ms >= closes_ms:
-            windows.append(window := Window(rules, event.time_ms, event.time_ms + rules.session_timeout_ms))
+            closes_ms = event.time_ms + timeout_ms
+            windows.append(window := Window(rules, event.time_ms, closes_ms))
         if type(event) is Impression:
             window.show(event)
             owners[event.id] = window
             for early in waiting.pop(event.id, ()) if waiting else ():
                 reaction, _, owner = unplaced[early]
-                if event.time_ms - reaction.time_ms < (rules.quiet_ms if owner else rules.session_timeout_ms):
+                if event.time_ms - reaction.time_ms < (rules.quiet_ms if owner else timeout_ms):
                     window.react(unplaced.pop(early)[0])
         elif type(event) is End:
-            window.closes_ms = event.time_ms + 1
+            window.closes_ms = closes_ms = event.time_ms + 1
+            continue
         elif (owner := owners.get(event.impression)) is window:
             window.react(event)
         elif type(event) is Conversion and owner is None:
             window.react(event)
             window.strays += (event,) * bool(event.impression)
         else:
-            unplaced[number] = event, window, owner
-            waiting.setdefault(event.impression, []).append(number)
-        closes_ms = window.closes_ms
+            unplaced[id(event)] = event, window, owner
+            waiting.setdefault(event.impression, []).append(id(event))
+            continue
+        window.closes_ms = closes_ms = event.time_ms + timeout_ms
     for reaction, window, owner in unplaced.values():
         if owner:
             owner.close_again(reaction.time_ms, rules.quiet_ms)

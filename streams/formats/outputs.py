@@ -12,6 +12,8 @@ from models.records import Record
 from streams.errors import GoalstreamError
 
 _JSON: Final = msgspec.json.Encoder()
+# A larger buffer would be mapped afresh for every write.
+_LINES_A_WRITE: Final = 100
 
 
 class OutputFiles:
@@ -29,7 +31,8 @@ class OutputFiles:
     def write_to(self, output: str, values: Sequence[object]) -> None:
         file = self._files[output]
         with explained(file.name):
-            file.write(_JSON.encode_lines(values))
+            for first in range(0, len(values), _LINES_A_WRITE):
+                file.write(_JSON.encode_lines(values[first : first + _LINES_A_WRITE]))
             file.flush()
 
 

@@ -261,7 +261,7 @@ def _impression(app: str, at_ms: int, written: native.ImpressionIn) -> tuple[Imp
         normal_query(text_of(written.query)),
         read.ids,
         read.texts,
-        read.domains.copy(),  # The sessions stage fills some in.
+        read.domains,
         written.offset or 0,
         has_sort or bool(filters),
         text_of(written.arm),

@@ -227,7 +227,6 @@ class InnerStage(Stage, Generic[R, C]):
         super().__init__(context)
         self._checkpoint = context.restore(checkpoint)
         self._watermarks = self._checkpoint.watermarks
-        self._unseen = self._checkpoint.deduplicator.unseen
 
     @property
     def clock_ms(self) -> int:
@@ -245,6 +244,15 @@ class InnerStage(Stage, Generic[R, C]):
         app, raw, origin = record.quote()
         self.reject(error, raw, origin or Source(topic=source, offset=record.seq), app)
         self._checkpoint.deduplicator.next_seq[source] = record.seq + 1
+
+    def _new_records(self, envelope: Envelope[R]) -> Iterator[R]:
+        """Every record comes through here, so no stage sees a repeat, or anything that has been forgotten."""
+        unseen = self._checkpoint.deduplicator.unseen(envelope)
+        return filter(self._redact, unseen) if self._commands.forgotten else unseen
+
+    def _redact(self, record: R) -> bool:
+        """A stage that counts what becomes of its records adds that here."""
+        return record.redact(self._commands)
 
     def _update_clock(self, envelope: Envelope[R]) -> bool:
         """Takes the envelope's watermark. Returns whether a log has ended."""

@@ -64,7 +64,7 @@ class JoinStage(InnerStage[RoutedUbiRecord, JoinCheckpoint]):
             grown: dict[_Name, Source] = {}
             size = 0
             self._reopen(envelope.records)
-            for routed in self._unseen(envelope):
+            for routed in self._new_records(envelope):
                 if size > _COMMIT_BYTES:
                     self._revise(grown)
                     size = 0
@@ -105,18 +105,20 @@ class JoinStage(InnerStage[RoutedUbiRecord, JoinCheckpoint]):
                     self.changed.add((search.app, search.id))
                     self._open(search)
 
+    def _redact(self, routed: RoutedUbiRecord) -> bool:
+        routed.app = self._app_of(routed)
+        if not (is_kept := super()._redact(routed)):
+            if _is_counted_here(routed.record) or routed.event:
+                self._count_skipped(routed.app, "(forgotten)", routed.source)
+            self._erase((routed.app, routed.search))
+        return is_kept
+
     def _add(self, routed: RoutedUbiRecord) -> UbiSearch | None:
         """Returns the search, if it has grown."""
         record = routed.record
         role = record.role if isinstance(record, UbiEvent) else Role.UBI
         name = self._app_of(routed), routed.search
-        # A click, conversion or whole list is counted by its session.
-        is_counted_here = isinstance(record, UbiQuery) or record.only_seen
-        if self._is_forgotten(name[0], record):
-            if is_counted_here or routed.event:
-                self._count_skipped(name[0], "(forgotten)", routed.source)
-            self._erase(name)
-            return None
+        is_counted_here = _is_counted_here(record)
         search = self._searches.get(name) or self._open(UbiSearch(*name))
         search.keeps_app |= bool(routed.source.app)
         if isinstance(record, UbiEvent):
@@ -169,11 +171,11 @@ class JoinStage(InnerStage[RoutedUbiRecord, JoinCheckpoint]):
         name = app, unnamed.id
         search = self._searches.get(name) or self._open(UbiSearch(*name))
         records: list[UbiRecord] = [*unnamed.queries, *unnamed.events]
-        if search.keeps_app or any(self._is_forgotten(app, record) for record in records):
+        if search.keeps_app or any(self._commands.forgets_ubi(app, record) for record in records):
             return
         self.tally.note(app, "notice.app_on_one_side", Occurrence(source))
         for record in records:
-            if isinstance(record, UbiQuery) or record.only_seen:
+            if _is_counted_here(record):
                 self.tally.count(DEFAULT_APP, "merged", -1)
                 self.tally.count(app, "merged")
             if record not in search and not search.refusal(record, self._settings.session):
@@ -303,11 +305,11 @@ class JoinStage(InnerStage[RoutedUbiRecord, JoinCheckpoint]):
 
         def is_spared(search: UbiSearch) -> bool:
             for record in search.records():
-                if through_ms := self._user_forgotten_through(search.app, record):
+                if through_ms := self._commands.forgets_ubi_user(search.app, record):
                     if isinstance(record, UbiEvent):
                         self._link_session(search.app, record.session, through_ms)
                     clients[search.app, record.client] = through_ms
-            return not any(self._is_forgotten(search.app, record) for record in search.records())
+            return not any(self._commands.forgets_ubi(search.app, record) for record in search.records())
 
         def keeps(searches: _Searches) -> bool:
             for app in [app for app, search in searches.items() if not is_spared(search)]:
@@ -333,20 +335,15 @@ class JoinStage(InnerStage[RoutedUbiRecord, JoinCheckpoint]):
             if client:
                 self._link_session(app, client, clients[app, client])
 
-    def _is_forgotten(self, app: str, record: UbiRecord) -> bool:
-        query = record.query if isinstance(record, UbiQuery) else ""
-        return bool(self._commands.forgotten) and bool(
-            self._user_forgotten_through(app, record)
-            or self._commands.forgets(app, record.time_ms, record.session, "", query)
-        )
-
-    def _user_forgotten_through(self, app: str, record: UbiRecord) -> int:
-        return max(self._commands.forgets(app, record.time_ms, user=user) for user in (record.user, record.client))
-
     def _take_envelopes(self, broadcast: bool) -> list[Addressed[Any]]:
         if not any(watermark.joins for watermark in self._watermarks.sources.values()):
             return []
         return self._to_sessions.take(Watermark(self.clock_ms, end=self._watermarks.end), broadcast)
+
+
+def _is_counted_here(record: UbiRecord) -> bool:
+    """A click, conversion or whole list is counted by its session."""
+    return isinstance(record, UbiQuery) or record.only_seen
 
 
 def _timer(search: UbiSearch) -> tuple[int, int, _Name]:

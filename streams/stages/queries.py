@@ -89,7 +89,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         for envelope in envelopes:
             # One round trip loads the queries of the whole envelope.
             self._cache.load({name for record in envelope.records if (name := record.query_name())})
-            for record in self._unseen(envelope):
+            for record in self._new_records(envelope):
                 try:
                     if type(record) is RoutedImpression:
                         self._take_impression(record)
@@ -106,6 +106,8 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             has_ended = self._update_clock(envelope)
             for model in self._learner.finish() if has_ended else ():
                 self._publish(model.state.view)
+            for model in self._learner.models.values() if has_ended else ():
+                self._hold_alerts(model, model.state.last_ms, self.clock_ms)
             self._announce(self._alerts.release(self._cache.app, self.clock_ms, everything=has_ended))
             if self.uncommitted > _UNCOMMITTED_QUERIES:
                 yield
@@ -123,6 +125,11 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
 
     # Learning
 
+    def _redact(self, record: ToQueries) -> bool:
+        if not (is_kept := super()._redact(record)) and type(record) is RoutedImpression:
+            self._count_unused(record.impression, "erased")
+        return is_kept
+
     def _take_impression(self, routed: RoutedImpression) -> None:
         closed = routed.impression
         shown = closed.impression
@@ -132,10 +139,9 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         if not (is_trainable or teaches_ranking or is_search):
             return
         app = self._cache.app(closed.app)
-        if not self._may_learn(app, shown.query, closed.session, closed.user, shown.time_ms):
+        if app.frozen or app.is_imported(shown.time_ms):
             self.counts["paused_pages"] += is_trainable and app.frozen
-            if is_trainable and closed.clicks:
-                self._count_unused(closed, "paused" if app.frozen else "erased")
+            self._count_unused(closed, "paused" if app.frozen else "erased")
             return
         arrival = self._arrival(app, routed)
         now_ms = routed.clock_ms or NEVER
@@ -152,8 +158,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
             self._checkpoint.rate.add(arrival.time_ms)
         if not (query := self._learner.admit(name, closed, arrival)):
             self.counts["capped_pages"] += is_trainable
-            if is_trainable and closed.clicks:
-                self._count_unused(closed, "capped")
+            self._count_unused(closed, "capped")
             return
         if is_search:
             self._count_search(app, query, closed, arrival.time_ms)
@@ -207,22 +212,16 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
                 self._publish(state.view, clock_ms)
 
     def _count_unused(self, closed: ClosedImpression, cause: str) -> None:
-        self.tally.note(closed.app, f"unused_pages.{cause}", Occurrence(None, closed.session, closed.impression))
-
-    def _may_learn(self, app: AppState, query: str, session: str, user: str, time_ms: int) -> bool:
-        return not (app.frozen or self._is_excluded(app, query, session, user, time_ms))
-
-    def _is_excluded(self, app: AppState, query: str, session: str, user: str, time_ms: int) -> bool:
-        """Whether an import has covered it, or it has been forgotten."""
-        is_imported = app.imported_from_ms <= time_ms <= app.imported_ms
-        return is_imported or bool(self._commands.forgets(app.app, time_ms, session, user, query))
+        """The sessions stage has counted the lists that could teach no goals anyway."""
+        if closed.clicks and closed.is_trainable():
+            self.tally.note(closed.app, f"unused_pages.{cause}", Occurrence(None, closed.session, closed.impression))
 
     def _is_sound(self, app: AppState, query: str, time_ms: int) -> bool:
         """Whether the app's traffic of this time may feed a drift test."""
         if not (outages := app.quality.outages):
             return True
         if time_ms >= outages[-1].from_ms and (model := self._learner.models.get((app.app, query))):
-            model.monitor.allow_for_outage(outages[-1].from_ms)
+            model.allow_for_outage(outages[-1].from_ms)
         return not app.quality.in_outage(time_ms)
 
     def _goal_encoder(self, app: str) -> Encoder | None:
@@ -241,7 +240,7 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
         if app.frozen:
             outcome.late_conversions = {}
             outcome.visit = outcome.visit and Visit([], outcome.visit.bought)
-        if not self._is_excluded(app, "", outcome.session, outcome.user, outcome.time_ms):
+        if not app.is_imported(outcome.time_ms):
             self._send_to_ranker(outcome.app, RoutedExample(self._next_seq(), None, outcome))
 
     def _send_to_ranker(self, app: str, routed: RoutedExample) -> None:
@@ -254,10 +253,9 @@ class QueriesStage(InnerStage[ToQueries, QueriesCheckpoint]):
 
     def _take_first_click(self, routed: RoutedFirstClick) -> None:
         click = routed.click
-        session, user, _ = click.who
         model = self._learner.models.get(routed.query_name())
         app = self._cache.app(routed.app)
-        if not (model and self._may_learn(app, routed.query, session, user, click.time_ms)):
+        if not model or app.frozen or app.is_imported(click.time_ms):
             return
         if self._is_sound(app, routed.query, click.time_ms):
             model.monitor.update_first_click(click)

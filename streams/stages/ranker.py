@@ -69,7 +69,7 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
             keys = [key for example in examples for key in (example.buyer, example.user)]
             outcomes = [record.outcome for record in envelope.records if record.outcome]
             self._load_buyers([*keys, *chain.from_iterable(map(_buyer_keys, outcomes))])
-            for routed in self._unseen(envelope):
+            for routed in self._new_records(envelope):
                 if len(self._rankers) > 2 * _APPS_IN_MEMORY or len(self._changed_buyers) > _UNCOMMITTED_BUYERS:
                     yield
                 try:
@@ -117,9 +117,10 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
     def _take_example(self, example: Example) -> None:
         liked = self.liked(example.app, example.user, example.time_ms)
         self._note_lesson(example, self.ranker(example.app).take(example, liked))
-        if example.user and not self._user_of(example.buyer, example.user, example.app, example.time_ms):
-            return
-        if example.buyer and (buyer := self._buyer_to_change(example.buyer, example.app, example.time_ms)):
+        if example.user:
+            self._user_of(example.buyer, example.user, example.app)
+        if example.buyer:
+            buyer = self._buyer_to_change(example.buyer, example.app)
             # The strings are most of an example's size, and a conversion needs only the query.
             example.lookups = Lookups(example.lookups.query)
             recent = [one for one in buyer.examples if one.time_ms > example.time_ms - CREDIT_MS]
@@ -134,7 +135,7 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         session, user = _buyer_keys(outcome)
         self._load_buyers([session])
         is_kept = bool(outcome.visit) or outcome.app in self._buyers[session]
-        buyer = self._user_of(session * is_kept, user, outcome.app, outcome.time_ms) if user else None
+        buyer = self._user_of(session * is_kept, user, outcome.app) if user else None
         for one in (outcome, *(buyer.take_visit(session, outcome, outcome.visit) if buyer and outcome.visit else ())):
             self._compare(one, buyer)
             if buyer:
@@ -193,13 +194,11 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         self._load_buyers([key])
         return self._buyers.get(key, {}).get(app) or Buyer()
 
-    def _user_of(self, session: str, user: str, app: str, time_ms: int) -> Buyer | None:
+    def _user_of(self, session: str, user: str, app: str) -> Buyer:
         """Lists a session under its user. One that falls off the list is deleted, or a forget would miss it."""
-        buyer = self._buyer_to_change(user, app, time_ms)
-        if buyer and session:
-            if not (listed := self._buyer_to_change(session, app, time_ms)):
-                return None
-            listed.user = user
+        buyer = self._buyer_to_change(user, app)
+        if session:
+            self._buyer_to_change(session, app).user = user
             keys = list(dict.fromkeys([session, *buyer.sessions]))
             buyer.sessions = keys[:VISITS]
             self._delete_buyers(keys[VISITS:], app)
@@ -221,10 +220,7 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
         for key, raw in zip(missing, self._fetch(missing), strict=True):
             self._buyers[key] = BUYER_CODEC.read(raw) or {}
 
-    def _buyer_to_change(self, key: str, app: str, time_ms: int) -> Buyer | None:
-        """There is none for somebody who was forgotten while their records were on their way here."""
-        if any(time_ms <= self._commands.forgotten_buyers.get((scope, key), -1) for scope in (app, EVERY_APP)):
-            return None
+    def _buyer_to_change(self, key: str, app: str) -> Buyer:
         self._load_buyers([key])
         self._changed_buyers.add(key)
         return self._buyers[key].setdefault(app, Buyer())
@@ -234,7 +230,7 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
             if isinstance(command, Forget) and command.buyer:
                 self._delete_buyers([command.buyer], command.app)
         early = self._checkpoint.early
-        early[:] = [one for one in early if not self._commands.forgets(one.app, one.time_ms, one.session, one.user)]
+        early[:] = [one for one in early if not self._commands.forgets_outcome(one)]
         yield from ()
 
     def _restore(self, command: Import, parts: Iterator[ImportPart]) -> Iterator[None]:

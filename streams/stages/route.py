@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from models.events import NEVER, NO_TIME, Click, Conversion, Erased, Event, Impression
+from models.events import NEVER, NO_TIME, Click, Conversion, Impression
 from models.ranking.encoders.base import EncoderInput
 from models.records import Source
 from models.sessions.ubi import Role, UbiEvent, UbiQuery
@@ -151,32 +151,27 @@ class RouteStage(Stage):
             return False
         checkpoint = self._checkpoint
         app = valid.app
-        user = valid.user
-        event: Event | Erased = valid.event
+        event = valid.event
         checkpoint.heard_ms = wall_ms
         checkpoint.idle_as_of_ms = 0
         checkpoint.clock.observe(event.time_ms, source.client or valid.session, self._limit_ms)
         if checkpoint.imported_ms and self._is_imported(app, event.time_ms):
             self._count_skipped(app, "(imported)", source)
             return False
+        clock_ms = checkpoint.clock.time_ms
+        routed = RoutedEvent(seq, clock_ms, app, valid.session, valid.user, event, source, raw, valid.more)
         if self._commands.forgotten:
-            if through_ms := self._commands.forgets(app, event.time_ms, valid.session, user):
-                event = Erased(event.time_ms, through_ms)
-                user = ""
-                raw = b""
-            elif self._commands.blank_queries(app, [event]):
-                raw = b""
-        if valid.listed and type(event) is Impression:
+            # The internal topics must not get a new copy of what has been forgotten.
+            routed.redact(self._commands)
+        is_kept = routed.event is event
+        if valid.listed and is_kept and type(event) is Impression:
             self._store_text(app, event, valid.listed)
             # An impression's text would double Kafka's traffic, and is wanted only if the impression is refused.
             if self.kind:
-                raw = b""
-        if not holds or type(event) is Erased:
-            routed = RoutedEvent(seq, checkpoint.clock.time_ms, app, valid.session, user, event, source, raw)
-            if valid.more and type(event) is not Erased:
-                routed.more = valid.more
+                routed.raw = b""
+        if not (holds and is_kept):
             self._to_sessions.add(self._topology.session_partition(app, valid.session), routed)
-        return type(event) is not Erased
+        return is_kept
 
     def _take_item(self, item: Item, source: Source) -> None:
         check_trusted(source)

@@ -49,6 +49,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         self._plans: dict[SessionName, tuple[list[Window], list[Closing]]] = {}
         """Of the sessions that are being closed, so that each is assembled once however many parts of it close."""
         self._full: set[SessionName] = set()
+        self._is_new_owner = True
         self._changed_bytes = self._closed_bytes = 0
         # A session gets a signal at each commit, and the embedded pipeline has no outbox to keep small.
         self._commit_bytes = _COMMIT_BYTES * (8 if self._topology.is_embedded() else 1)
@@ -60,16 +61,18 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             if not envelope.records:
                 self._output.texts.refresh()
             # The last owner may have stopped in the middle of closing sessions.
-            yield from self._close_due()
+            if self._is_new_owner:
+                self._is_new_owner = False
+                yield from self._close_due()
             uses_join = envelope.source.startswith("join/") or (envelope.watermark and envelope.watermark.joins)
             if uses_join and not self._awaits_join:
                 self._expect_sources(True)
             through_ms = self._checkpoint.archive.through_ms
             late = [(one.app, one.session) for one in envelope.records if one.event.time_ms < through_ms]
-            self._unassembled.update(self.table.reopen(late))
+            self._reopen(late)
             room_ms = watermarks.room(envelope.source)
             now_ms = watermarks.clock_ms
-            for routed in self._unseen(envelope):
+            for routed in self._new_records(envelope):
                 if now_ms < routed.clock_ms and now_ms < room_ms:
                     now_ms = routed.clock_ms if routed.clock_ms < room_ms else room_ms
                 if self._changed_bytes > self._commit_bytes:
@@ -129,7 +132,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
     def _take(self, routed: RoutedEvent, now_ms: int) -> None:
         name = routed.app, routed.session
         event = routed.event
-        if type(event) is Erased or ((self._commands.forgotten or self._checkpoint.erased) and self._is_erased(routed)):
+        if type(event) is Erased or (self._checkpoint.erased and self._is_erased(name, event.time_ms)):
             self._take_erased(routed)
             return
         session = self._unassembled.get(name) or self._note_change(name, routed)
@@ -153,6 +156,10 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
         session.log = routed.source.log
         for other in routed.more:
             self._take(replace(routed, event=other, more=()), now_ms)
+
+    def _reopen(self, names: list[SessionName]) -> None:
+        if names:
+            self._unassembled.update(self.table.reopen(names))
 
     def _note_change(self, name: SessionName, routed: RoutedEvent) -> Session:
         session = self._unassembled[name] = self._open.get(name) or self._start(name, routed)
@@ -179,7 +186,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
 
     def _revise(self, session: Session, revision: Revision, arrived_ms: int, now_ms: int) -> None:
         try:
-            by_time = {shown.time_ms: replace(shown, domains=list(shown.domains)) for shown in revision.impressions}
+            by_time = {shown.time_ms: replace(shown) for shown in revision.impressions}
             lists = [one for one in by_time.values() if session.absorb_repeat(one) or not self._was_seen(session, one)]
             if lists and session.is_full(self._rules):
                 self._make_room(session, revision.time_ms)
@@ -239,7 +246,7 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
                 except Exception as error:
                     self._set_session_aside(session, error)
             # An event that names an unknown list may be of a window that has been archived.
-            self._unassembled.update(self.table.reopen(strayed))
+            self._reopen(strayed)
 
     # Closing sessions
 
@@ -370,21 +377,15 @@ class SessionsStage(InnerStage[RoutedEvent, SessionsCheckpoint]):
             session.encodings = None
         return has_changed
 
-    def _is_erased(self, routed: RoutedEvent) -> bool:
-        """Whether this event belongs to a session that is forgotten. Its other events may not name the user."""
-        name = routed.app, routed.session
-        event = routed.event
-        if through_ms := self._commands.forgets(routed.app, event.time_ms, routed.session, routed.user):
-            self._erase(name, self._open.get(name), event.time_ms, through_ms)
-        self._commands.blank_queries(routed.app, event.impressions if type(event) is Revision else [event])
-        erased = self._checkpoint.erased
-        return bool(erased) and event.time_ms <= erased.get(session_key(*name), (NO_TIME - 1, 0))[0]
+    def _is_erased(self, name: SessionName, time_ms: int) -> bool:
+        """Whether an event of this time belongs to a session that has been erased."""
+        return time_ms <= self._checkpoint.erased.get(session_key(*name), (NO_TIME - 1, 0))[0]
 
     def _take_erased(self, routed: RoutedEvent) -> None:
         name = routed.app, routed.session
         if type(event := routed.event) is Erased:
             self._erase(name, self._open.get(name), event.time_ms, event.through_ms)
-        if type(event) is not Revision:
+        if not (type(event) is Revision or (type(event) is Erased and event.is_counted)):
             self._count_skipped(routed.app, "(forgotten)", routed.source)
 
     def _erase(self, name: SessionName, session: Session | None, time_ms: int, through_ms: int) -> None:

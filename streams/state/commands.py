@@ -8,7 +8,9 @@ from zlib import crc32
 import msgspec
 
 from models.events import Impression
+from models.impressions import SessionOutcome
 from models.keys import name_key
+from models.sessions.ubi import UbiQuery, UbiRecord
 from streams.state.versions import FORMAT_VERSION, check_format
 
 Subject: TypeAlias = Literal["user", "session", "query"]
@@ -93,7 +95,7 @@ class Commands:
         """Changes if the log is made anew."""
         self.end = 0
         self.forgotten: dict[tuple[str, str], int] = {}
-        self.forgotten_buyers: dict[tuple[str, str], int] = {}
+        self._buyers: dict[tuple[str, str], int] = {}
         """By app and `buyer_key`."""
         self._through_ms = -1
         """No later event is forgotten, so live traffic needs no look-up."""
@@ -111,7 +113,7 @@ class Commands:
             name = command.subject, command.key
             self.forgotten[name] = max(self.forgotten.get(name, 0), command.through_ms)
             self._hints.add(command.hint)
-            self.forgotten_buyers[command.app, command.buyer] = command.through_ms
+            self._buyers[command.app, command.buyer] = command.through_ms
             self._through_ms = max(self._through_ms, command.through_ms)
 
     def since(self, offset: int) -> list[tuple[int, Command]]:
@@ -127,6 +129,20 @@ class Commands:
                 for scope in app, EVERY_APP:
                     through_ms = max(through_ms, self.forgotten.get((subject, name_key(scope, name)), 0))
         return through_ms if time_ms <= through_ms else 0
+
+    def forgets_outcome(self, outcome: SessionOutcome) -> bool:
+        return bool(self.forgets(outcome.app, outcome.time_ms, outcome.session, outcome.user))
+
+    def forgets_buyer(self, app: str, time_ms: int, key: str) -> bool:
+        return bool(key) and any(time_ms <= self._buyers.get((scope, key), -1) for scope in (app, EVERY_APP))
+
+    def forgets_ubi_user(self, app: str, record: UbiRecord) -> int:
+        """Like `forgets`. A user may be known by UBI's `client_id` too."""
+        return max(self.forgets(app, record.time_ms, user=user) for user in (record.user, record.client))
+
+    def forgets_ubi(self, app: str, record: UbiRecord) -> bool:
+        query = record.query if isinstance(record, UbiQuery) else ""
+        return bool(self.forgets_ubi_user(app, record) or self.forgets(app, record.time_ms, record.session, "", query))
 
     def blank_queries(self, app: str, events: Iterable[object]) -> bool:
         """Takes forgotten queries out of these events. Returns whether there were any."""

@@ -13,6 +13,7 @@ from models.records import Source
 from models.sessions.traffic import Traffic
 from models.sessions.ubi import UbiRecord
 from models.watermarks import EndOfInput, Watermark
+from streams.state.commands import Commands
 
 
 class Quote(NamedTuple):
@@ -30,6 +31,9 @@ class Routed(Protocol):
     seq: int
 
     def quote(self) -> Quote: ...
+
+    def redact(self, commands: Commands) -> bool:
+        """Takes out whatever has been forgotten, and returns whether the rest is to be used."""
 
 
 R = TypeVar("R", bound=Routed)
@@ -59,6 +63,17 @@ class RoutedEvent(Struct, array_like=True, gc=False):
         results = [{"id": name} for name in shown.as_sent or shown.results]
         return Quote(self.app, json.encode({**names, "query": shown.query, "results": results}), self.source)
 
+    def redact(self, commands: Commands) -> bool:
+        """The session's other events may not name the user, so it must still hear of one that is forgotten."""
+        event = self.event
+        if through_ms := commands.forgets(self.app, event.time_ms, self.session, self.user):
+            self.event = event if type(event) is Erased else Erased(event.time_ms, through_ms, type(event) is Revision)
+            self.user = ""
+            self.more = ()
+        if through_ms or commands.blank_queries(self.app, event.impressions if type(event) is Revision else [event]):
+            self.raw = b""
+        return True
+
 
 class RoutedUbiRecord(Struct, array_like=True, gc=False):
     """A UBI record on its way to the others with its query id."""
@@ -75,6 +90,9 @@ class RoutedUbiRecord(Struct, array_like=True, gc=False):
 
     def quote(self) -> Quote:
         return Quote(self.app, self.raw, self.source)
+
+    def redact(self, commands: Commands) -> bool:
+        return not commands.forgets_ubi(self.app, self.record)
 
 
 @final
@@ -94,6 +112,11 @@ class RoutedImpression(Struct, tag=0, array_like=True, gc=False):
         closed = self.impression
         return Quote(closed.app, json.encode({"impression": closed.impression.id, "session": closed.session}))
 
+    def redact(self, commands: Commands) -> bool:
+        closed = self.impression
+        shown = closed.impression
+        return not commands.forgets(closed.app, shown.time_ms, closed.session, closed.user, shown.query)
+
 
 @final
 class RoutedFirstClick(Struct, tag=1, array_like=True, gc=False):
@@ -111,6 +134,10 @@ class RoutedFirstClick(Struct, tag=1, array_like=True, gc=False):
     def quote(self) -> Quote:
         return Quote(self.app, json.encode({"session": self.click.who[0]}))
 
+    def redact(self, commands: Commands) -> bool:
+        session, user, _ = self.click.who
+        return not commands.forgets(self.app, self.click.time_ms, session, user, self.query)
+
 
 @final
 class RoutedTraffic(Struct, tag=2, array_like=True, gc=False):
@@ -125,6 +152,11 @@ class RoutedTraffic(Struct, tag=2, array_like=True, gc=False):
 
     def quote(self) -> Quote:
         return Quote(self.traffic.app, json.encode({"traffic": self.traffic.time_ms}))
+
+    def redact(self, commands: Commands) -> bool:
+        if commands.forgets(self.traffic.app, self.traffic.time_ms, self.traffic.session):
+            self.traffic.session = ""
+        return True
 
 
 @final
@@ -141,6 +173,9 @@ class RoutedOutcome(Struct, tag=3, array_like=True, gc=False):
     def quote(self) -> Quote:
         return Quote(self.outcome.app, json.encode({"session": self.outcome.session}))
 
+    def redact(self, commands: Commands) -> bool:
+        return not commands.forgets_outcome(self.outcome)
+
 
 ToQueries: TypeAlias = RoutedImpression | RoutedFirstClick | RoutedTraffic | RoutedOutcome
 
@@ -155,6 +190,11 @@ class RoutedExample(Struct, array_like=True, gc=False):
     def quote(self) -> Quote:
         subject = self.example or self.outcome
         return Quote(subject.app if subject else "", json.encode({"example": self.seq}))
+
+    def redact(self, commands: Commands) -> bool:
+        if made := self.example:
+            return not any(commands.forgets_buyer(made.app, made.time_ms, key) for key in (made.buyer, made.user))
+        return not (self.outcome and commands.forgets_outcome(self.outcome))
 
 
 class Envelope(Struct, Generic[R], array_like=True, gc=False):

@@ -356,7 +356,7 @@ def _mixture(fields: list[Any], state: QueryState) -> bytes:
     if not fields[9]:
         river = RiverMethod(MethodContext(lambda: vectors, AppStats()), samples=True)
         for entry, _ in ImpressionWindow(convert(fields[0], StoredWindow)):
-            river.learn_pattern(*entry.pattern, entry.earlier)
+            river.learn_pattern(entry.pattern, entry.earlier, 1)
         fields[9] = river.snapshot()
     model = fields[1] and convert(fields[1], MixtureModel)
     if model and model.goals > 1 and not (fields[10] or fields[11] or any(vectors.values())):

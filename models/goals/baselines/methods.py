@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Final, NamedTuple
 
 import msgspec
@@ -20,16 +20,14 @@ from models.goals.baselines.clustering import (
     nearest,
 )
 from models.goals.method import (
-    NO_FEEDBACK,
+    ClickedImpression,
     ClickPattern,
-    ClickVector,
     Cluster,
     Feedback,
     GoalMethod,
     ImpressionWindow,
     MethodContext,
     StoredWindow,
-    pattern_of,
 )
 from models.goals.pseudo_documents import ResultSpace, session_feedback
 from models.measures.metrics import cap
@@ -79,11 +77,11 @@ class PeriodicMethod(GoalMethod):
     def patterns(self) -> list[ClickPattern]:
         return self._window.latest()
 
-    def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
-        if any(x.values()):
-            self._window.add(pattern_of(x), earlier)
-            self._state.since_fit += 1
-            if (goal := self.predict_one(x)) >= 0:
+    def learn_many(self, impressions: Sequence[ClickedImpression]) -> None:
+        self._window.extend(impressions)
+        self._state.since_fit += len(impressions)
+        for (shown, clicked), _ in impressions:
+            if (goal := self.predict_one({shown[position]: 1 for position in clicked})) >= 0:
                 self._state.clusters[goal].sessions += 1
 
     def decay(self, factor: float) -> None:

@@ -1,6 +1,6 @@
 """The `mixture` method: River clusters the sessions, and a click model confirms, corrects or overrules its clusters.
 
-Each impression updates River, the goals' shares and the split's trial. Now and then a refit regroups the results.
+Each tick updates River, the goals' shares and the split's trial. Now and then a refit regroups the results.
 
 A split is published if it is proven, or if it has text behind it. Otherwise the query has one goal. Two simpler rules
 were measured on AMBIENT, and each lost over 0.05 of ARI: River's clusters wherever users seldom click twice, and any
@@ -8,7 +8,8 @@ split with text that the trial has not yet spoken against.
 """
 
 import math
-from operator import add
+from collections import Counter
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 import msgspec
@@ -17,12 +18,11 @@ import numpy as np
 from models.arrays import Floats, Ints
 from models.goals.method import (
     MAX_WINDOW_IMPRESSIONS,
-    NO_FEEDBACK,
     NO_GOAL,
+    ClickedImpression,
     ClickPattern,
     ClickVector,
     Cluster,
-    Feedback,
     GoalMethod,
     ImpressionWindow,
     MethodContext,
@@ -66,7 +66,7 @@ _MAX_FITTED_ON: Final = 2 * MAX_WINDOW_IMPRESSIONS
 _LOSS_SLACK: Final = 1.0
 _LOSS_LIMIT: Final = 25.0
 _MIN_BETWEEN_FITS: Final = 16
-# A settled trial scores only one impression in this many, until one of those goes against it.
+# A settled trial scores only about one tick in this many, until one of those goes against it.
 _SETTLED_TRIAL_EVERY: Final = 4
 
 
@@ -131,23 +131,21 @@ class MixtureMethod(GoalMethod):
     def patterns(self) -> list[ClickPattern]:
         return self._window.latest()
 
-    def learn_one(self, x: ClickVector, earlier: Feedback = NO_FEEDBACK) -> None:
-        if 1 not in x.values():
-            return
+    def learn_many(self, impressions: Sequence[ClickedImpression]) -> None:
         state = self._state
-        pattern = pattern_of(x)
-        trial = state.trial
-        shows_pairs = earlier.clicked or len(pattern[1]) > 1
-        if trial and shows_pairs and not (trial.is_settled and state.since_fit % _SETTLED_TRIAL_EVERY):
-            trial.update(pattern, earlier.clicked, by_few=state.river_stands)
-        self._river.learn_pattern(*pattern, earlier)
-        self._window.add(pattern, earlier)
-        state.since_fit += 1
-        state.since_restart += 1
-        if state.model:
-            posterior, loss = self._posteriors.get(pattern) or self._posterior(state.model, pattern)
-            state.sessions = list(map(add, state.sessions, posterior))
-            state.excess_loss = excess_loss if (excess_loss := state.excess_loss + loss - _LOSS_SLACK) > 0 else 0.0
+        distinct = Counter(impressions)
+        if state.trial and not (state.trial.is_settled and state.since_fit % _SETTLED_TRIAL_EVERY):
+            state.trial.update(distinct, by_few=state.river_stands)
+        self._window.extend(impressions)
+        state.since_fit += len(impressions)
+        state.since_restart += len(impressions)
+        for (pattern, earlier), times in distinct.items():
+            self._river.learn_pattern(pattern, earlier, times)
+            if state.model:
+                posterior, loss = self._posteriors.get(pattern) or self._posterior(state.model, pattern)
+                state.sessions = [count + times * part for count, part in zip(state.sessions, posterior, strict=True)]
+                state.excess_loss += times * (loss - _LOSS_SLACK)
+        state.excess_loss = max(state.excess_loss, 0.0)
 
     def predict_one(self, x: ClickVector) -> int:
         model = self._state.model

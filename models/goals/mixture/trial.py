@@ -9,13 +9,13 @@ only by fitting the results' popularity more closely.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Final
 
 from msgspec import Struct
 
-from models.goals.method import ClickPattern
+from models.goals.method import ClickedImpression, ClickPattern
 from models.goals.mixture.click_model import RANKS, MixtureModel
 
 # A split is proven at odds of 50 to 1, and stays so until the odds are even.
@@ -45,7 +45,17 @@ class Trial(Struct, array_like=True, gc=False):
     def is_settled(self) -> bool:
         return self.evidence > _MAX_EVIDENCE - _MAX_STEP
 
-    def update(self, pattern: ClickPattern, earlier: Sequence[int], by_few: bool) -> None:
+    def update(self, impressions: Mapping[ClickedImpression, int], by_few: bool) -> None:
+        """Takes a tick's impressions, each with the number of times that it came."""
+        evidence = self.evidence
+        for (pattern, earlier), times in impressions.items():
+            if earlier.clicked or len(pattern[1]) > 1:
+                evidence += times * self._step(pattern, earlier.clicked)
+        self.evidence = min(max(evidence, _MIN_EVIDENCE), _MAX_EVIDENCE)
+        needed = _PROOF_BY_FEW if by_few else PROOF
+        self.is_proven = self.evidence > (0.0 if self.is_proven else needed)
+
+    def _step(self, pattern: ClickPattern, earlier: Sequence[int]) -> float:
         """`earlier` holds the slots that the session clicked on earlier lists."""
         shown, clicked = pattern
         # A result that is in no goal says nothing of how the others are grouped.
@@ -56,10 +66,7 @@ class Trial(Struct, array_like=True, gc=False):
         if placed and earlier and earlier[-1] in goal_of and shown[placed[0]] not in earlier:
             on_offer = [(position, slot) for position, slot in enumerate(shown) if slot not in earlier]
             step += self._log_ratio(earlier[-1], shown[placed[0]], on_offer)
-        step = min(max(step, -_MAX_STEP), _MAX_STEP)
-        self.evidence = min(max(self.evidence + step, _MIN_EVIDENCE), _MAX_EVIDENCE)
-        needed = _PROOF_BY_FEW if by_few else PROOF
-        self.is_proven = self.evidence > (0.0 if self.is_proven else needed)
+        return min(max(step, -_MAX_STEP), _MAX_STEP)
 
     def _log_ratio(self, before: int, chosen: int, on_offer: Iterable[tuple[int, int]]) -> float:
         """`on_offer` gives the position and slot of each result that could have been chosen."""

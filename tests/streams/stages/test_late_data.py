@@ -102,9 +102,12 @@ def test_a_site_that_uploads_every_hour_loses_nothing_from_the_first_hour_on(liv
 
 def test_a_list_whose_first_click_comes_late_is_shown_once_and_learned_once(live):
     live.send(*traffic("s", 0, MIN), show(100, results=EVERYTHING, query="jaguar"), *clock_to(HOUR))
-    shown = live.pipeline.queries.stage._learner.models["default", "jaguar"].state.results.by_id["car0"]
+    model = live.pipeline.queries.stage._learner.models["default", "jaguar"]
+    model.check()
+    shown = model.state.results.by_id["car0"]
     before = shown.shown, shown.clicks, live.counts["unused_pages.no_click"]
     live.send(click(105, "car0"), *clock_to(2 * HOUR)).send(click(150, "car1"), *clock_to(3 * HOUR))
+    model.check()
     after = shown.shown, shown.clicks - 1, live.counts["unused_pages.no_click"] + 1
     assert after == pytest.approx(before, abs=0.05)
     assert live.goals("jaguar")["sessions"] == 10
