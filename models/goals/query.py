@@ -33,8 +33,8 @@ _REMEMBERED_SESSIONS: Final = 2000
 _DECAYS_A_HALF_LIFE: Final = 16
 _CHECKS_A_MEMORY: Final = 8
 _TICK_MS: Final = 5 * MINUTE
-# This bounds what is stored of a tick, and keeps its likelihood ratios within a float's range.
-_IMPRESSIONS_A_TICK: Final = 250
+# A drift alert waits for its tick to end. On the demo's simulated traffic this many delayed it by 3%, and 250 by 85%.
+_IMPRESSIONS_A_TICK: Final = 16
 # However busy a query is, its goals are checked only once a tick, when it has this many sessions. With fewer, waiting
 # delayed the proof of a simulated split.
 _SETTLED_SESSIONS: Final = 60
