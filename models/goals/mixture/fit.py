@@ -6,6 +6,7 @@ supplies that condition.
 """
 
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Final
 
 import numpy as np
@@ -77,7 +78,7 @@ class ClickMatrix:
 class LikelihoodTerms:
     """The parts of the likelihood that stay fixed while groupings are tried.
 
-    A result's factor in each case is `level + slope × its click rate when examined`.
+    In each case, wanting a result multiplies a pattern's chance by `lift_level + lift_slope × its attractiveness`.
     """
 
     def __init__(self, matrix: ClickMatrix, params: ClickModelParams, stops: Floats) -> None:
@@ -90,10 +91,15 @@ class LikelihoodTerms:
         self.clicks = matrix.weight @ matrix.clicked
         unwanted, wanted = (np.array(factor_table(row)).T.take(matrix.role, 1) for row in np.clip(stops, *_STOP_RANGE))
         ones = np.ones(matrix.role.shape)
-        self.level = np.stack([wanted[0], wanted[0], ones])
-        self.slope = np.stack([*wanted[1:], -ones]) * self.propensity
-        self.if_unwanted = self.level + np.stack([*unwanted[1:], -ones]) * self.propensity * params.unwanted
-        self.log_if_all_unwanted = np.log(self.if_unwanted).sum(2, keepdims=True)
+        level = np.stack([wanted[0], wanted[0], ones])
+        slope = np.stack([*wanted[1:], -ones]) * self.propensity
+        if_unwanted = level + np.stack([*unwanted[1:], -ones]) * self.propensity * params.unwanted
+        self.log_if_all_unwanted = np.log(if_unwanted).sum(2, keepdims=True)
+        self.lift_level = level / if_unwanted
+        self.lift_slope = slope * params.wanted / if_unwanted
+        self.fitting_penalty = 0.5 * np.log1p(self.clicks / self.attractiveness_prior)
+        """For each result, the cost in log posterior of having fitted its attractiveness."""
+        self.propensity_if_stopped = self.propensity * ~matrix.below_last_click
 
     def click_rates(self) -> Floats:
         """Each result's clicks per examination, smoothed by one click at the query's mean rate."""
@@ -116,50 +122,55 @@ class Fit:
         self.weights = weights / weights.sum()
         self.attractiveness = attractiveness
         matrix = terms.matrix
-        self.members = np.zeros((len(groups), len(weights) - 1))
+        self.members = _members_by_group(len(weights) - 1)[groups]
         """A row for each result, with a 1 in the column of its goal."""
-        self.members[np.arange(len(groups)), groups] = 1
-        self.members[:, UNWANTED] = 0
-        self.lift = (terms.level + terms.slope * (terms.params.wanted * attractiveness)) / terms.if_unwanted
+        self.lift = terms.lift_level + terms.lift_slope * attractiveness
         """How many times likelier each pattern is if its user wants this result."""
         self.cases = np.exp(terms.log_if_all_unwanted + np.log(self.lift) @ self.members)
         self.pattern_chance = (self.cases[0] + self.cases[1]) @ self.weights[:-1] + matrix.at_random * self.weights[-1]
         self.click_chance = 1 - self.cases[2] @ self.weights[:-1]
         self.log_likelihood = float(matrix.weight @ np.log(self.pattern_chance / self.click_chance))
 
+        self.weighted = self.cases * self.weights[:-1]
+
         per_pattern = matrix.weight / self.pattern_chance
-        per_click = matrix.weight / self.click_chance
-        self.users = self.cases * self.weights[:-1] * np.array([per_pattern, per_pattern, per_click])[:, :, None]
+        self._per_click = matrix.weight / self.click_chance
+        self.users = self.weighted * np.array([per_pattern, per_pattern, self._per_click])[:, :, None]
         """Expected numbers of users by case, pattern and group. Those of the third case were never recorded."""
-        random_clickers = per_pattern @ matrix.at_random * self.weights[-1]
-        self.sessions = np.append((self.users[0] + self.users[1]).sum(0), random_clickers)
-        self._population = np.append(per_click @ (1 - self.cases[2]), per_click.sum())
+        self._clickers = self.users[0] + self.users[1]
+
+    def sessions(self) -> Floats:
+        """The expected number of impressions in each group, and last of the random clickers."""
+        matrix = self.terms.matrix
+        at_random = (matrix.weight / self.pattern_chance) @ matrix.at_random * self.weights[-1]
+        return np.concatenate([self._clickers.sum(0), [at_random]])
 
     def em_step(self) -> "Fit":
         """The same grouping, with better weights and attractiveness."""
         # While clicks are few, a goal that has more results is taken to have more users.
-        sizes = np.append(self.members.sum(0), 0)
-        by_size = self.terms.size_prior * sizes / max(sizes.sum(), 1)
-        weights = (self.sessions + _WEIGHT_PRIOR + by_size) / (self._population + self.terms.size_prior)
+        sizes = np.bincount(self.groups, minlength=len(self.weights))
+        sizes[UNWANTED] = 0
+        by_size = sizes * (self.terms.size_prior / max(np.count_nonzero(self.groups), 1))
+        population = np.concatenate([self._per_click @ (1 - self.cases[2]), [self._per_click.sum()]])
+        weights = (self.sessions() + _WEIGHT_PRIOR + by_size) / (population + self.terms.size_prior)
         weights[UNWANTED] *= _UNWANTED_DISCOUNT
         return Fit(self.terms, self.groups, weights, self.terms.attractiveness(*self.own_clicks_and_examinations()))
 
     def examinations(self) -> Floats:
         """How often each group's users are expected to have examined each result."""
-        propensity = self.terms.propensity
-        unseen = (propensity * self.terms.matrix.below_last_click).T @ self.users[0]
-        return np.asarray(propensity.T @ self.users.sum(0) - unseen)
+        terms = self.terms
+        stopped, read_on, unrecorded = self.users
+        return np.asarray(terms.propensity_if_stopped.T @ stopped + terms.propensity.T @ (read_on + unrecorded))
 
     def own_clicks_and_examinations(self) -> tuple[Floats, Floats]:
         """Each result's counts, from the users of its own goal only."""
-        clicks = self.terms.matrix.clicked.T @ (self.users[0] + self.users[1])
+        clicks = self.terms.matrix.clicked.T @ self._clickers
         return (clicks * self.members).sum(1), (self.examinations() * self.members).sum(1)
 
     def log_attractiveness_prior(self, attractiveness: Floats) -> Floats:
         """A gamma prior, less a penalty for having fitted the value. The argument has a row for each result."""
         strength = self.terms.attractiveness_prior
-        penalty = 0.5 * np.log1p(self.terms.clicks / strength)
-        prior: Floats = (strength * (np.log(attractiveness) - attractiveness + 1)).T - penalty
+        prior: Floats = (strength * (np.log(attractiveness) - attractiveness + 1)).T - self.terms.fitting_penalty
         return prior.T
 
     def attractiveness_spread(self) -> Floats:
@@ -187,6 +198,12 @@ class Fit:
             clicks.reshape(2, -1) @ first_or_later,
             self.attractiveness_spread(),
         )
+
+
+@cache
+def _members_by_group(groups: int) -> Floats:
+    """Unwanted results are members of no goal."""
+    return np.diag(np.arange(groups) != UNWANTED).astype(float)
 
 
 def query_stops(counts: ExpectedCounts, params: ClickModelParams) -> Floats:

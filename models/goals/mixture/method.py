@@ -32,7 +32,7 @@ from models.goals.method import (
 from models.goals.mixture.click_model import ExpectedCounts, MixtureModel
 from models.goals.mixture.fit import UNWANTED, ClickMatrix, Fit, LikelihoodTerms, query_stops
 from models.goals.mixture.prior import Prior, TextPrior
-from models.goals.mixture.search import hill_climb, log_posterior, regrouped, resumed, start_from
+from models.goals.mixture.search import Scored, hill_climb, regrouped, resumed, scored, start_from
 from models.goals.mixture.trial import Trial
 from models.goals.river import RiverMethod
 
@@ -243,11 +243,10 @@ class MixtureMethod(GoalMethod):
         """Finds the best grouping. If that is a split which may not be published, gives the best single goal."""
         state = self._state
         last = state.trial.split if state.trial else state.model
-        climbs = [hill_climb(resumed(terms, last), prior)] if last else []
-        for groups in (rivers, _first_guess(terms)) if restart else ():
-            if groups.any():
-                climbs.append(hill_climb(start_from(terms, groups), prior))
-        fit = _without_unwanted_goals(max(climbs, key=lambda climb: climb[1])[0]) if climbs else None
+        starts = [resumed(terms, last)] if last else []
+        if restart:
+            starts += [start_from(terms, groups) for groups in (rivers, _first_guess(terms)) if groups.any()]
+        fit = _without_unwanted_goals(hill_climb(starts, prior).fit) if starts else None
         if not (fit and fit.groups.any()):
             # No result stands out, as in a list of one. Whatever users click is then their one goal.
             fit = start_from(terms, (terms.clicks > 0).astype(np.intp)).em_step()
@@ -255,10 +254,10 @@ class MixtureMethod(GoalMethod):
         self._put_on_trial(found.model, terms)
         if state.trial is None or state.trial.is_proven:
             return found
-        single, score = _best_single(fit, prior)
+        single = _best_single(fit, prior)
         margin = _SPLIT_MARGIN + _MARGIN_PER_RESULT * len(found.model.goal_of) * terms.matrix.co_click_strength
-        state.has_text_behind_it = self._has_text() and log_posterior(fit, prior) > score + margin
-        return found if state.has_text_behind_it else summarise(_without_guesses(single, prior).em_step())
+        state.has_text_behind_it = self._has_text() and scored(fit, prior).score > single.score + margin
+        return found if state.has_text_behind_it else summarise(_without_guesses(single.fit, prior).em_step())
 
     def _put_on_trial(self, split: MixtureModel, terms: LikelihoodTerms) -> None:
         state = self._state
@@ -289,12 +288,12 @@ class MixtureMethod(GoalMethod):
         return self._text
 
 
-def _best_single(split: Fit, prior: Prior) -> tuple[Fit, float]:
+def _best_single(split: Fit, prior: Prior) -> Scored:
     """One goal starts from the split's results, or from every clicked result if that fits better."""
     terms = split.terms
     wanted = split.groups != UNWANTED
     starts = (start_from(terms, groups.astype(np.intp)).em_step() for groups in (wanted, wanted | (terms.clicks > 0)))
-    return hill_climb(max(starts, key=lambda start: log_posterior(start, prior)), prior, new_goals=False)
+    return hill_climb([max(starts, key=lambda start: scored(start, prior).score)], prior, new_goals=False)
 
 
 def _without_unwanted_goals(fit: Fit) -> Fit:
@@ -370,4 +369,4 @@ def summarise(fit: Fit) -> Refit:
         attractiveness=counts.attractiveness * strength,
     )
     own_clicks = {slot: clicks[column] for slot, column in wanted.items()}
-    return Refit(model, fit.sessions.tolist(), own_clicks, fit.log_likelihood, counts)
+    return Refit(model, fit.sessions().tolist(), own_clicks, fit.log_likelihood, counts)

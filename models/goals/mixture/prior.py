@@ -3,6 +3,7 @@
 It favours goals whose results have similar text, or were clicked in one session on different impressions.
 """
 
+import math
 from typing import Final
 
 import numpy as np
@@ -41,6 +42,7 @@ class Prior:
         alike = affinity - np.diag(affinity.diagonal())
         self.singles = np.stack([np.ones(len(ends)), ends, share, share**2][: 4 if self._linked else 1])
         self.pairs = np.stack([alike, links][: 2 if self._linked else 1])
+        self.of_each_alone = self.of_goals(self.singles, np.zeros(self.pairs.shape[:2]))
 
     def sums(self, members: Floats) -> tuple[Floats, Floats, Floats]:
         """For each group: sums over its results, sums over its pairs, and sums between it and each result."""
@@ -50,8 +52,9 @@ class Prior:
     def of_goals(self, singles: Floats, pairs: Floats) -> Floats:
         """The log prior of goals with these sums. An empty goal scores 0."""
         size = np.maximum(singles[0], 1)
-        similarity = np.sqrt(np.maximum(pairs[0], 0) / np.maximum(size * (size - 1), 1)) - NEUTRAL_AFFINITY**0.5
-        score = self._size_weight * gammaln(size) + _TEXT_WEIGHT * (size - 1) * similarity - _GOAL_COST
+        others = size - 1
+        similarity = np.sqrt(np.maximum(pairs[0], 0) / np.maximum(size * others, 1)) - NEUTRAL_AFFINITY**0.5
+        score = self._size_weight * gammaln(size) + _TEXT_WEIGHT * others * similarity - _GOAL_COST
         if self._linked:
             score = score + _stickiness(singles, pairs[1])
         return np.where(singles[0] > 0.5, score, 0.0)
@@ -61,18 +64,18 @@ class Prior:
         others = members @ members.sum(0) - 1
         return np.asarray(((self.pairs[0] @ members) * members).sum(1) > NEUTRAL_AFFINITY * others + 1e-9)
 
-    def of_unwanted(self, count: float) -> float:
+    def of_unwanted(self, count: int) -> float:
         """The log prior of leaving this many results in no goal."""
-        return float(self._size_weight * gammaln(count + 1) - _UNWANTED_COST * count)
+        return self._size_weight * math.lgamma(count + 1) - _UNWANTED_COST * count
 
 
 def _stickiness(singles: Floats, inside: Floats) -> Floats:
     """The log odds that sessions return to this goal on later impressions more often than by chance."""
     _, ends, share, squares = singles
-    by_chance = np.clip((share**2 - squares) / np.maximum(share - squares, 1e-9), 1e-3, 1)
+    by_chance = ((share**2 - squares) / np.maximum(share - squares, 1e-9)).clip(1e-3, 1)
     # A link is counted from both its ends.
     odds = [
-        (inside * np.log(stay / by_chance + 1 - stay) + (ends - inside) * np.log(1 - stay)) / 2
+        (inside * np.log(stay / by_chance + 1 - stay) + (ends - inside) * math.log(1 - stay)) / 2
         for stay in _STAY_CHANCES
     ]
     return np.asarray(np.logaddexp.reduce(odds) - np.log(len(odds)) * (ends > 1e-6))

@@ -3,6 +3,7 @@
 Each round estimates the gain of every move of a result and every merge of two goals at once, and takes the best.
 """
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Final, NamedTuple
 
@@ -31,11 +32,26 @@ class _Change(NamedTuple):
     """The result's attractiveness if it joins an existing goal, and otherwise the target's weight."""
 
 
-def log_posterior(fit: Fit, prior: Prior) -> float:
-    singles, pairs, _ = prior.sums(fit.members)
+class Scored(NamedTuple):
+    """A fit with its log posterior, and the parts of its prior from which changes are estimated."""
+
+    fit: Fit
+    score: float
+    singles: Floats
+    pairs: Floats
+    ties: Floats
+    of_goals: Floats
+    of_results: Floats
+
+
+def scored(fit: Fit, prior: Prior) -> Scored:
+    singles, pairs, ties = prior.sums(fit.members)
+    of_goals = prior.of_goals(singles, pairs)
+    of_results = fit.log_attractiveness_prior(fit.attractiveness)
     wanted = fit.groups != UNWANTED
-    grouping = prior.of_goals(singles, pairs).sum() + prior.of_unwanted(len(wanted) - wanted.sum())
-    return float(fit.log_likelihood + grouping + fit.log_attractiveness_prior(fit.attractiveness) @ wanted)
+    of_unwanted = prior.of_unwanted(len(wanted) - int(np.count_nonzero(wanted)))
+    score = float(fit.log_likelihood + of_goals.sum() + of_unwanted + of_results @ wanted)
+    return Scored(fit, score, singles, pairs, ties, of_goals, of_results)
 
 
 def start_from(terms: LikelihoodTerms, groups: Ints) -> Fit:
@@ -56,26 +72,44 @@ def resumed(terms: LikelihoodTerms, last: MixtureModel) -> Fit:
     return regrouped(terms, groups, np.array(last.weights), attractiveness).em_step().em_step()
 
 
-def hill_climb(fit: Fit, prior: Prior, new_goals: bool = True) -> tuple[Fit, float]:
-    """Improves the grouping until no change helps. Returns the fit and its log posterior."""
-    score = log_posterior(fit, prior)
-    for _ in range(_MAX_ROUNDS):
-        changes = sorted([*_moves(fit, prior, new_goals), *_merges(fit, prior)], key=lambda change: -change.gain)
-        # Gains are estimates, and changes interact. Try many at once, then fall back on the best alone.
-        together = _compatible(changes)
-        for attempt in ([together] if len(together) > 1 else []) + [[change] for change in changes[:2]]:
-            changed = _apply(fit, attempt).em_step()
-            if (new_score := log_posterior(changed, prior)) > score + 0.01:
-                fit = changed
-                score = new_score
+def hill_climb(starts: Iterable[Fit], prior: Prior, new_goals: bool = True) -> Scored:
+    """Improves each grouping until no change helps, and gives the best.
+
+    A climb ends at a grouping that an earlier one has been through, since it would only go the same way.
+    """
+    ends = []
+    passed = set[tuple[int, ...]]()
+    for start in starts:
+        now = scored(start, prior)
+        for _ in range(_MAX_ROUNDS):
+            grouping = _whatever_the_numbers(now.fit.groups)
+            if grouping in passed or not (better := _improved(now, prior, new_goals)):
                 break
-        else:
-            break
-    return fit, score
+            passed.add(grouping)
+            now = better
+        passed.add(grouping)
+        ends.append(now)
+    return max(ends, key=lambda end: end.score)
 
 
-def _moves(fit: Fit, prior: Prior, new_goals: bool) -> list[_Change]:
+def _whatever_the_numbers(groups: Ints) -> tuple[int, ...]:
+    """Names each group by its first result, so that equal groupings compare equal."""
+    listed = [UNWANTED, *groups.tolist()]
+    return tuple(map(listed.index, listed))
+
+
+def _improved(now: Scored, prior: Prior, new_goals: bool) -> Scored | None:
+    changes = sorted([*_moves(now, prior, new_goals), *_merges(now, prior)], key=lambda change: -change.gain)
+    # Gains are estimates, and changes interact. Try many at once, then fall back on the best alone.
+    together = _compatible(changes)
+    attempts = ([together] if len(together) > 1 else []) + [[change] for change in changes[:2]]
+    tried = (scored(_apply(now.fit, attempt).em_step(), prior) for attempt in attempts)
+    return next((one for one in tried if one.score > now.score + 0.01), None)
+
+
+def _moves(now: Scored, prior: Prior, new_goals: bool) -> list[_Change]:
     """Each result's best move: to another goal, to the unwanted, or to a goal of its own."""
+    fit, _, singles, pairs, ties, before, of_results = now
     terms = fit.terms
     params = fit.terms.params
     groups = fit.groups
@@ -86,17 +120,16 @@ def _moves(fit: Fit, prior: Prior, new_goals: bool) -> list[_Change]:
     # These are the attractiveness, and the weight of a new goal, that would explain each result's clicks.
     excess = np.maximum(terms.clicks[:, None] - params.unwanted * (all_examinations[:, None] - examinations), 0)
     attractiveness = terms.attractiveness(excess, examinations)
-    new_weight = np.clip((terms.clicks / (all_examinations + 1e-9) - params.unwanted) / params.wanted, 1e-3, 1)
+    new_weight = ((terms.clicks / (all_examinations + 1e-9) - params.unwanted) / params.wanted).clip(1e-3, 1)
 
     # First, how each move changes the likelihood.
-    weighted = fit.cases * fit.weights[:-1]
-    leaving = (weighted @ fit.members.T) * (1 / fit.lift - 1)
+    leaving = (fit.weighted @ fit.members.T) * (1 / fit.lift - 1)
     pattern_chance = fit.pattern_chance[:, None] + leaving[0] + leaving[1]
     click_chance = fit.click_chance[:, None] - leaving[2]
-    level = terms.level / terms.if_unwanted - 1
-    slope = terms.slope * params.wanted / terms.if_unwanted
+    level = terms.lift_level - 1
+    slope = terms.lift_slope
     joining = np.empty((3, *pattern_chance.shape, new + 1))
-    joining[..., :new] = (level[..., None] + slope[..., None] * attractiveness) * weighted[:, :, None, :]
+    joining[..., :new] = (level[..., None] + slope[..., None] * attractiveness) * fit.weighted[:, :, None, :]
     joining[..., UNWANTED] = 0
     joining[..., new] = (level + slope) * fit.cases[..., UNWANTED, None] * new_weight
     gain = _log_likelihoods(
@@ -104,17 +137,15 @@ def _moves(fit: Fit, prior: Prior, new_goals: bool) -> list[_Change]:
     )
 
     # Then, how it changes the prior.
-    singles, pairs, ties = prior.sums(fit.members)
-    before = prior.of_goals(singles, pairs)
     wanted = groups != UNWANTED
-    unwanted = len(groups) - wanted.sum()
+    unwanted = len(groups) - int(np.count_nonzero(wanted))
     left = prior.of_goals(singles[:, groups] - prior.singles, pairs[:, groups] - 2 * ties[:, results, groups])
-    left += -before[groups] - fit.log_attractiveness_prior(fit.attractiveness)
+    left -= before[groups] + of_results
     gain += np.where(wanted, left, prior.of_unwanted(max(unwanted - 1, 0)) - prior.of_unwanted(unwanted))[:, None]
     joined = prior.of_goals(singles[:, None] + prior.singles[..., None], pairs[:, None] + 2 * ties) - before
     gain[:, 1:new] += (joined + fit.log_attractiveness_prior(attractiveness))[:, 1:]
     gain[:, UNWANTED] += prior.of_unwanted(unwanted + 1) - prior.of_unwanted(unwanted)
-    gain[:, new] += prior.of_goals(prior.singles, 0 * ties[..., 0]) + fit.log_attractiveness_prior(np.ones(len(groups)))
+    gain[:, new] += prior.of_each_alone - terms.fitting_penalty
     gain[results, groups] = -np.inf
     gain[(singles[0, groups] == 1) | (not new_goals), new] = -np.inf
 
@@ -124,7 +155,8 @@ def _moves(fit: Fit, prior: Prior, new_goals: bool) -> list[_Change]:
     return [_Change(g, source, to, n, values[n, to]) for g, source, to, n in best if g > _MIN_ESTIMATED_GAIN]
 
 
-def _merges(fit: Fit, prior: Prior) -> list[_Change]:
+def _merges(now: Scored, prior: Prior) -> list[_Change]:
+    fit, _, singles, pairs, ties, before, _ = now
     first, second = _pairs(fit.members.shape[1] - 1)
     if not len(first):
         return []
@@ -132,15 +164,12 @@ def _merges(fit: Fit, prior: Prior) -> list[_Change]:
     # The merged goal must account for as many clicked impressions as the two did.
     clicking = fit.terms.matrix.weight @ (1 - fit.cases[2]) * fit.weights[:-1]
     weight = (clicking[first] + clicking[second]) / (fit.terms.matrix.weight @ (1 - merged[2]))
-    weighted = fit.cases * fit.weights[:-1]
-    change = merged * weight - weighted[..., first] - weighted[..., second]
+    change = merged * weight - fit.weighted[..., first] - fit.weighted[..., second]
     click_change = weight - fit.weights[first] - fit.weights[second] - change[2]
     gain = _log_likelihoods(
         fit, fit.pattern_chance[:, None] + change[0] + change[1], fit.click_chance[:, None] + click_change
     )
 
-    singles, pairs, ties = prior.sums(fit.members)
-    before = prior.of_goals(singles, pairs)
     across = (fit.members.T @ ties)[:, first, second]
     gain += prior.of_goals(singles[:, first] + singles[:, second], pairs[:, first] + pairs[:, second] + 2 * across)
     gain -= before[first] + before[second]
@@ -203,4 +232,4 @@ def regrouped(terms: LikelihoodTerms, groups: Ints, weights: Floats, attractiven
     used[[UNWANTED, -1]] = True
     kept = weights[used]
     kept[UNWANTED] += weights[~used].sum()
-    return Fit(terms, (np.cumsum(used) - 1)[groups], kept, np.where(groups == UNWANTED, 1.0, attractiveness))
+    return Fit(terms, (used.cumsum() - 1)[groups], kept, np.where(groups == UNWANTED, 1.0, attractiveness))
