@@ -18,8 +18,8 @@ def reciprocal_rank(good: Sequence[bool]) -> float:
 
 
 def ndcg(good: Sequence[bool]) -> float:
-    discounts = [1 / math.log2(rank + 1) for rank in range(1, len(good) + 1)]
-    return sum(d for d, hit in zip(discounts, good, strict=True) if hit) / sum(discounts[: sum(good)])
+    discounts = [1 / math.log2(rank + 1) for rank, hit in enumerate(good, 1) if hit]
+    return sum(discounts) / sum(1 / math.log2(rank + 1) for rank in range(1, len(discounts) + 1))
 
 
 class Cap(NamedTuple):

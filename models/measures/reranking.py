@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import add
+from functools import cache
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -70,8 +70,9 @@ def served_orders(
     seen = {name: feature for name, feature in table.items() if feature.group in ("position", *groups)}
     rankers = defaultdict[str, Ranker](lambda: Ranker(seen, max_move, NEVER, RankerState.empty(), RateTable()))
     served = {}
+    is_seen = cache(lambda name: name in seen or group_of(name, table) in groups)
     for step in steps:
-        columns = {name: one for name, one in step.columns.items() if name in seen or group_of(name, table) in groups}
+        columns = {name: step.columns[name] for name in filter(is_seen, step.columns)}
         if isinstance(step, Lesson):
             rankers[step.example.app].learn(columns, step.gains, step.example)
         else:
@@ -85,24 +86,35 @@ def group_of(name: str, table: Mapping[str, Feature]) -> str:
     return table.get(name, FIELD_FEATURE).group
 
 
-def compare(
-    impressions: Sequence[ClosedImpression], served: Mapping[ImpressionKey, list[int]]
-) -> dict[str, Comparison]:
-    """Compares the served orders with the engine's, on each measure that the impressions allow."""
-    sessions: defaultdict[tuple[str, str], list[ClosedImpression]] = defaultdict(list)
-    for closed in sorted(impressions, key=lambda closed: closed.impression.time_ms):
-        sessions[closed.app, closed.session].append(closed)
-    rows = []
-    for session in sessions.values():
-        engine = [engine_order(engine_ranks(closed.impression)) for closed in session]
-        ours = [served.get(impression_key(closed), order) for closed, order in zip(session, engine, strict=True)]
-        if before := list(_measures(session, engine)):
-            after = before if ours == engine else _measures(session, ours)
-            sums = {measure: [0.0, 0.0, 0.0] for measure in MEASURES}
-            for (measure, theirs), (_, mine) in zip(before, after, strict=True):
-                sums[measure] = list(map(add, sums[measure], (1, theirs, mine - theirs)))
-            rows.append(list(sums.values()))
-    return dict(zip(MEASURES, _bootstrap(np.array(rows)), strict=True)) if rows else {}
+class Baseline:
+    """The engine's measures on each session that has a satisfied click, with which other orders are compared."""
+
+    def __init__(self, impressions: Sequence[ClosedImpression]) -> None:
+        sessions: defaultdict[tuple[str, str], list[ClosedImpression]] = defaultdict(list)
+        for closed in sorted(impressions, key=lambda closed: closed.impression.time_ms):
+            sessions[closed.app, closed.session].append(closed)
+        self._sessions = [one for one in sessions.values() if any(closed.is_satisfied() for closed in one)]
+        self._orders = [[engine_order(engine_ranks(closed.impression)) for closed in one] for one in self._sessions]
+        self._sums = np.array(list(map(_sums, self._sessions, self._orders)))
+
+    def compare(self, served: Mapping[ImpressionKey, list[int]]) -> dict[str, Comparison]:
+        sums = self._sums.copy()
+        for row, (session, engine) in enumerate(zip(self._sessions, self._orders, strict=True)):
+            ours = list(map(served.get, map(impression_key, session), engine))
+            if ours != engine:
+                sums[row] = _sums(session, ours)
+        counts, totals = self._sums.swapaxes(0, 1)
+        return dict(zip(MEASURES, _bootstrap(np.dstack([counts, totals, sums[:, 1] - totals])), strict=True))
+
+
+def _sums(session: list[ClosedImpression], shown_as: list[list[int]]) -> list[list[float]]:
+    """How often each measure was taken, and its total."""
+    counts = dict.fromkeys(MEASURES, 0.0)
+    totals = counts.copy()
+    for measure, value in _measures(session, shown_as):
+        counts[measure] += 1
+        totals[measure] += value
+    return [list(counts.values()), list(totals.values())]
 
 
 def _measures(session: list[ClosedImpression], shown_as: list[list[int]]) -> Iterator[tuple[str, float]]:

@@ -231,8 +231,10 @@ def considered(past: PastImpression) -> list[str]:
 
 def engine_ranks(impression: Impression) -> list[int]:
     """A result that names no `engine_rank` is where the engine put it."""
-    told = impression.engine_ranks or [None] * len(impression.results)
-    return [rank or impression.offset + position for position, rank in enumerate(told, 1)]
+    first = impression.offset + 1
+    if told := impression.engine_ranks:
+        return [rank or place for place, rank in enumerate(told, first)]
+    return list(range(first, first + len(impression.results)))
 
 
 def url_features(sat: int, unsat: int) -> tuple[float, ...]:

@@ -24,7 +24,7 @@ from models.measures.goals import (
     text_views,
 )
 from models.measures.known_answers import merged_queries, redrawn_clicks, score_known
-from models.measures.reranking import Comparison, Lesson, compare, group_of, impression_key, served_orders
+from models.measures.reranking import Baseline, Comparison, Lesson, group_of, impression_key, served_orders
 from models.ranking.encoders.base import Encoder
 from models.ranking.encoders.towers import ARCHITECTURES
 from models.ranking.features import FIELD_FEATURE
@@ -255,13 +255,14 @@ def rerank(files: tuple[str, ...], folder: Path | None, apps: tuple[str, ...], a
     known = dict.fromkeys(feature.group for feature in (*features.values(), FIELD_FEATURE))
     groups = [group for group in known if group != "position"]
     results: dict[str, dict[str, Comparison]] = {}
+    baseline = Baseline(recording.impressions)
     compared: dict[frozenset[str], dict[str, Comparison]] = {}
     with progress("Evaluating", len(groups) + 1) as report:
         for name, seen in {"all": groups, **{group: [group] for group in groups}}.items():
             # Groups that the log has no feature of all give the same orders.
             if (present := frozenset(used.intersection(seen))) not in compared:
                 orders = served_orders(steps, features, present, settings.ranking.max_move)
-                compared[present] = compare(recording.impressions, orders)
+                compared[present] = baseline.compare(orders)
             results[name] = compared[present]
             report(len(results))
     if folder:

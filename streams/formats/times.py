@@ -37,8 +37,9 @@ def time_ms(value: float | str, field: str = "time", date_order: str = "auto") -
 
     `date_order` says whether 01/02/2026 has the day or the month first. Such a date is never guessed.
     """
-    if type(value) is int and _YEAR_2001_MS <= value < _YEAR_2286_MS:
-        return value
+    whole = int(value) if type(value) is str and len(value) == 13 and value.isdecimal() else value
+    if type(whole) is int and _YEAR_2001_MS <= whole < _YEAR_2286_MS:
+        return whole
     text = _DOT_NET.sub(r"\1", str(value).strip())
     if len(text) > _MAX_WRITTEN_CHARS or not _NUMBER.fullmatch(text):
         moment = _from_writing(text, field, date_order)

@@ -43,8 +43,10 @@ class ExampleMaker:
             return None
         fading = self._cache.fading(closed.app)
         made = None
+        # `check` learns no weights, and needs an example only to credit a later conversion to it.
+        may_convert = closed.user or closed.is_followed
         # The features come first, or the query's rates would give the answer away.
-        if closed.ranker_use is RankerUse.EXAMPLE:
+        if closed.ranker_use is RankerUse.EXAMPLE and (may_convert or not self._learner.only_counts):
             if rates.has_come_again:
                 rates.end_tick(fading)
             situation, described = self.describe(closed)
@@ -54,7 +56,7 @@ class ExampleMaker:
                 appeal = np.exp(lift + _UNTRIED * described.columns["engine_rank_if_untried"])
                 self._learner.click_stats[closed.app].examination.learn(appeal, closed.clicked_positions())
             made = example(closed, situation, described, fading.propensity, arrival.time_ms)
-            if closed.user or closed.is_followed:
+            if may_convert:
                 made.buyer = buyer_key("session", closed.session)
                 made.user = closed.user and buyer_key("user", closed.user)
         rates.add(results, closed.clicks, arrival.time_ms, fading)

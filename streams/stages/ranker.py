@@ -65,12 +65,15 @@ class RankerStage(InnerStage[RoutedExample, RankerCheckpoint]):
 
     def process(self, envelopes: Iterable[Envelope[RoutedExample]]) -> Iterator[None]:
         for envelope in envelopes:
+            # A commit drops the buyers that have been read ahead, so it comes between envelopes if it can.
+            if len(self._changed_buyers) > _UNCOMMITTED_BUYERS:
+                yield
             examples = [record.example for record in envelope.records if record.example]
             keys = [key for example in examples for key in (example.buyer, example.user)]
             outcomes = [record.outcome for record in envelope.records if record.outcome]
             self._load_buyers([*keys, *chain.from_iterable(map(_buyer_keys, outcomes))])
             for routed in self._new_records(envelope):
-                if len(self._rankers) > 2 * _APPS_IN_MEMORY or len(self._changed_buyers) > _UNCOMMITTED_BUYERS:
+                if len(self._rankers) > 2 * _APPS_IN_MEMORY:
                     yield
                 try:
                     if routed.outcome:

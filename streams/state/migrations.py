@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, starmap
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 import numpy as np
@@ -44,7 +44,6 @@ from streams.state import schema
 from streams.state.commands import EVERY_APP, Forget
 from streams.state.owned import OwnedValues
 from streams.state.query_index import ListedQuery, QueryIndexWriter
-from streams.state.redis import RedisStore
 from streams.state.schema import (
     GOALS_PREFIX,
     QUERY_PREFIX,
@@ -58,6 +57,9 @@ from streams.state.store import LASTING_MS, Changes, Commit, CountersWrite, Stor
 from streams.state.versions import FORMAT_VERSION
 from streams.wall import wall_ms
 
+if TYPE_CHECKING:  # A replay would otherwise spend a tenth of its start on importing the Redis client.
+    from streams.state.redis import RedisStore
+
 _PLAIN: Final = schema.Codec[Any](Any)
 _COMMIT_BYTES: Final = 8_000_000
 _LOCK_MS: Final = 20 * SECOND
@@ -67,7 +69,7 @@ _VERSION_1_FEATURES: Final = 22
 _LIVES_MS: Final = {"u:": 7 * DAY} | dict.fromkeys(("a:", "b:", "f:", "p:", "r:", "w:"), LASTING_MS)
 
 
-def upgrade_redis(store: RedisStore, settings: PipelineSettings, is_worker: bool = False) -> None:
+def upgrade_redis(store: "RedisStore", settings: PipelineSettings, is_worker: bool = False) -> None:
     """One process upgrades, and the others wait. That stops the workers of the old release, so only a worker may."""
     token = secrets.token_bytes(8)
     started_ms = wall_ms()
@@ -89,7 +91,7 @@ def upgrade_redis(store: RedisStore, settings: PipelineSettings, is_worker: bool
             store.set_layout(msgspec.structs.replace(layout, format=FORMAT_VERSION, is_upgrading=False))
 
 
-def _finish_journal(store: RedisStore, task: str) -> None:
+def _finish_journal(store: "RedisStore", task: str) -> None:
     """While its slot moved, a worker would commit to its head alone, with a journal of the writes still to be made."""
     head = store.keys.of(task, "head")
     if store.pipelined([("HEXISTS", head, "journal")])[0]:
