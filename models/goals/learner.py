@@ -2,13 +2,13 @@
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Final
 
 from msgspec import Struct, field
 
 from models.apps import QueryLine
-from models.events import NO_TIME
+from models.events import NO_TIME, Text
 from models.failing import Demand, Evidence
 from models.goals.app import AppStats
 from models.goals.query import AppWide, Arrival, QueryModel, QueryState, RareQuery
@@ -101,7 +101,7 @@ class GoalLearner:
         """Takes a trainable impression. Returns its query's model if the published goals have changed."""
         name = closed.app, closed.impression.query
         query = self._query(name)
-        model = self._model(name, query, closed, arrival.time_ms, look_up)
+        model = self._model(name, query, closed, arrival.time_ms, _no_text if self.only_counts else look_up)
         if model is None:
             return None
         self.models.move_to_end(name)
@@ -148,6 +148,10 @@ class GoalLearner:
         else:
             goals.add(closed, time_ms)
         return self.models.get(name)
+
+
+def _no_text(positions: Sequence[int]) -> dict[int, Text]:
+    return {}
 
 
 def _is_repeat(query: Query, closed: ClosedImpression, paced_ms: int) -> bool:

@@ -56,7 +56,8 @@ class RiverMethod(GoalMethod):
     """Every session is counted, so shares are exact.
 
     With `samples`, River is given fewer and fewer of each result's sessions. That keeps a busy query cheap, and
-    stops one popular result from drowning out the words of the rest of its cluster.
+    stops one popular result from drowning out the words of the rest of its cluster. It is then given none until some
+    result has text, since it could only repeat what the click model finds in the clicks.
     """
 
     def __init__(self, context: MethodContext | None = None, state: bytes = b"", samples: bool = False) -> None:
@@ -124,7 +125,8 @@ class RiverMethod(GoalMethod):
     def _is_due(self, slot: int) -> bool:
         """Whether River is to be given one more session of a result."""
         state = self._state
-        return not self.samples or state.given.get(slot, 0.0) + 0.5 < state.sessions.get(slot, 0.0) ** _SAMPLE_POWER
+        is_behind = state.given.get(slot, 0.0) + 0.5 < state.sessions.get(slot, 0.0) ** _SAMPLE_POWER
+        return not self.samples or (is_behind and any(self.context.vectors().values()))
 
     def _is_comparison(self, shown: tuple[int, ...], clicked: tuple[int, ...]) -> bool:
         """Whether a rare session clicked results that share no word. In a sample, it would tie them for everybody."""
@@ -134,7 +136,7 @@ class RiverMethod(GoalMethod):
         ):
             return False
         vectors = self.context.vectors()
-        return any(vectors.values()) and not set.intersection(*(set(vectors.get(shown[n], ())) for n in clicked))
+        return not set.intersection(*(set(vectors.get(shown[n], ())) for n in clicked))
 
     def _join_cosine(self) -> float:
         """A session with several clicks may span two goals and chain them together, so such sessions must be closer."""

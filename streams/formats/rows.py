@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import groupby, islice
-from operator import itemgetter
-from typing import Any, Final, NamedTuple
+from operator import attrgetter, itemgetter
+from typing import Any, Final
 
 import msgspec
+from msgspec.structs import astuple
 
 from models.keys import record_id
 from models.options import MINUTE, SECOND
@@ -56,6 +57,7 @@ class Table:
         self._date_order = settings.date_order
         ours = our_columns(tuple(sheet.header), settings.pairs)
         self.has = {name: ours[name] for name in (COLUMNS if self.is_log else _OF_ITEM) if name in ours}
+        self.conversions = [name for name in _CONVERSIONS if name in self.has]
         # Each row gets one more cell, which is empty. A column that the file lacks is read from there.
         self._at = dict.fromkeys(COLUMNS, -1) | self.has
         self._of_result: list[str] = [name for name in (_OF_RESULT if self.is_log else _OF_ITEM) if name in self.has]
@@ -108,7 +110,7 @@ class Table:
     def optional(self, row: _Cells, name: str) -> Any:
         """Like `required`, but a bad cell is only reported."""
         try:
-            return self.required(row[1], name)
+            return self._parsers[name](cell) if (cell := row[1][self._at[name]]) else None
         except BadRecordError as error:
             self._notice("bad_cell", self.path, row[0], str(error).replace(name, self.header[self._at[name]], 1))
             return None
@@ -121,7 +123,10 @@ class Table:
 
     def result(self, row: _Cells) -> Record:
         cells = row[1]
-        result = {name: value for name in self._of_result if (value := self.optional(row, name)) is not None}
+        result = {}
+        for name in self._of_result:
+            if (value := self.optional(row, name)) is not None:
+                result[name] = value
         if "id" not in result:
             self.required(cells, "id")
             if "url" not in result:
@@ -208,7 +213,7 @@ def _is_time(cell: str) -> bool:
     return False
 
 
-class _Row(NamedTuple):
+class _Row(msgspec.Struct, gc=False):
     table: Table
     cells: _Cells
     time_ms: int | None
@@ -259,7 +264,7 @@ def _lists(runs: Iterator[list[_Row]]) -> Iterator[list[_Row]]:
     rows: list[_Row] = []
     placed: dict[int, str] = {}
     for run in runs:
-        table, (_, cells), at_ms, _ = run[0]
+        table, (_, cells), at_ms, _ = astuple(run[0])
         column = table.has.get("id", table.has.get("url", -1))
         names = {row.rank: row.cells[1][column] for row in run if row.rank is not None}
         if rows:
@@ -277,7 +282,7 @@ def _lists(runs: Iterator[list[_Row]]) -> Iterator[list[_Row]]:
 
 
 def _events_of_list(rows: list[_Row]) -> Iterator[Written]:
-    table, first, at_ms, _ = rows[0]
+    table, first, at_ms, _ = astuple(rows[0])
     try:
         for name in ("session", "time", "clicked", "filters" if "filters" in table.has else "query"):
             if name not in table.has:
@@ -293,21 +298,22 @@ def _events_of_list(rows: list[_Row]) -> Iterator[Written]:
     unreadable = []
     rank = table.first["rank"] - 1
     found_nothing = len(rows) == 1 and table.has_no_result(first)
-    for row in [] if found_nothing else sorted(rows, key=lambda row: row.cells[0]):
+    for row in [] if found_nothing else sorted(rows, key=attrgetter("cells")):
         # A row with no rank follows the one before it in the file.
         rank = rank + 1 if row.rank is None else row.rank
-        name = f"(no id at line {row.cells[0]})"
+        name = ""
         try:
             result = row.table.result(row.cells)
             name = result.get("id") or result["url"]
             if results.setdefault(name, (rank, result))[0] != rank:
                 _check_not_cut(name)
                 rank -= row.rank is None
-            if row.table.required(row.cells[1], "clicked") or _conversions(row):
+            if row.table.required(row.cells[1], "clicked") or (row.table.conversions and _conversions(row)):
                 chosen.append((row, name))
         except BadRecordError as error:
             unreadable.append(row.table.unreadable(row.cells, str(error)))
             # The row keeps its place, so that those below keep their ranks.
+            name = name or f"(no id at line {row.cells[0]})"
             results.setdefault(name, (rank, {"id": name}))
     yield from unreadable
     if len(unreadable) == len(rows):
@@ -332,13 +338,12 @@ def _events_of_list(rows: list[_Row]) -> Iterator[Written]:
 
 
 def _conversions(row: _Row) -> list[str]:
-    table = row.table
-    return [action for name, action in _CONVERSIONS.items() if name in table.has and table.optional(row.cells, name)]
+    return [_CONVERSIONS[name] for name in row.table.conversions if row.table.optional(row.cells, name)]
 
 
 def _reactions(row: _Row, shown_ms: int, place: int) -> Iterator[Record]:
     """Without times of their own, clicks are taken to have been made from the top down."""
-    table, cells, row_ms, _ = row
+    table, cells, row_ms, _ = astuple(row)
     is_own_time = row_ms is not None and row_ms >= shown_ms + SECOND
     at_ms: int = table.optional(cells, "click_time") or (is_own_time and row_ms) or shown_ms + place
     if table.required(cells[1], "clicked"):

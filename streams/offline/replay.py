@@ -106,9 +106,13 @@ def replay(
     report = Report()
     before = pipeline.counts
     done = 0
+    ranked: list[dict[str, object]] = []
 
     def keep(records: list[Record]) -> None:
         files.write(records)
+        if ranked:
+            files.write_to(SHADOW, ranked)
+            ranked.clear()
         on_records(records)
         for reject in [record for record in records if type(record) is Reject]:
             report.use.note_rejected(reject)
@@ -125,7 +129,7 @@ def replay(
         if pipeline.join.stage.counts:
             revisable[search.closed.app, shown.id, shown.time_ms] = line
         else:
-            files.write_to(SHADOW, [line])
+            ranked.append(line)
 
     on_closed = pipeline.on_closed
 
@@ -133,7 +137,7 @@ def replay(
         if on_closed:
             on_closed(closed)
         if line := revisable.pop((closed.app, closed.impression.id, closed.impression.time_ms), None):
-            files.write_to(SHADOW, [line])
+            ranked.append(line)
 
     if shadow:
         on_ranked = write_ranking
@@ -147,8 +151,8 @@ def replay(
             progress(done := done + len(batch))
         if not keep_open:
             pipeline.close(log.last_ms, keep)
-        if revisable:
-            files.write_to(SHADOW, list(revisable.values()))
+        ranked += revisable.values()
+        keep([])
         if ranking:
             report.why_nothing_learned = ranking.why_nothing_learned(pipeline.counts - before)
     report.counts = pipeline.counts - before

@@ -150,7 +150,7 @@ class Fit:
         # While clicks are few, a goal that has more results is taken to have more users.
         sizes = np.bincount(self.groups, minlength=len(self.weights))
         sizes[UNWANTED] = 0
-        by_size = sizes * (self.terms.size_prior / max(np.count_nonzero(self.groups), 1))
+        by_size = sizes * (self.terms.size_prior / max(int(np.count_nonzero(self.groups)), 1))
         population = np.concatenate([self._per_click @ (1 - self.cases[2]), [self._per_click.sum()]])
         weights = (self.sessions() + _WEIGHT_PRIOR + by_size) / (population + self.terms.size_prior)
         weights[UNWANTED] *= _UNWANTED_DISCOUNT
