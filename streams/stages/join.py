@@ -32,7 +32,7 @@ _SEARCHES: Final = RecordKind[_Searches](
     lambda searches: compress(pack(searches)),
     Codec[_Searches](_Searches).decode,
     lambda searches, earlier: earlier | searches,
-    lambda searches: (name for search in searches.values() for name in search.names()),
+    lambda searches: [name for search in searches.values() for name in search.names()],
 )
 
 

@@ -6,7 +6,7 @@ together, so that the oldest can be dropped and a forgotten name found without r
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Final, Generic, NamedTuple, TypeVar
@@ -62,8 +62,14 @@ class RecordKind(NamedTuple, Generic[T]):
     decode: Callable[[bytes], T]
     merge: Callable[[T, T], T]
     """Takes a record and an earlier one under the same key."""
-    names: Callable[[T], Iterable[str]]
+    names: Callable[[T], list[str]]
     """Those by which it can be forgotten."""
+
+
+class _Encoded(Struct, gc=False):
+    closed_ms: int
+    raw: bytes
+    names: list[str]
 
 
 def record_key(key: str) -> str:
@@ -81,12 +87,12 @@ class Archive(Generic[T]):
         self._state = state
         self._kind = kind
         self._keep_ms = keep_ms
-        self._unwritten: defaultdict[str, dict[str, tuple[int, T]]] = defaultdict(dict)
+        self._unwritten: defaultdict[str, dict[str, _Encoded]] = defaultdict(dict)
 
     def put(self, app: str, key: str, record: T, closed_ms: int, through_ms: int) -> None:
         """The next `flush` stores the record, which an event before `through_ms` could be part of."""
         self._state.through_ms = max(self._state.through_ms, through_ms)
-        self._unwritten[app][key] = closed_ms, record
+        self._unwritten[app][key] = self._encoded(closed_ms, record)
 
     def take(self, keys: Sequence[str]) -> list[T | None]:
         """Takes records out."""
@@ -100,17 +106,18 @@ class Archive(Generic[T]):
         while self._unwritten:
             app, unwritten = self._unwritten.popitem()
             queue = self._state.queues.setdefault(app, BucketQueue())
-            earlier = self._read(list(unwritten))
-            records = []
-            for key, (closed_ms, record) in unwritten.items():
-                queue.active.add(closed_ms, closed_ms, min(SILENCE_MS, self._keep_ms))
-                records.append((closed_ms, key, self._kind.merge(record, earlier[key]) if key in earlier else record))
-            records.sort(key=itemgetter(0))
-            for _, run in groupby(enumerate(records), lambda one: (one[0] // _BUCKET_RECORDS, one[1][0] // HOUR)):
-                times_ms, keys, some = zip(*map(itemgetter(1), run), strict=True)
+            for key, earlier in self._read(list(unwritten)).items():
+                whole = self._kind.merge(self._kind.decode(unwritten[key].raw), earlier)
+                unwritten[key] = self._encoded(unwritten[key].closed_ms, whole)
+            for one in unwritten.values():
+                queue.active.add(one.closed_ms, one.closed_ms, min(SILENCE_MS, self._keep_ms))
+            records = enumerate(sorted(unwritten.items(), key=lambda pair: pair[1].closed_ms))
+            for _, run in groupby(records, lambda one: (one[0] // _BUCKET_RECORDS, one[1][1].closed_ms // HOUR)):
+                some = dict(map(itemgetter(1), run))
+                closed_ms = max(one.closed_ms for one in some.values())
                 if queue.first == queue.end:
-                    queue.first_ms = times_ms[-1]
-                self._write_bucket(app, queue.end, times_ms[-1], dict(zip(keys, some, strict=True)))
+                    queue.first_ms = closed_ms
+                self._write_bucket(app, queue.end, closed_ms, some)
                 queue.end += 1
 
     def drop_oldest(self, most_bytes: int) -> Iterator[tuple[str, list[T]]]:
@@ -134,7 +141,8 @@ class Archive(Generic[T]):
                 for number, raw in zip(numbers, stored, strict=True):
                     if raw and (None in wanted or not wanted.isdisjoint(array("I", _decode_bucket(raw).hints))):
                         closed_ms, records = self._take_bucket(app, number)
-                        self._write_bucket(app, number, closed_ms, {key: one for key, one in records if keeps(one)})
+                        kept = {key: self._encoded(closed_ms, one) for key, one in records if keeps(one)}
+                        self._write_bucket(app, number, closed_ms, kept)
                         yield
 
     def oldest_ms(self) -> int:
@@ -161,10 +169,13 @@ class Archive(Generic[T]):
         self._state.size -= len(raw) + _KEY_BYTES if raw else 0
         return bucket.closed_ms, list(found.items())
 
-    def _write_bucket(self, app: str, number: int, closed_ms: int, records: dict[str, T]) -> None:
+    def _encoded(self, closed_ms: int, record: T) -> _Encoded:
+        return _Encoded(closed_ms, self._kind.encode(record), self._kind.names(record))
+
+    def _write_bucket(self, app: str, number: int, closed_ms: int, records: dict[str, _Encoded]) -> None:
         start = number.to_bytes(_NUMBER_BYTES)
-        values = {record_key(key): start + self._kind.encode(record) for key, record in records.items()}
-        hints = array("I", map(quick_hash, {name for record in records.values() for name in self._kind.names(record)}))
+        values = {record_key(key): start + record.raw for key, record in records.items()}
+        hints = array("I", map(quick_hash, {name for record in records.values() for name in record.names}))
         values[_bucket_key(app, number)] = msgpack.encode(_Bucket(closed_ms, hints.tobytes(), list(records)))
         for key, value in values.items():
             self._values.write(key, value)
