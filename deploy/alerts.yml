@@ -38,11 +38,11 @@ groups:
         labels: {severity: ticket}
         annotations: {summary: "An app's clicks have vanished, run late or turned orphan."}
       - alert: GoalstreamClicksTooLate
-        expr: max(increase(goalstream_orphans_by_cause_total{cause="too_late"}[1h])) > 0
+        # An orphan's list can still come, and the count then falls, which `increase` would take for a restart.
+        expr: max(delta(goalstream_orphans_by_cause_total{cause="too_late"}[1h])) > 0
         labels: {severity: ticket}
         annotations: {summary: Clicks have come after their sessions were no longer kept.}
       - alert: GoalstreamOrphans
-        # An orphan's list can still come, and the count then falls, which `rate` would take for a restart.
         expr: max(delta(goalstream_orphan_clicks_total[15m])) > 0.2 * max(delta(goalstream_clicks_total[15m])) + 10
         for: 10m
         labels: {severity: ticket}

@@ -71,10 +71,6 @@ class ResultStats(Struct, array_like=True, gc=False):
     values: tuple[str, ...] = ()
     """The short strings among its fields, which can name a broad goal."""
 
-    @property
-    def has_text(self) -> bool:
-        return bool(self.title or self.snippet)
-
     def visit_rate(self) -> float:
         return self.clicks / (self.examinations + _PRIOR_EXAMINATIONS)
 

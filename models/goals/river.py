@@ -28,6 +28,8 @@ _SHARED_TERMS: Final = 1.3
 _MAX_JOIN_COSINE: Final = 0.28
 # When sampling, River is given this power of each result's sessions: 3 of 10, and 16 of 1,000.
 _SAMPLE_POWER: Final = 0.4
+# The click model's search can start with a goal for each of this many results.
+FEW_RESULTS: Final = 16
 # Later clicks are rare while they number less than this share of the sessions, with these few added at the start.
 _RARE_LATER_CLICKS: Final = 0.15
 _PRIOR_SESSIONS: Final = 20
@@ -56,8 +58,8 @@ class RiverMethod(GoalMethod):
     """Every session is counted, so shares are exact.
 
     With `samples`, River is given fewer and fewer of each result's sessions. That keeps a busy query cheap, and
-    stops one popular result from drowning out the words of the rest of its cluster. It is then given none until some
-    result has text, since it could only repeat what the click model finds in the clicks.
+    stops one popular result from drowning out the words of the rest of its cluster. It is then given none of a query
+    with few results and no text, since it could only repeat what the click model finds by itself.
     """
 
     def __init__(self, context: MethodContext | None = None, state: bytes = b"", samples: bool = False) -> None:
@@ -125,8 +127,12 @@ class RiverMethod(GoalMethod):
     def _is_due(self, slot: int) -> bool:
         """Whether River is to be given one more session of a result."""
         state = self._state
-        is_behind = state.given.get(slot, 0.0) + 0.5 < state.sessions.get(slot, 0.0) ** _SAMPLE_POWER
-        return not self.samples or (is_behind and any(self.context.vectors().values()))
+        if not self.samples:
+            return True
+        if state.given.get(slot, 0.0) + 0.5 >= state.sessions.get(slot, 0.0) ** _SAMPLE_POWER:
+            return False
+        vectors = self.context.vectors()
+        return len(vectors) > FEW_RESULTS or any(vectors.values())
 
     def _is_comparison(self, shown: tuple[int, ...], clicked: tuple[int, ...]) -> bool:
         """Whether a rare session clicked results that share no word. In a sample, it would tie them for everybody."""
@@ -136,7 +142,7 @@ class RiverMethod(GoalMethod):
         ):
             return False
         vectors = self.context.vectors()
-        return not set.intersection(*(set(vectors.get(shown[n], ())) for n in clicked))
+        return any(vectors.values()) and not set.intersection(*(set(vectors.get(shown[n], ())) for n in clicked))
 
     def _join_cosine(self) -> float:
         """A session with several clicks may span two goals and chain them together, so such sessions must be closer."""

@@ -34,7 +34,7 @@ from models.goals.mixture.fit import UNWANTED, ClickMatrix, Fit, LikelihoodTerms
 from models.goals.mixture.prior import Prior, TextPrior
 from models.goals.mixture.search import Scored, hill_climb, regrouped, resumed, scored, start_from
 from models.goals.mixture.trial import Trial
-from models.goals.river import RiverMethod
+from models.goals.river import FEW_RESULTS, RiverMethod
 
 # River's clusters stand as they are if fewer than this share of the impressions show what goes together, and the
 # variance of log attractiveness inside them is above this. The click model could then only sort results by popularity.
@@ -48,7 +48,6 @@ _SPLIT_MARGIN: Final = 1.0
 _MARGIN_PER_RESULT: Final = 0.4
 # A goal's clicks must exceed those expected by chance by this many standard deviations.
 _MIN_EXCESS: Final = 1.0
-_MAX_START_GOALS: Final = 16
 # One of River's clusters with no more sessions than this is noise.
 _NOISE_SESSIONS: Final = 2.0
 # A refit waits until new impressions number this many times those already fitted. It waits longer if the trial is
@@ -320,7 +319,7 @@ def _first_guess(terms: LikelihoodTerms) -> Ints:
     by_chance = terms.matrix.weight @ terms.propensity * terms.params.unwanted
     excess = (terms.clicks - by_chance) / np.sqrt(by_chance + 1)
     groups = np.zeros(len(excess), np.intp)
-    best = np.argsort(-excess, kind="stable")[:_MAX_START_GOALS]
+    best = np.argsort(-excess, kind="stable")[:FEW_RESULTS]
     groups[best] = np.arange(1, len(best) + 1) * (excess[best] > 0)
     return groups
 

@@ -16,7 +16,7 @@ from streams.api.openapi import json_schema
 from streams.serving.reports import GoalInPeriod, HistoryReply, PeriodReply, as_csv, csv_disposition
 from streams.settings import PipelineSettings
 from streams.state.commands import MergeGoals
-from tests.events import DAY, HOUR, click, show
+from tests.events import DAY, HOUR, at, click, end, show
 from tests.running import Embedded
 from tests.streams.stages.test_goals import CARS, CATS, EVERYTHING, GUITARS
 
@@ -104,6 +104,13 @@ def test_results_shown_for_the_first_time_are_not_a_new_goal(live):
 def test_a_daily_rhythm_is_quiet_once_it_has_been_seen(live):
     found = alerts(live, traffic(2880, lambda n: [0.25, 0.75, 0] if n // 360 % 2 else [0.75, 0.25, 0], spacing_s=120))
     assert [alert["time"] < show(DAY + 6 * HOUR)["time"] for alert in found] == [True, True]
+
+
+def test_a_busy_querys_alert_does_not_wait_for_minutes_of_impressions(live):
+    events = traffic(800, step([0.8, 0.2, 0], [0.2, 0.8, 0]), spacing_s=1)
+    events += [end(n + 10, session=f"s{n}") for n in range(800)]
+    (alert,) = alerts(live, sorted(events, key=lambda event: event["time"]))
+    assert at(500) < alert["time"] < at(590)
 
 
 def test_a_budget_of_nothing_sends_no_alert():

@@ -8,7 +8,7 @@ import pytest
 
 from models.events import NEVER
 from streams.formats.files import Log
-from streams.state.schema import QUERY_CODEC, QUERY_PREFIX, RANKER_CODEC, ranker_key
+from streams.state.schema import QUERY_CODEC, QUERY_PREFIX, RANKER_CODEC, pack, ranker_key
 from tests.events import at
 from tests.partitioned import as_a_backlog
 from tests.rewrites import FORMATS, native_log
@@ -49,6 +49,34 @@ def test_batches_and_restarts_change_no_output(tmp_path, seed):
     # A batch publishes only the latest state of each session.
     assert len(outputs.pop("rerank-signals")) > len(whole.outputs.pop("rerank-signals"))
     assert outputs == whole.outputs
+
+
+def test_a_restart_in_the_middle_of_a_tick_changes_nothing_that_a_busy_query_learns(live, tmp_path):
+    def learned(embedded):
+        ((_, raw),) = embedded.pipeline.store.scan("queries/0", QUERY_PREFIX)
+        state = QUERY_CODEC.decode(raw).state
+        return state.tick, pack([state.results, state.method_state, state.view, state.monitor.closed])
+
+    events = sorted(traffic(600, lambda _: [0.5, 0.3, 0.2], spacing_s=5), key=lambda event: event["time"])
+    waiting = 0
+    for first in range(0, len(events), 90):
+        with Embedded(folder=tmp_path) as restarted:
+            restarted.send(*events[first : first + 90])
+            if first > 0.8 * len(events):
+                last = learned(restarted)
+                waiting += len(last[0])
+    assert waiting > 0
+    assert last == learned(live.send(*events))
+
+
+def test_the_ranker_reads_a_batchs_users_together(live, monkeypatch):
+    events = [event | {"user": event["session"]} for event in traffic(1500, lambda _: [1, 0, 0], spacing_s=1)]
+    reads = []
+    fetch = live.pipeline.store.fetch
+    monkeypatch.setattr(live.pipeline.store, "fetch", lambda some: reads.append(some[0].task) or fetch(some))
+    live.send(*events).finish()
+    assert len(dict(live.pipeline.store.scan("ranker/0", "u:"))) > 1000
+    assert reads.count("ranker/0") < 20
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -6,7 +6,8 @@ from river.cluster import TextClust
 
 from models.events import NEVER, NO_TEXT, Impression, Text
 from models.goals.learner import GoalLearner
-from models.goals.method import MethodContext
+from models.goals.method import NO_FEEDBACK, MethodContext
+from models.goals.mixture.method import MixtureMethod
 from models.goals.query import Arrival
 from models.goals.river import RiverMethod
 from models.goals.settings import GoalSettings
@@ -106,6 +107,27 @@ def test_river_is_given_few_of_a_busy_querys_sessions(monkeypatch):
     _, published = learn(one_click_each(3000))
     assert published[-1].sessions == 3000
     assert 0 < len(given) < 200
+    given.clear()
+    learn(one_click_each(100), titles=[""] * len(TITLES))
+    assert given == []
+
+
+def test_a_tick_teaches_what_its_impressions_would_one_by_one():
+    def method_after(clicks, size):
+        method = MixtureMethod(MethodContext(lambda: {slot: {} for slot in range(6)}))
+        impressions = [((tuple(range(6)), clicked), NO_FEEDBACK) for clicked in clicks]
+        method.learn_many(impressions[:100])
+        method.refresh()
+        for first in range(100, len(impressions), size):
+            method.learn_many(impressions[first : first + size])
+        return method
+
+    clicks = Random(1).choices([(0, 2), (2, 4), (0, 4), (1, 3), (3, 5), (1,), (0,)], k=300)
+    single, together = method_after(clicks, 1), method_after(clicks, 50)
+    assert together.patterns() == single.patterns()
+    sessions = [cluster.sessions for cluster in together.clusters()]
+    assert sessions == pytest.approx([cluster.sessions for cluster in single.clusters()])
+    assert sum(sessions) == pytest.approx(300, abs=10)
 
 
 def test_clicks_across_the_texts_clusters_overrule_them():
