@@ -142,10 +142,13 @@ class Labeller:
         least = max(self._least_named, _RIVAL_WORD * best)
         wanted = {term for term, share in shares.items() if share >= least}
         wanted.update(self._query_terms, terms(earlier, self._language))
+        keywords = self._keywords(goal, telling)
+        if self._is_alone:
+            # Only titles can name an only goal better than its query does. Descriptions gave "wife" for "adultery".
+            goal = GoalText([GoalResult(one.id, one.title, "", one.clicks) for one in goal.results], self._language)
         of_text = self._ranked(goal, self._uses_in_text(goal, wanted), taken)
-        of_fields = [] if self._is_alone else self._ranked(goal, self._uses_in_fields(goal), taken)
-        label = self._choose(of_text, of_fields, earlier) or self._fallback(goal, taken)
-        return GoalLabel(label, self._keywords(goal, telling))
+        of_fields = self._ranked(goal, self._uses_in_fields(goal), taken)
+        return GoalLabel(self._choose(of_text, of_fields, earlier) or self._fallback(goal, taken), keywords)
 
     def _uses_in_text(self, goal: GoalText, wanted: set[str]) -> Iterator[_Use]:
         language = self._language
@@ -196,9 +199,8 @@ class Labeller:
 
     def _exclusiveness(self, goal: GoalText, phrase: tuple[str, ...]) -> float:
         """It is 1 if no other goal has the phrase, and 0 if another has it as much as this one."""
-        rivals = [
-            other.share(other.rows(phrase)) for other in self._goals if other is not goal and phrase[0] in other.rows_of
-        ]
+        others = () if self._is_alone else self._goals
+        rivals = [one.share(one.rows(phrase)) for one in others if one is not goal and phrase[0] in one.rows_of]
         return max(1 - max(rivals) / max(goal.share(goal.rows(phrase)), 1e-9), 0) if rivals else 1.0
 
     def _choose(self, of_text: list[tuple[float, str]], of_fields: list[tuple[float, str]], earlier: str) -> str:

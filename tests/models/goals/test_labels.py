@@ -92,6 +92,8 @@ def test_a_phrase_that_users_search_for_is_preferred():
         ("black ops", ["Call of Duty: Black Ops"], "Call of Duty: Black Ops"),
         ("sci-fi", ["Alien", "Blade Runner", "Solaris", "Gattaca"], "sci-fi"),
         ("boots", [("a", "", "")], "boots"),
+        ("adultery", [("a", "Title", "A wife leaves."), ("b", "Other", "His wife lies.")], "adultery"),
+        ("romance", [("a", "First Dates", ""), ("b", "Two", "Dates go wrong."), ("c", "Three", "Dates.")], "romance"),
     ],
 )
 def test_an_only_goal_keeps_the_querys_words_or_is_named_by_them(query, titles, label):
