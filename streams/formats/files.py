@@ -37,7 +37,8 @@ _UNREAD_KINDS: Final = {
     b"BZh9": "compressed with bzip2: unpack it",
     b"Obj\x01": "an Avro file, and Avro is read only from Kafka: convert it to JSON lines or Parquet",
 }
-_BATCH_BYTES: Final = 32_000_000
+# Twice this took no less CPU on the benchmarks' workload, and more memory.
+_BATCH_BYTES: Final = 16_000_000
 _MOST_RECORDS: Final = 30_000
 # Further files are copied into one temporary file, to stay under the limit on open files.
 _FILES_HELD_OPEN: Final = 100
@@ -102,7 +103,8 @@ class Log:
         self._previous_ms = NO_TIME
         self.notices = Tally(Counter())
         """What the files' readers have passed over."""
-        copies = tempfile.TemporaryFile(buffering=_BUFFER_BYTES)  # noqa: SIM115
+        # Copies are seldom read in the order written, so a large buffer would be filled afresh for each record.
+        copies = tempfile.TemporaryFile()  # noqa: SIM115
         self._copies = self._cleanup.enter_context(copies)
         self._copied_bytes = 0
         self._numbers: dict[str, int] = {}
@@ -137,20 +139,12 @@ class Log:
         """In time order. Where `span_ms` of the log holds more than `size` records, batches are larger."""
         order = np.argsort(np.asarray(self._times), kind="stable")
         times_ms = np.asarray(self._times)[order]
+        read_bytes = np.asarray(self._places)[3::4][order].cumsum()
         end = 0
         while (first := end) < len(order):
-            end = min(max(first + size, int(times_ms.searchsorted(times_ms[first] + span_ms))), first + _MOST_RECORDS)
-            batch = []
-            batch_bytes = 0
-            for record in self._records(order[first:end]):
-                batch.append(record)
-                batch_bytes += len(record[1])
-                if batch_bytes > _BATCH_BYTES:
-                    yield batch
-                    batch = []
-                    batch_bytes = 0
-            if batch:
-                yield batch
+            wanted = max(first + size, int(times_ms.searchsorted(times_ms[first] + span_ms)))
+            end = min(wanted, first + _MOST_RECORDS, int(read_bytes.searchsorted(read_bytes[first] + _BATCH_BYTES)))
+            yield list(self._records(order[first:end]))
 
     def records_at(self, time_ms: int) -> Iterator[tuple[Source, bytes]]:
         return self._records(np.flatnonzero(np.asarray(self._times) == time_ms))

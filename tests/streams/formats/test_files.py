@@ -133,3 +133,10 @@ def test_replies_that_were_appended_to_one_file_are_all_read(tmp_path, between):
     pages = [{"took": 1, "hits": {"hits": [event], "total": 3}, "aggregations": {"a": ["}{"]}} for event in EVENTS]
     (tmp_path / "log").write_text(between.join(map(json.dumps, [pages[0], {"took": 1, "error": "busy"}, *pages[1:]])))
     assert [json.loads(raw) for _, raw in read(tmp_path / "log")] == [{"took": 1, "error": "busy"}, *EVENTS]
+
+
+def test_a_batch_ends_at_a_size_in_bytes_and_is_followed_by_a_full_one(tmp_path, monkeypatch):
+    path = write_log(tmp_path / "log", [click(n, "a") for n in range(10, 20)])
+    monkeypatch.setattr("streams.formats.files._BATCH_BYTES", len(read(path)[0][1]) * 3)
+    with Log([str(path)], NEVER) as log:
+        assert [len(batch) for batch in log.batches(4)] == [3, 3, 3, 1]
