@@ -201,7 +201,7 @@ def _for_any_session(listing: Listing, query: str, filters: str, rates: RateTabl
     if query and any(listing.titles):
         words = query.split()[:_MOST_WORDS]
         titles = list(map(str.casefold, listing.titles))
-        columns["query_in_title"] = np.array([[word in title for title in titles] for word in words]).mean(0)
+        columns["query_in_title"] = np.array([sum(map(title.__contains__, words)) / len(words) for title in titles])
     if listing.rows:
         lookups.strings = listing.fields.strings
     return Described(columns, keys, lookups)

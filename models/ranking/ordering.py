@@ -52,10 +52,10 @@ def with_new_names(scores: Floats, columns: Columns) -> Floats:
         return scores
     is_named = columns["query_in_title"] == 1
     is_tried = columns["app_exposure"] >= _TRIED_EXPOSURE
-    if not is_named.any() or (is_named & is_tried).any():
+    if np.count_nonzero(is_named & is_tried) or not (np.count_nonzero(is_named) and np.count_nonzero(is_tried)):
         return scores
     places = np.argsort(np.argsort(-columns["engine_rank"], kind="stable"))
-    return np.maximum(scores, np.where(is_named & is_tried.any(), np.sort(scores)[::-1][places] + _NUDGE, -np.inf))
+    return np.maximum(scores, np.where(is_named, np.sort(scores)[::-1][places] + _NUDGE, -np.inf))
 
 
 def bounces(situation: Situation) -> dict[int, Bounce]:
