@@ -4,7 +4,8 @@ These are stored and sent between stages as arrays, so tags and field order are 
 They are final so that hot paths can test `type(event) is`, which is far quicker than a failing `isinstance`.
 """
 
-from typing import Final, TypeAlias, final
+from functools import lru_cache
+from typing import Final, TypeAlias, TypeVar, final
 
 from msgspec import Struct
 
@@ -13,6 +14,8 @@ from models.urls import registrable_domain
 NO_TIME: Final = -1
 NEVER: Final = 2**62
 NO_TEXT: Final = 0
+
+T = TypeVar("T")
 
 FieldValue: TypeAlias = float | bool | str | tuple[str, ...]
 Fields: TypeAlias = dict[str, FieldValue]
@@ -137,6 +140,12 @@ COUNT_NAMES: Final = {
     Conversion: "conversions",
     End: "ends",
 }
+
+
+@lru_cache(maxsize=512)
+def shared_list(*values: T) -> list[T]:
+    """One copy for all the sessions that hold these values. None of them may change it."""
+    return list(values)
 
 
 def offset_of(first_position: int, count: int) -> int:

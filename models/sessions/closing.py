@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Final
 
-from models.events import COUNT_NAMES, NO_TIME, Click, Conversion, Dwell, Event, Impression
+from models.events import COUNT_NAMES, NO_TIME, Click, Conversion, Dwell, Event, Impression, shared_list
 from models.impressions import (
     ArmTotals,
     ClosedImpression,
@@ -159,7 +159,7 @@ class Publisher:
         for click in clicks:
             if click.satisfied or click.position not in verdicts:
                 verdicts[click.position] = click.satisfied + click.converted
-        new = PublishedList(fate, 0, list(verdicts.items()))
+        new = PublishedList(fate, 0, shared_list(*verdicts.items()))
         if old and old.version:
             new.fate = old.fate
             new.version = old.version

@@ -1,6 +1,6 @@
 """All that is stored for a session id: its events, and what has been published of them."""
 
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, bisect_right
 from operator import attrgetter
 from typing import Final
 
@@ -57,7 +57,7 @@ class Session(Struct, tag=3, array_like=True, gc=False):
     """In the order of their `identity`."""
     size: int = 0
     """Of the events, in bytes."""
-    users: list[tuple[int, str]] = []
+    users: tuple[tuple[int, str], ...] = ()
     """Each user that its events have named, with the time from which they did. Forgetting any erases the session."""
     client: str = ""
     log: int | None = None
@@ -163,7 +163,8 @@ class Session(Struct, tag=3, array_like=True, gc=False):
 
     def name_user(self, user: str, time_ms: int) -> None:
         if self.user_before(time_ms + 1) != user:
-            insort(self.users, (time_ms, user))
+            place = bisect_right(self.users, (time_ms, user))
+            self.users = (*self.users[:place], (time_ms, user), *self.users[place:])
 
     def user_before(self, time_ms: int = NEVER) -> str:
         count = bisect_left(self.users, (time_ms, ""))
@@ -173,7 +174,7 @@ class Session(Struct, tag=3, array_like=True, gc=False):
         """Adds what the archive had of the same id."""
         self.events = sorted(earlier.events + self.events, key=identity)
         self.size += earlier.size
-        self.users = sorted(earlier.users + self.users)
+        self.users = tuple(sorted(earlier.users + self.users))
         self.lists |= earlier.lists
         self.windows |= earlier.windows
         self.credited += earlier.credited
@@ -191,7 +192,7 @@ class Session(Struct, tag=3, array_like=True, gc=False):
         count = bisect_left(self.events, before_ms, key=_TIME)
         gone = self.events[:count]
         del self.events[:count]
-        del self.users[: max(bisect_left(self.users, (before_ms, "")) - 1, 0)]
+        self.users = self.users[max(bisect_left(self.users, (before_ms, "")) - 1, 0) :]
         self.size -= sum(map(packed_size, gone))
         self.lists = {name: one for name, one in self.lists.items() if name[1] >= before_ms}
         self.windows = {start_ms: one for start_ms, one in self.windows.items() if start_ms >= before_ms}

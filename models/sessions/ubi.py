@@ -8,7 +8,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from models.events import NEVER, NO_TEXT, Click, Conversion, Fields, Impression, Revision, offset_of
+from models.events import NEVER, NO_TEXT, Click, Conversion, Fields, Impression, Revision, offset_of, shared_list
 from models.keys import packed_size
 from models.records import Source
 from models.sessions.rules import SessionRules
@@ -200,8 +200,8 @@ class UbiSearch(Struct, array_like=True, gc=False):
         sessions = {event.session for event in self.events}
         if isinstance(record, UbiEvent):
             sessions.add(record.session)
-        size = self.size + packed_size(record) + queries * _QUERY_OVERHEAD_BYTES
-        return size * len(sessions) > _MAX_FAN_OUT_BYTES
+        size = self.size + queries * _QUERY_OVERHEAD_BYTES
+        return len(sessions) > 1 and (size + packed_size(record)) * len(sessions) > _MAX_FAN_OUT_BYTES
 
     def _impressions(self, rules: SessionRules) -> list[tuple[UbiQuery, Impression, list[UbiEvent]]]:
         """One for each hit list. A query's empty records, such as facet requests, add none to a filled one."""
@@ -240,7 +240,8 @@ def _impression(name: str, time_ms: int, query: UbiQuery, events: list[UbiEvent]
         engine_ranks = {hit: rank for rank, hit in enumerate(query.hits, query.offset + 1)} | engine_ranks
         engine_ranks |= {result: event.engine_rank for result, event in seen.items() if event.engine_rank}
         results = list(dict.fromkeys([*_rebuilt([event for event in events if event.only_seen]), *results]))
-    shown = Impression(time_ms, name, query.query, results, [NO_TEXT] * len(results), [""] * len(results), offset)
+    texts = shared_list(*[NO_TEXT] * len(results))
+    shown = Impression(time_ms, name, query.query, results, texts, shared_list(*[""] * len(results)), offset)
     shown.sorted_or_filtered = query.has_sort or bool(query.filters)
     shown.filters = query.filters
     shown.is_only_filtered = bool(query.filters) and not query.has_sort

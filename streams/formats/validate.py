@@ -9,7 +9,19 @@ from msgspec import UNSET, Raw, Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
-from models.events import NO_TEXT, Click, Conversion, Dwell, End, Event, Fields, FieldValue, Impression, Text
+from models.events import (
+    NO_TEXT,
+    Click,
+    Conversion,
+    Dwell,
+    End,
+    Event,
+    Fields,
+    FieldValue,
+    Impression,
+    Text,
+    shared_list,
+)
 from models.keys import name_hash, normal_query, record_id
 from models.ranking.fields import MAX_FIELDS
 from models.records import Reject, Source
@@ -26,6 +38,7 @@ MAX_TITLE_CHARS: Final = 300
 MAX_SNIPPET_CHARS: Final = 1000
 _CACHED_LIST_BYTES: Final = 20_000
 _REMEMBERED_LISTS: Final = 2048
+_REMEMBERED_TEXTS: Final = 16384
 # It is secret, so that nobody can make a list that is taken for another.
 _SEED: Final = secrets.randbits(64)
 _KEPT_OF_OVERSIZED_RECORD: Final = 10_000
@@ -315,13 +328,21 @@ def _cache_entry(app: str, list_hash: int) -> _CacheEntry:
     return _CacheEntry()
 
 
+@lru_cache(maxsize=_REMEMBERED_TEXTS)
+def _shared(text_hash: int) -> int:
+    """A text is in many lists. Through this cache, open sessions share one copy of its hash."""
+    return text_hash
+
+
 def _list(app: str, raw: Raw) -> _List:
     listed, ids, as_sent = _identified(native.decode_results(raw))
     texts = [
-        xxh3_64_intdigest(f"{app}\0{r.title}\0{r.snippet}".encode()) if r.title or r.snippet else NO_TEXT
+        _shared(xxh3_64_intdigest(f"{app}\0{r.title}\0{r.snippet}".encode())) if r.title or r.snippet else NO_TEXT
         for r in listed
     ]
-    read = _List(listed, ids, as_sent, texts, [None if r.id is None else "" for r in listed])
+    domains = shared_list(*[None if r.id is None else "" for r in listed])
+    # A copy of the ids has no spare room, which every open session would hold.
+    read = _List(listed, ids.copy(), as_sent, shared_list(*texts), domains)
     # Most lists have none of the rest, so one pass finds that out.
     if [
         r

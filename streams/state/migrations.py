@@ -503,7 +503,7 @@ def _session(header: _OldHeader, events: list[Event], rules: SessionRules) -> Se
                 publisher.close(session, ((at_ms, at_ms, 0), window, search), 0)
     # Each is named before all of its events, and the latest last.
     users = [user for user in (*header.earlier_users, header.user) if user]
-    session.users = list(enumerate(users, -len(users)))
+    session.users = tuple(enumerate(users, -len(users)))
     session.counters = header.counters
     session.version = header.version
     session.revision = max(session.revision, header.revision, header.version)
