@@ -20,6 +20,8 @@ from streams.wall import wall_ms
 
 _BATCH_BYTES: Final = 900_000
 """A batch fits a topic with Kafka's default limit. A larger message goes alone, and only the broker judges it."""
+_REQUEST_BYTES: Final = 8_000_000
+"""aiokafka puts all of a broker's waiting batches in one request, and a broker hangs up on one of over 100 MB."""
 _REFUSAL_SHOWN_S: Final = 60
 """Without further traffic nothing tells whether a topic still refuses, so a refusal is reported for this long."""
 
@@ -95,6 +97,7 @@ class Producer:
         # A partition's next batch waits for the one before, so that none is stored after one that was refused.
         while unsent:
             sent = []
+            room = _REQUEST_BYTES
             try:
                 for place, batches in list(unsent.items()):
                     if (batch := next(batches, None)) is None:
@@ -105,6 +108,8 @@ class Producer:
                         ack = await client.send_batch(batch, topic, partition=partition)
                     ack.add_done_callback(partial(self._settled, client, topic))
                     sent.append((place, batch.record_count(), ack))
+                    if (room := room - batch.size()) <= 0:
+                        break
                 for place, count, ack in sent:
                     with self._writing_to(client, place[0]):
                         # The shield keeps the outcome of a batch observable after a timeout.

@@ -155,3 +155,15 @@ def test_a_write_that_is_not_acknowledged_is_reported_until_it_is(kafka, unique)
             assert producer.failure() is None
 
     asyncio.run(deliver())
+
+
+def test_more_than_a_broker_takes_in_one_request_is_delivered(kafka_address, unique):
+    with admin_of(kafka_address) as admin:
+        admin.create_topics({unique: {"num_partitions": 120}}, wait_for_metadata=True)
+    messages = [Message(unique, None, bytes(900_000), partition) for partition in range(120)]
+
+    async def deliver():
+        async with open_producer(KafkaSettings(kafka_address)) as producer:
+            return await producer.deliver(messages, 30)
+
+    assert asyncio.run(deliver()) == {(unique, partition): [range(1)] for partition in range(120)}
