@@ -33,6 +33,8 @@ class ExampleSampler(Struct, array_like=True, gc=False):
     """An app, and the period of time in which it was last found to have no room."""
 
     def choose(self, closed: ClosedImpression, time_ms: int, every_ms: int, partitions: int) -> RankerUse:
+        """The limits are the whole app's. Sessions are spread evenly, so each partition takes an equal part of them."""
+        every_ms *= partitions
         if (period := (closed.app, time_ms // (_STEADY_BURST * every_ms))) == self.full:
             return RankerUse.NOTHING
         burst = max(_DAILY_BURST // partitions, 1)

@@ -23,5 +23,5 @@ class RankingSettings:
         choices=("estimate", "encode"),
     )
     example_every_ms: int = setting(
-        2 * SECOND, "Beyond 1,000 clicked pages of an app a day, each partition learns from one this often."
+        2 * SECOND, "Beyond 1,000 clicked pages of an app a day, the ranker learns from one this often."
     )
