@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Final
 
+import psutil
 from aiokafka import TopicPartition
 from faust.types import TP
 
@@ -133,6 +134,13 @@ class Assignment:
             self._guard.check_start(partition, runner.task, first)
             runner.task.offset = max(offset, runner.task.offset)
 
+    def note_owner(self, runners: Iterable[TaskRunner]) -> None:
+        """Puts this process's name and size in their statuses, always together, for `goalstream status` to show."""
+        size = psutil.Process().memory_info().rss
+        for runner in runners:
+            runner.task.stage.status.owner = self._owner
+            runner.task.stage.status.owner_bytes = size
+
     async def _claim(self, partitions: list[TP]) -> None:
         self._guard.check_before_claiming(set(partitions) - self._tasks.keys())
         runners = {partition: self._new_runner(self._tasks[partition]) for partition in partitions}
@@ -146,7 +154,7 @@ class Assignment:
                 task.offset = await self._first_offset(partition, firsts[partition], ends[partition])
                 task.stage.status.progress_ms = wall_ms()
             self._guard.check_resumable(partition, task, firsts[partition], ends[partition])
-            task.stage.status.owner = self._owner
+            self.note_owner([runner])
             await runner.take_over()
             self.runners[partition] = runner
 

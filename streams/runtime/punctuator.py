@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Final, NamedTuple
 
-import psutil
 from aiokafka import TopicPartition
 from aiokafka.errors import IllegalStateError, KafkaError
 from faust.types import TP
@@ -70,9 +69,7 @@ class Punctuator:
         runners = dict(self._assignment.runners)
         if is_due := wall_ms() - self._broadcast_ms >= self._broadcast_every_ms:
             self._broadcast_ms = wall_ms()
-            size = psutil.Process().memory_info().rss
-            for runner in runners.values():
-                runner.task.stage.status.owner_bytes = size
+            self._assignment.note_owner(runners.values())
             await self._commit_group_offsets()
         # The clock waits for idle partitions to report. In a backlog, sessions would pile up between two broadcasts.
         if has_probed := is_due or self._has_backlog or runners.keys() != self._probed:
