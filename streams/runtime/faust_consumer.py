@@ -66,12 +66,22 @@ class _Thread(driver.AIOKafkaConsumerThread):
         self._ensure_consumer().seek(driver.ensure_aiokafka_TP(partition), offset)
         self.fetched_to[partition] = offset
 
+    async def gap(self, partition: TP) -> range:
+        position = await self._ensure_consumer().position(driver.ensure_aiokafka_TP(partition))
+        # From the start of a rebalance until its seeks, nothing is known of what lies before the position.
+        return range(self.fetched_to.get(partition, position), position)
+
     async def on_thread_stop(self) -> None:
         await stopped(super().on_thread_stop())
 
     async def on_partitions_revoked(self, revoked: set[TP]) -> None:
         await super().on_partitions_revoked(revoked)
         self.fetched_to.clear()
+
+    async def on_partitions_assigned(self, assigned: set[TP], generation_id: int = 0) -> None:
+        # The positions are now the group's offsets, whatever has been fetched or sought since the rebalance began.
+        self.fetched_to.clear()
+        await super().on_partitions_assigned(assigned, generation_id)
 
     def _create_worker_consumer(self, transport: driver.Transport) -> Any:
         consumer = super()._create_worker_consumer(transport)
@@ -146,6 +156,10 @@ class BatchConsumer(driver.Consumer):
 
     def fetched_to(self, partition: TP) -> int:
         return self._thread.fetched_to.get(partition, 0)
+
+    async def gap(self, partition: TP) -> range:
+        """The offsets that the consumer has passed since its last record or seek, which therefore hold no record."""
+        return cast(range, await self._thread.call_thread(self._thread.gap, partition))
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Calls a method of aiokafka's consumer, on the thread that it lives in."""

@@ -9,7 +9,7 @@ from aiokafka import TopicPartition
 from aiokafka.errors import IllegalStateError, KafkaError
 from faust.types import TP
 
-from models.events import NEVER, NO_TIME
+from models.events import NO_TIME
 from models.options import MINUTE, SECOND
 from streams.runtime import round_trips
 from streams.runtime.assignment import Assignment
@@ -34,8 +34,8 @@ class _Probe(NamedTuple):
 
     wall_ms: int
     offset: int
-    records_end: int = NEVER
-    """Set if the consumer has got there, and found no record from this offset on."""
+    gap: range = range(0)
+    """Offsets that are known to hold no record."""
 
 
 class Punctuator:
@@ -121,9 +121,9 @@ class Punctuator:
         task = runner.task
         status = task.stage.status
         probe = self._probes.get(partition)
-        if probe and task.offset >= probe.records_end:
+        if probe and task.offset in probe.gap:
             # A transaction's marker takes an offset but is never delivered.
-            await self._assignment.pass_gap(partition, runner, probe.offset)
+            await self._assignment.pass_gap(partition, runner, probe.gap.stop)
         if probe and self._is_caught_up(partition, runner):
             del self._probes[partition]
             status.progress_ms = max(status.progress_ms, probe.wall_ms)
@@ -169,9 +169,8 @@ class Punctuator:
                     self._guard.check_end(name, offsets[asked], end)
                     lags[runners[name].stage_name] += end - offsets[asked]
                     probe = self._probes.setdefault(name, _Probe(asked_ms, end))
-                    unseen = max(offsets[asked], consumer.fetched_to(name)) < probe.offset
-                    if unseen and await consumer.ask("position", asked) >= probe.offset:
-                        self._probes[name] = probe._replace(records_end=consumer.fetched_to(name))
+                    if max(offsets[asked], consumer.fetched_to(name)) < probe.offset:
+                        self._probes[name] = probe._replace(gap=await consumer.gap(name))
         except (TimeoutError, KafkaError, IllegalStateError):
             self.is_answered = False
             return  # The clock holds until the broker answers.

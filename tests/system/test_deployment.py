@@ -1,5 +1,6 @@
 import json
 import signal
+import sys
 import time
 from contextlib import closing
 
@@ -48,6 +49,14 @@ def test_a_session_closes_in_silence_and_aborted_transactions_do_not_count(clust
     cluster.wait_for(feedback_sessions=1)
     (record,) = cluster.outputs()["feedback-sessions"]
     assert [result["id"] for result in record["results"]] == ["a"]
+
+
+def test_records_that_a_rebalance_drops_are_read_again_and_not_taken_for_a_gap(cluster, tmp_path):
+    cluster.send(write_log(tmp_path / "log", [show(0), click(1, "a")]), "--close")
+    cluster.start_worker("--idle-after", "1s", program=(sys.executable, "-m", "tests.faults.dropping_worker"))
+    cluster.wait_for(records=2, feedback_sessions=1)
+    (record,) = cluster.outputs()["feedback-sessions"]
+    assert [(result["id"], result["clicked"]) for result in record["results"]] == [("a", True)]
 
 
 def test_the_api_in_front_of_a_worker(cluster, tmp_path):
