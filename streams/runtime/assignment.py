@@ -148,13 +148,13 @@ class Assignment:
         names = [TopicPartition(*partition) for partition in partitions]
         firsts = await self._consumer.ask("beginning_offsets", names)
         ends = await self._consumer.ask("end_offsets", names)
+        self.note_owner(runners.values())
         for partition, runner in runners.items():
             task = runner.task
             if task.lease.offset is None:
                 task.offset = await self._first_offset(partition, firsts[partition], ends[partition])
                 task.stage.status.progress_ms = wall_ms()
             self._guard.check_resumable(partition, task, firsts[partition], ends[partition])
-            self.note_owner([runner])
             await runner.take_over()
             self.runners[partition] = runner
 
